@@ -1,0 +1,1 @@
+"""Benchmarks for an NVIDIA GPU: `python -m benchmarks --help`."""

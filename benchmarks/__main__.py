@@ -1,0 +1,98 @@
+"""Runs suites of benchmarks, one process a case, and prints a Markdown table for each."""
+
+import argparse
+import json
+import multiprocessing
+import os
+import sys
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # the cases are forked, so nothing may start CUDA before them
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")  # the cases already fill the cores
+
+import torch
+
+from benchmarks import compile_time, host, models, rows
+from benchmarks.worker import measure
+
+PEER_SHAPES = [
+    (1, 4096), (64, 4096), (16384, 2880), (16384, 4096), (8192, 8192), (4096, 16384), (1024, 65536), (262144, 128),
+]  # fmt: skip
+MODEL_STEPS = {
+    "training": ["llama-1b", "qwen3-0.6b"],
+    "fp8-prefill": ["llama-1b"],
+    "decode": ["llama-1b", "llama-8b", "qwen3-0.6b"],
+    "prefill": ["llama-1b", "llama-8b", "qwen3-0.6b", "gemma3-1b"],
+}
+SWEEP = [
+    *[("add_rms", "bfloat16", width) for width in (16, 64, 100, 576, 1023, 1152, 5120, 7168, 28672, 131072, 262144)],
+    *[("add_rms", "float32", width) for width in (768, 4096)],
+    *[("add_layer", "float16", width) for width in (96, 768, 4096, 32768)],
+    *[("rms", "bfloat16", width) for width in (128, 2048, 8192)],
+]
+SUITES: dict[str, tuple[Callable[..., dict], list[tuple]]] = {
+    "compile": (compile_time.pass_share, [(80,), (8,)]),
+    "models": (models.whole_model, [(name, step) for step, names in MODEL_STEPS.items() for name in names]),
+    "peers": (rows.beside_peers, PEER_SHAPES),
+    "sweep": (rows.beside_stock, SWEEP),
+    "host": (host.eight_sites, [()]),
+}
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("suites", nargs="*", metavar="SUITE", help=f"any of {', '.join(SUITES)} (default: all)")
+    parser.add_argument("--json", type=Path, help="also append each result to this file as it arrives")
+    parser.add_argument("--jobs", type=int, default=os.cpu_count(), help="cases that compile at once")
+    parser.add_argument("--timeout", type=int, default=600, help="seconds for one case")
+    args = parser.parse_args()
+    if unknown := set(args.suites) - set(SUITES):
+        parser.error(f"no such suite: {', '.join(sorted(unknown))}")
+    if not torch.cuda.device_count():
+        parser.error("the benchmarks need an NVIDIA GPU")
+
+    def run(case: tuple[str, tuple]) -> dict:
+        suite, arguments = case
+        result = {"suite": suite, "case": " ".join(map(str, arguments))} | _in_own_process(*case, args.timeout)
+        if args.json:
+            with args.json.open("a") as file:
+                print(json.dumps(result), file=file)
+        return result
+
+    cases = [(suite, each) for suite in SUITES if suite in (args.suites or SUITES) for each in SUITES[suite][1]]
+    with ThreadPoolExecutor(args.jobs) as pool:
+        results = list(pool.map(run, [case for case in cases if case[0] != "host"]))
+    results += [run(case) for case in cases if case[0] == "host"]  # host time needs the cores to itself
+    for suite in SUITES:
+        _print_table(suite, [result for result in results if result["suite"] == suite])
+    print(f"\n{torch.cuda.get_device_name()}, torch {torch.__version__}")
+    return any("error" in result for result in results)
+
+
+def _in_own_process(suite: str, arguments: tuple, timeout: int) -> dict:
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["benchmarks.compile_time", "transformers.models.llama.modeling_llama"])
+    receiver, sender = context.Pipe(duplex=False)
+    process = context.Process(target=measure, args=(SUITES[suite][0], arguments, timeout, sender))
+    process.start()
+    sender.close()
+    try:
+        return receiver.recv()
+    except EOFError:
+        return {"error": "timed out or crashed"}
+    finally:
+        process.join()
+
+
+def _print_table(suite: str, results: list[dict]) -> None:
+    columns = list(dict.fromkeys(key for result in results for key in result if key != "suite"))
+    if columns:
+        lines = [columns, ["---"] * len(columns), *([str(each.get(key, "")) for key in columns] for each in results)]
+        print(f"\n## {suite}\n", *(f"| {' | '.join(line)} |" for line in lines), sep="\n")
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,72 @@
+"""Unedited transformers architectures with seeded weights and no LM head."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+import transformers
+
+import fused_norm
+from benchmarks import card
+from benchmarks.rows import both_backends
+from benchmarks.timing import microseconds
+
+_FIELDS = "hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads", "head_dim"
+ARCHITECTURES = {
+    "llama-1b": ("llama", 2048, 8192, 32, 8, 64),
+    "llama-8b": ("llama", 4096, 14336, 32, 8, 128),
+    "qwen3-0.6b": ("qwen3", 1024, 3072, 16, 8, 128),
+    "gemma3-1b": ("gemma3_text", 1152, 6912, 4, 1, 256),
+    "smollm2-135m": ("llama", 576, 1536, 9, 3, 64),
+}
+# Layers, and the shape of the tokens. Decode has enough layers that no weight stays in L2.
+STEPS = {"prefill": (4, (4, 2048)), "training": (4, (4, 2048)), "fp8-prefill": (2, (4, 2048)), "decode": (12, (8, 1))}
+VOCABULARY = 4096
+
+
+def build(architecture: str, layers: int, device: str) -> torch.nn.Module:
+    family, *sizes = ARCHITECTURES[architecture]
+    config = transformers.AutoConfig.for_model(
+        family, **dict(zip(_FIELDS, sizes, strict=True)), num_hidden_layers=layers, vocab_size=VOCABULARY, use_cache=False
+    )
+    torch.manual_seed(0)
+    with torch.device(device):
+        return transformers.AutoModel.from_config(config, dtype=torch.bfloat16)
+
+
+def whole_model(architecture: str, step: str) -> dict:
+    layers, shape = STEPS[step]
+    if step == "fp8-prefill":
+        from torchao.quantization import Float8DynamicActivationFloat8WeightConfig, PerRow, quantize_
+
+    with card.exclusive(), fused_norm.record() as report:
+        model = build(architecture, layers, "cuda")
+        if step == "fp8-prefill":
+            quantize_(model, Float8DynamicActivationFloat8WeightConfig(granularity=PerRow()))
+        tokens = torch.randint(VOCABULARY, shape, device="cuda")
+
+        def run(compiled: Callable[..., Any]) -> Any:
+            with torch.set_grad_enabled(step == "training"):
+                hidden = compiled(tokens).last_hidden_state
+                if step != "training":
+                    return hidden
+                return torch.autograd.grad(hidden, list(model.parameters()), hidden.detach())
+
+        contenders = {name: partial(run, compiled) for name, compiled in both_backends(model).items()}
+        for fn in contenders.values():
+            fn()
+        peaks = {name: _peak_mebibytes(fn) for name, fn in contenders.items()}
+        times = microseconds(contenders, [()], calls=20 if step == "decode" else 2, rounds=15)
+    return times | {
+        "speed-up": round(times["inductor"] / times["ours"], 3),
+        "inductor MiB": peaks["inductor"],
+        "ours MiB": peaks["ours"],
+        "fused": f"{sum(site.fused for site in report.sites)}/{len(report.sites)}",
+    }
+
+
+def _peak_mebibytes(fn: Callable[[], Any]) -> int:
+    torch.cuda.reset_peak_memory_stats()
+    fn()
+    return torch.cuda.max_memory_allocated() >> 20

@@ -1,0 +1,16 @@
+"""A torch.compile backend that rewrites normalisation into CuTe DSL kernels.
+
+The names in `__all__` are the public interface. Every submodule but `config` is internal.
+"""
+
+from fused_norm import backend as _backend
+from fused_norm import config
+from fused_norm.backend import fused_norm_backend
+from fused_norm.dry_run import explain
+from fused_norm.passes import hook as _hook
+from fused_norm.report import Report, Site, record
+
+__all__ = ["Report", "Site", "config", "explain", "fused_norm_backend", "record"]
+
+_hook.install()
+_backend.register()

@@ -1,0 +1,28 @@
+"""The `torch.compile` backend: Inductor with its `fused_norm` flag on."""
+
+import importlib.metadata
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torch.fx import GraphModule
+
+from fused_norm import compat
+from fused_norm.passes import hook
+
+_NAME = "fused_norm"
+
+
+def fused_norm_backend(
+    gm: GraphModule, example_inputs: Sequence[Any], *, mode: str | None = None, options: dict[str, Any] | None = None
+) -> Callable[..., Any]:
+    """Pass this as `torch.compile(model, backend=...)`. `mode` and `options` are Inductor's."""
+    return compat.stock_backend(mode, {hook.FLAG: True, **(options or {})})(gm, example_inputs)
+
+
+fused_norm_backend.reset = compat.reset_cuda_graphs  # type: ignore[attr-defined]  # for torch.compiler.reset()
+
+
+def register() -> None:
+    """Dynamo finds an installed package by its entry point, and refuses a second registration."""
+    if not importlib.metadata.entry_points(group="torch_dynamo_backends", name=_NAME):
+        compat.register_backend(fused_norm_backend, name=_NAME)  # type: ignore[arg-type]

@@ -1,0 +1,198 @@
+"""Every private PyTorch name that this package touches, and the differences between the supported versions."""
+
+import functools
+import inspect
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch._dynamo
+import torch._inductor.compile_fx
+from torch._dynamo.backends.registry import register_backend
+from torch._dynamo.utils import counters, detect_fake_mode
+from torch._guards import CompileContext, TracingContext
+from torch._inductor import config as inductor_config
+from torch._inductor import custom_graph_pass, ir, lowering
+from torch._inductor.custom_graph_pass import CustomGraphPass
+from torch._inductor.output_code import MockFXGraphCacheOutput
+from torch._inductor.pattern_matcher import stable_topological_sort
+from torch._inductor.virtualized import V
+from torch._logging import trace_structured
+from torch._ops import HigherOrderOperator, OpOverload
+from torch._subclasses.fake_tensor import DataDependentOutputException, DynamicOutputShapeException, FakeTensorMode
+from torch.fx import Graph, GraphModule
+from torch.utils._config_module import Config, _ConfigEntry, install_config_module
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+__all__ = [
+    "CustomGraphPass",
+    "FakeTensorMode",
+    "HigherOrderOperator",
+    "OpOverload",
+    "V",
+    "detect_fake_mode",
+    "inductor_config",
+    "install_config_module",
+    "ir",
+    "register_backend",
+    "stable_topological_sort",
+    "tree_leaves",
+    "tree_map_only",
+]
+
+CompileFx = Callable[..., Any]
+DATA_DEPENDENT_ERRORS = DataDependentOutputException, DynamicOutputShapeException
+
+_compile_fx = torch._inductor.compile_fx
+
+
+def add_inductor_flag(name: str, default: bool) -> None:
+    """Gives `torch._inductor.config.<name>` and `options={name: ...}`, and leaves Inductor's cache keys as they were."""
+    module: Any = inductor_config
+    setting: Any = Config(default=default, value_type=bool)
+    takes_name = "name" in inspect.signature(_ConfigEntry).parameters  # from 2.13
+    module._config[name] = _ConfigEntry(*(setting, name) if takes_name else (setting,))
+    module._cache_config_ignore_prefix = [*module._cache_config_ignore_prefix, name]
+
+
+def wrap_compile_fx(wrapper: Callable[..., Any]) -> None:
+    """Routes Inductor's entry point through `wrapper(original, **arguments)`."""
+    original = _compile_fx.compile_fx
+    signature = inspect.signature(original)
+
+    @functools.wraps(original)
+    def compile_fx(*args: Any, **kwargs: Any) -> Any:
+        bound = signature.bind(*args, **kwargs)
+        bound.apply_defaults()
+        return wrapper(original, **bound.arguments)
+
+    _compile_fx.compile_fx = compile_fx
+
+
+def compile_fx(gm: GraphModule, example_inputs: Sequence[Any], **kwargs: Any) -> Any:
+    return _compile_fx.compile_fx(gm, example_inputs, **kwargs)
+
+
+def stock_backend(mode: str | None, options: dict[str, Any]) -> Any:
+    """What `torch.compile` itself builds from these arguments, with its checks and its errors."""
+    return torch._TorchCompileInductorWrapper(mode, options, None)
+
+
+def reset_cuda_graphs() -> None:
+    from torch._inductor.cudagraph_trees import reset_cudagraph_trees
+
+    reset_cudagraph_trees()
+
+
+class _Chain(CustomGraphPass):
+    def __init__(self, *passes: Any) -> None:
+        self.passes = passes
+
+    def __call__(self, graph: Graph) -> None:
+        for graph_pass in self.passes:
+            graph_pass(graph)
+
+    def uuid(self) -> Any:
+        uuids = tuple(each.uuid() if isinstance(each, CustomGraphPass) else None for each in self.passes)
+        return uuids if all(uuids) else None
+
+
+def passes_in(hook: Any) -> tuple[Any, ...]:
+    if isinstance(hook, _Chain):
+        return hook.passes
+    return tuple(hook) if isinstance(hook, list | tuple) else () if hook is None else (hook,)
+
+
+def append_pass(hook: Any, graph_pass: CustomGraphPass) -> Any:
+    """A value for a custom-pass hook that runs what `hook` held, then `graph_pass`."""
+    passes = (*passes_in(hook), graph_pass)
+    return passes if hasattr(custom_graph_pass, "get_custom_graph_passes") else _Chain(*passes)  # 2.11 takes no list
+
+
+def run_post_grad_passes(gm: GraphModule, example_inputs: Sequence[Any], is_inference: bool) -> None:
+    """Inductor's steps from a forward graph up to, and without, lowering."""
+    _compile_fx.view_to_reshape(gm)
+    with torch.no_grad():
+        fake_mode = _compile_fx.fake_tensor_prop(gm, example_inputs)
+    with V.set_fake_mode(fake_mode):
+        _compile_fx._recursive_post_grad_passes(gm, is_inference=is_inference)
+
+
+def never_called() -> Any:
+    """A compiled graph for AOTAutograd to wrap, where only compiling is of interest."""
+    return MockFXGraphCacheOutput()
+
+
+def leave_note(prefix: str, note: str) -> None:
+    """Stores text with the graph being compiled: Inductor caches a graph's counters and adds them again on a hit."""
+    counters["inductor"][prefix + note] += 1
+
+
+def take_notes(prefix: str) -> Iterator[str]:
+    inductor = counters["inductor"]
+    for key in [key for key in inductor if key.startswith(prefix)]:
+        yield from [key.removeprefix(prefix)] * inductor.pop(key)
+
+
+def register_lowering(op: OpOverload) -> Callable[..., Any]:
+    return lowering.register_lowering(op, type_promotion_kind=None)
+
+
+def is_fallback(op: OpOverload) -> bool:
+    """Whether Inductor calls the op as it is, in place of generating code for it."""
+    return op in lowering.fallbacks or op not in lowering.lowerings
+
+
+def mutates(op: Any) -> bool:
+    return isinstance(op, OpOverload) and op._schema.is_mutable
+
+
+def root_wrapper(wrapper: Any) -> Any:
+    while hasattr(wrapper, "parent_wrapper"):
+        wrapper = wrapper.parent_wrapper
+    return wrapper
+
+
+def raw_stream_getter() -> Callable[[int], int]:
+    return torch._C._cuda_getCurrentRawStream
+
+
+def debug_dir() -> Path | None:
+    """This graph's folder under `TORCH_COMPILE_DEBUG`."""
+    path = getattr(V.debug, "_path", None) if inductor_config.trace.enabled else None
+    return Path(path) if path else None
+
+
+def trace_artifact(name: str, encoding: str, payload: Callable[[], str]) -> None:
+    trace_structured("artifact", metadata_fn=lambda: {"name": name, "encoding": encoding}, payload_fn=payload)
+
+
+def is_tracing_to_file() -> bool:
+    return any(getattr(handler, "root_dir", True) for handler in torch._logging._internal.trace_log.handlers)
+
+
+def symbols_marked_dynamic() -> set[str]:
+    """The sizes that the user has promised stay symbolic. Specialising one of them is an error."""
+    context = TracingContext.try_get()
+    shape_env = context.fake_mode.shape_env if context and context.fake_mode else None
+    symbols = set()
+    for tracked in getattr(shape_env, "tracked_fakes", None) or ():
+        constraints = getattr(tracked.symbolic_context, "constraint_sizes", None) or ()
+        for size, constraint in zip(getattr(tracked.fake, "shape", ()), constraints, strict=False):
+            if isinstance(size, torch.SymInt) and constraint is not None and not constraint.warn_only:
+                symbols |= {str(symbol) for symbol in size.node.expr.free_symbols}
+    return symbols
+
+
+def is_near_recompile_limit() -> bool:
+    compile_id = CompileContext.current_compile_id()
+    return bool(compile_id and (compile_id.frame_compile_id or 0) >= torch._dynamo.config.recompile_limit // 2)
+
+
+def code_being_compiled() -> Any:
+    return (TracingContext.get_traced_code() or [None])[0]
+
+
+def forget_compiled(code: Any) -> None:
+    torch._dynamo.eval_frame.reset_code(code)

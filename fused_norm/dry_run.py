@@ -1,0 +1,80 @@
+"""`explain`: the report, from fake tensors."""
+
+import copy
+import inspect
+import itertools
+import types
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch.fx import GraphModule
+
+from fused_norm import compat, config
+from fused_norm.ops.target import summarize
+from fused_norm.passes import hook
+from fused_norm.report import Report, record
+
+
+def explain(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
+    """The report that compiling `model(*args, **kwargs)` would give. Nothing is computed and no kernel is built.
+
+    Tensors on the CPU or the meta device stand for tensors on the chip in `config.emulate`, by default sm_90.
+    """
+    fake_mode = compat.FakeTensorMode(allow_non_fake_inputs=True)
+    model, args, kwargs = _fake_copy((getattr(model, "_orig_mod", model), args, kwargs), fake_mode)
+    frames = []
+
+    def call(fn: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        return fn(*args, **kwargs)
+
+    def backend(gm: GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
+        frames.append(compat.code_being_compiled())
+        stand_in = GraphModule(gm, copy.deepcopy(gm.graph))
+        patches = {hook.FLAG: True, "fx_graph_cache": False, "fx_graph_remote_cache": False}
+        compat.compile_fx(gm, example_inputs, inner_compile=_run_passes_only, config_patches=patches)
+        return stand_in.forward
+
+    # A code object of its own gives each call a clean slate in Dynamo, which remembers shapes by code.
+    entry = types.FunctionType(call.__code__.replace(co_name=f"explain_{next(_calls)}"), globals())
+    token = hook.builds_kernels.set(False)
+    try:
+        with record() as report, config.patch(emulate=config.emulate or "sm_90"), fake_mode:
+            torch.compile(entry, backend=backend)(model, args, kwargs)
+    except compat.DATA_DEPENDENT_ERRORS as error:
+        warnings.warn(f"the report stops where the model needs real values ({summarize(error)})", stacklevel=2)
+    finally:
+        hook.builds_kernels.reset(token)
+        for code in frames:
+            compat.forget_compiled(code)
+    return report
+
+
+_calls = itertools.count()
+
+
+def _run_passes_only(gm: GraphModule, example_inputs: Sequence[Any], **options: Any) -> Callable[..., Any]:
+    if not options.get("is_backward"):
+        compat.run_post_grad_passes(gm, example_inputs, options.get("is_inference", False))
+    return compat.never_called()
+
+
+def _fake_copy(objects: Any, fake_mode: Any) -> Any:
+    """A copy, so that whatever the model writes to itself or to its arguments leaves the user's objects alone."""
+    memo = {}
+    for leaf in compat.tree_leaves(objects):
+        owner = leaf.__self__ if inspect.ismethod(leaf) else leaf
+        tensors = [*owner.parameters(), *owner.buffers()] if isinstance(owner, torch.nn.Module) else [owner]
+        memo.update({id(each): _fake(each, fake_mode) for each in tensors if isinstance(each, torch.Tensor)})
+    return copy.deepcopy(objects, memo)
+
+
+def _fake(tensor: torch.Tensor, fake_mode: Any) -> torch.Tensor:
+    if not tensor.is_meta:
+        return fake_mode.from_tensor(tensor, static_shapes=True)
+    with fake_mode:  # the meta device decomposes some ops differently
+        fake = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="cpu")
+        if isinstance(tensor, torch.nn.Parameter):
+            return torch.nn.Parameter(fake, tensor.requires_grad)
+        return fake.requires_grad_(tensor.requires_grad)

@@ -1,0 +1,133 @@
+"""Compiles a kernel once for each machine: object files on disk, loaded functions in memory."""
+
+import contextlib
+import fcntl
+import functools
+import hashlib
+import importlib
+import logging
+import os
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+log = logging.getLogger(__name__)
+
+_SYMBOL = "fused_norm_kernel"
+_CHECKSUM_BYTES = hashlib.sha256().digest_size
+
+
+@dataclass
+class Counters:
+    compiled: int = 0
+    loaded: int = 0
+    seconds: float = 0.0  # importing the DSL, compiling and loading
+
+
+counters = Counters()
+
+
+def cache_dir() -> Path:
+    if chosen := os.environ.get("FUSED_NORM_CACHE_DIR"):
+        return Path(chosen)
+    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "fused_norm")
+
+
+@functools.cache
+def source_digest(folder: Path) -> str:
+    return hashlib.sha256(b"".join(path.read_bytes() for path in sorted(folder.rglob("*.py")))).hexdigest()
+
+
+@functools.cache
+def toolchain() -> str:
+    """The versions that object files depend on. Raises where the DSL is missing or broken."""
+    with _timed():
+        import cutlass
+        import cutlass.cute
+        import tvm_ffi
+
+    return f"cutlass {cutlass.__version__} (CUDA {cutlass.CUDA_VERSION}), tvm-ffi {tvm_ffi.__version__}"
+
+
+@functools.cache
+def load_kernel(kernel_class: str, parameters: tuple[Any, ...], arch: str) -> Callable[..., None]:
+    """The tvm-ffi function of `kernel_class(*parameters)`, named as "module.Class" within this package.
+
+    The parameters' `repr` is part of the key, so it must tell different kernels apart.
+    """
+    key = repr((kernel_class, parameters, arch, toolchain(), os.uname().machine, source_digest(Path(__file__).parent)))
+    path = cache_dir() / f"{hashlib.sha256(key.encode()).hexdigest()[:32]}.o"
+    with _timed():
+        if _is_intact(path):
+            return _load(path)
+        with _lock(path), tempfile.TemporaryDirectory() as scratch:
+            if _is_intact(path):  # another process compiled it while this one waited
+                return _load(path)
+            built = Path(scratch, path.name)
+            _compile(kernel_class, parameters, arch, built)
+            _publish(built.read_bytes(), path)
+            return _load(built)
+
+
+def _compile(kernel_class: str, parameters: tuple[Any, ...], arch: str, destination: Path) -> None:
+    import cutlass.cute as cute
+
+    log.info("compiling %s%s for %s", kernel_class, parameters, arch)
+    module, name = kernel_class.split(".")
+    kernel = getattr(importlib.import_module(f"{__package__}.{module}"), name)(*parameters)
+    compiled = cute.compile(kernel, *kernel.example_arguments(), options=f"--enable-tvm-ffi --gpu-arch {arch}")
+    compiled.export_to_c(str(destination), _SYMBOL)
+    counters.compiled += 1
+
+
+def _load(path: Path) -> Callable[..., None]:
+    import cutlass.cute as cute
+
+    function = cute.runtime.load_module(str(path), enable_tvm_ffi=True)[_SYMBOL]
+    counters.loaded += 1
+    return function
+
+
+def _checksum(code: bytes, path: Path) -> bytes:
+    return hashlib.sha256(path.name.encode() + code).digest()
+
+
+def _is_intact(path: Path) -> bool:
+    """The loader crashes on a damaged object file, so each ends in a checksum, which the loader ignores."""
+    try:
+        content = path.read_bytes()
+    except OSError:
+        return False
+    return content[-_CHECKSUM_BYTES:] == _checksum(content[:-_CHECKSUM_BYTES], path)
+
+
+def _publish(code: bytes, path: Path) -> None:
+    try:
+        with tempfile.TemporaryDirectory(dir=path.parent) as staging:
+            staged = Path(staging, path.name)
+            staged.write_bytes(code + _checksum(code, path))
+            staged.replace(path)
+    except OSError as error:
+        log.warning("the next process will compile this kernel again (%s): set FUSED_NORM_CACHE_DIR", error)
+
+
+@contextlib.contextmanager
+def _lock(path: Path) -> Iterator[None]:
+    """Spares processes that start together from compiling the same kernel. Publishing is safe without it."""
+    with contextlib.ExitStack() as stack:
+        with contextlib.suppress(OSError):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            fcntl.flock(stack.enter_context(path.with_suffix(".lock").open("w")), fcntl.LOCK_EX)
+        yield
+
+
+@contextlib.contextmanager
+def _timed() -> Iterator[None]:
+    start = time.perf_counter()
+    try:
+        yield
+    finally:
+        counters.seconds += time.perf_counter() - start

@@ -1,0 +1,14 @@
+"""The chips that have kernels, and their limits."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Chip:
+    name: str
+    arch: str  # what the DSL compiles for
+    shared_memory: int  # bytes a block may ask for
+    max_cluster: int
+
+
+CHIPS = {chip.name: chip for chip in [Chip("sm_90", "sm_90a", shared_memory=227 * 1024, max_cluster=8)]}

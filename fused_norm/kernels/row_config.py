@@ -1,0 +1,90 @@
+"""What a row kernel computes (`RowSpec`) and how it is launched (`RowConfig`)."""
+
+from dataclasses import dataclass
+
+import torch
+
+from fused_norm.kernels.chips import Chip
+
+DTYPES = (torch.float16, torch.bfloat16, torch.float32)
+WARP = 32
+ACCESS_BYTES = 16
+
+
+@dataclass(frozen=True)
+class RowSpec:
+    """All that is fixed when a row kernel is compiled. An operand whose dtype is `None` is absent."""
+
+    width: int
+    x: torch.dtype
+    y: torch.dtype
+    residual: torch.dtype | None = None
+    h: torch.dtype | None = None
+    weight: torch.dtype | None = None
+    bias: torch.dtype | None = None
+    centered: bool = False
+    eps_is_floor: bool = False
+    save_rstd: bool = False
+    save_mean: bool = False
+    alignment: int = 8  # elements; divides the width, and every input's address and row stride
+
+
+@dataclass(frozen=True)
+class RowConfig:
+    vector: int  # elements an access
+    threads_per_row: int  # within one block: a power of two up to a warp, or whole warps
+    rows_per_block: int = 1
+    cluster: int = 1  # blocks that share a row
+    row_in_shared: bool = False  # the row waits for its statistics in shared memory, not in registers
+    early: bool = True
+    trigger: int = 0
+    prefetch: bool = False
+    min_blocks: int = 0
+
+    @property
+    def threads(self) -> int:
+        return self.threads_per_row * self.rows_per_block
+
+    @property
+    def partials_per_row(self) -> int:
+        return max(self.threads_per_row // WARP, 1) * self.cluster
+
+    def steps(self, width: int) -> int:
+        """How many vectors of a row each thread handles."""
+        return _ceil_div(width, self.vector * self.threads_per_row * self.cluster)
+
+    def shared_bytes(self, width: int) -> int:
+        reductions = 2 * (4 * self.rows_per_block * self.partials_per_row + 8)
+        row = 4 * self.threads * self.steps(width) * self.vector if self.row_in_shared else 0
+        return row + _ceil_div(reductions, 1024) * 1024
+
+
+def choose_config(spec: RowSpec, chip: Chip) -> RowConfig:
+    """The row count plays no part, so a row's bits never depend on the batch around it."""
+    widest = max(dtype.itemsize for dtype in (spec.x, spec.y, spec.residual, spec.h) if dtype is not None)
+    vector = min(spec.alignment, ACCESS_BYTES // widest)
+    cluster = 1
+    while cluster < chip.max_cluster and spec.width > 16384 * cluster:
+        cluster *= 2
+    per_block = _ceil_div(spec.width, cluster)
+    if per_block > 16384:
+        return RowConfig(vector, 1024, cluster=cluster, row_in_shared=True, early=False)
+    threads = min(_ceil_div(per_block, 16), 512)
+    threads = 1 << (threads - 1).bit_length() if threads < WARP else _ceil_div(threads, WARP) * WARP
+    return RowConfig(vector, threads, max(128 // threads, 1), cluster)
+
+
+def exceeded_limit(spec: RowSpec, chip: Chip) -> str | None:
+    """Why `chip` cannot run this kernel, if it cannot."""
+    config = choose_config(spec, chip)
+    needed = config.shared_bytes(spec.width)
+    if needed <= chip.shared_memory:
+        return None
+    return (
+        f"a row of {spec.width} needs {needed // 1024} KiB of shared memory in each of {config.cluster} blocks, "
+        f"and {chip.name} has {chip.shared_memory // 1024} KiB"
+    )
+
+
+def _ceil_div(a: int, b: int) -> int:
+    return -(-a // b)

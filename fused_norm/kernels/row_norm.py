@@ -1,0 +1,153 @@
+"""The row kernel. In fp32, rounding only what it stores:
+
+    h    = x_scale * x + residual
+    mean = sum(h) / width, or 0 for RMSNorm
+    rstd = rsqrt(sum((h - mean)^2) / width + eps), or with eps as a floor under the root
+    y    = (h - mean) * rstd * (weight + weight_offset) + bias
+"""
+
+from typing import Any, NamedTuple
+
+import cutlass
+import cutlass.cute as cute
+import torch
+from cuda.bindings.driver import CUstream
+from cutlass import Float32, Int32, Int64
+
+from fused_norm.kernels.row_config import RowConfig, RowSpec
+from fused_norm.kernels.row_reduce import RowReducer
+from fused_norm.kernels.row_tile import HeldRow, RowTile
+
+_ELEMENT_TYPES = {torch.float16: cutlass.Float16, torch.bfloat16: cutlass.BFloat16, torch.float32: Float32}
+
+
+class RowArguments(NamedTuple):
+    x: cute.Pointer
+    residual: cute.Pointer
+    weight: cute.Pointer
+    bias: cute.Pointer
+    y: cute.Pointer
+    h: cute.Pointer
+    rstd: cute.Pointer
+    mean: cute.Pointer
+    rows: Int64
+    x_stride: Int64
+    residual_stride: Int64
+    eps: Float32
+    x_scale: Float32
+    weight_offset: Float32
+
+
+class RowNorm:
+    def __init__(self, spec: RowSpec, config: RowConfig) -> None:
+        self.spec = spec
+        self.config = config
+
+    def example_arguments(self) -> tuple[Any, ...]:
+        """Stand-ins to compile against. An absent operand keeps its place, and its pointer is never read."""
+        spec = self.spec
+        dtypes = spec.x, spec.residual, spec.weight, spec.bias, spec.y, spec.h, torch.float32, torch.float32
+        pointers = [cute.runtime.nullptr(_ELEMENT_TYPES[dtype or spec.x], cute.AddressSpace.gmem) for dtype in dtypes]
+        return *pointers, *[Int64(0)] * 3, *[Float32(0)] * 3, cute.runtime.make_fake_stream()
+
+    @cute.jit
+    def __call__(
+        self,
+        x: cute.Pointer,
+        residual: cute.Pointer,
+        weight: cute.Pointer,
+        bias: cute.Pointer,
+        y: cute.Pointer,
+        h: cute.Pointer,
+        rstd: cute.Pointer,
+        mean: cute.Pointer,
+        rows: Int64,
+        x_stride: Int64,
+        residual_stride: Int64,
+        eps: Float32,
+        x_scale: Float32,
+        weight_offset: Float32,
+        stream: CUstream,
+    ) -> None:
+        config = self.config
+        args = RowArguments(
+            x, residual, weight, bias, y, h, rstd, mean, rows, x_stride, residual_stride, eps, x_scale, weight_offset
+        )
+        row_groups = Int32((rows + config.rows_per_block - 1) // config.rows_per_block)
+        self.fused_norm_row(args).launch(
+            grid=[row_groups * config.cluster, 1, 1],
+            block=[config.threads, 1, 1],
+            cluster=[config.cluster, 1, 1] if config.cluster > 1 else None,
+            stream=stream,
+            min_blocks_per_mp=config.min_blocks,
+            use_pdl=config.trigger >= 0,
+        )
+
+    @cute.kernel
+    def fused_norm_row(self, args: RowArguments) -> None:
+        self._run(args)  # undecorated, so that its loops and branches are resolved while tracing
+
+    def _run(self, args: RowArguments) -> None:
+        spec = self.spec
+        shared = cutlass.utils.SmemAllocator()
+        tile = RowTile(spec.width, self.config, args.rows)
+        row = HeldRow(tile, shared)
+        reducer = RowReducer(tile, shared, rounds=2 if spec.centered else 1)
+
+        if self.config.prefetch:
+            for pointer, dtype in ((args.weight, spec.weight), (args.bias, spec.bias)):
+                if dtype is not None:
+                    tile.prefetch_once(pointer)
+        # The kernel before this one may have written any input, the weight too, so nothing is read before the wait.
+        cute.arch.griddepcontrol_wait()
+        if self.config.trigger == 0:
+            cute.arch.griddepcontrol_launch_dependents()
+
+        affine = [self._affine(args, tile, step) for step in tile.steps] if self.config.early else None
+        for step in tile.steps:
+            row[step] = self._summed(args, tile, step)
+        if spec.h is not None:
+            for step in tile.steps:
+                tile.store(args.h + tile.row * spec.width, step, row[step])
+        mean, rstd = self._statistics(args, tile, row, reducer)
+        if self.config.trigger == 1:
+            cute.arch.griddepcontrol_launch_dependents()
+        for step in tile.steps:
+            weight, bias = affine[step] if affine else self._affine(args, tile, step)
+            values = (row[step] - mean if spec.centered else row[step]) * rstd
+            if weight is not None:
+                values *= weight.to(Float32) + args.weight_offset
+            if bias is not None:
+                values += bias.to(Float32)
+            tile.store(args.y + tile.row * spec.width, step, values)
+
+    def _summed(self, args: RowArguments, tile: RowTile, step: int) -> cute.TensorSSA:
+        x = tile.load(args.x + tile.row * args.x_stride, step).to(Float32)
+        if self.spec.residual is None:
+            return x
+        return x * args.x_scale + tile.load(args.residual + tile.row * args.residual_stride, step).to(Float32)
+
+    def _affine(self, args: RowArguments, tile: RowTile, step: int) -> tuple[cute.TensorSSA | None, ...]:
+        operands = (args.weight, self.spec.weight), (args.bias, self.spec.bias)
+        return tuple(None if dtype is None else tile.load(pointer, step) for pointer, dtype in operands)
+
+    def _statistics(self, args: RowArguments, tile: RowTile, row: HeldRow, reducer: RowReducer) -> tuple[Float32, Float32]:
+        spec = self.spec
+        mean = Float32(0.0)
+        if spec.centered:
+            mean = reducer.sum(sum(tile.sum(row[step], step) for step in tile.steps)) / spec.width
+        deviations = (row[step] - mean if spec.centered else row[step] for step in tile.steps)
+        moment = reducer.sum(sum(tile.sum(d * d, step) for step, d in enumerate(deviations))) * (1 / spec.width)
+        if spec.eps_is_floor:
+            moment = Float32(cutlass.select_(moment < args.eps, args.eps, moment))  # unlike fmax, this keeps a NaN
+        else:
+            moment += args.eps
+        rstd = cute.math.rsqrt(moment)
+        if spec.save_rstd:
+            tile.store_per_row(args.rstd, rstd)
+        if spec.save_mean:
+            tile.store_per_row(args.mean, mean)
+        return mean, rstd
+
+
+RowNorm.fused_norm_row.set_name_prefix("fused_norm_row", remove_cutlass_symbol=True, keep_mangled_name=False)

@@ -1,0 +1,107 @@
+"""One thread's share of a row: where it lies, and how it is loaded and stored."""
+
+import cutlass
+import cutlass.cute as cute
+from cutlass import Boolean, Float32, Int64
+
+from fused_norm.kernels.row_config import ACCESS_BYTES, RowConfig
+
+
+class RowTile:
+    """At each step the threads of a row cover consecutive vectors, so every access is coalesced.
+
+    A thread past the last row or column loads the last one again, which keeps loads free of branches. It stores nothing
+    and adds nothing to a sum.
+    """
+
+    def __init__(self, width: int, config: RowConfig, rows: Int64) -> None:
+        thread, _, _ = cute.arch.thread_idx()
+        block, _, _ = cute.arch.block_idx()
+        self.config = config
+        self.steps = range(config.steps(width))
+        self.thread = thread
+        self.thread_in_row = thread % config.threads_per_row
+        self.row_in_block = thread // config.threads_per_row if config.rows_per_block > 1 else 0
+        self.block_in_cluster = block % config.cluster if config.cluster > 1 else 0
+
+        row = Int64(block // config.cluster) * config.rows_per_block + self.row_in_block
+        self._has_row = row < rows if config.rows_per_block > 1 else True
+        self.row = cutlass.min(row, rows - 1) if config.rows_per_block > 1 else row
+
+        self._vectors = width // config.vector
+        self._vectors_per_step = config.threads_per_row * config.cluster
+        self._first = self.block_in_cluster * config.threads_per_row + self.thread_in_row
+
+    def load(self, row_start: cute.Pointer, step: int) -> cute.TensorSSA:
+        source = self._vector_at(row_start, step)
+        registers = cute.make_rmem_tensor(self.config.vector, source.element_type)
+        cute.autovec_copy(source, registers)
+        return registers.load()
+
+    def prefetch_once(self, row_start: cute.Pointer) -> None:
+        """The first row's threads bring a vector that all rows share into L2."""
+        for step in self.steps:
+            _prefetch_if(self.row == 0, self._vector_at(row_start, step).iterator)
+
+    def store(self, row_start: cute.Pointer, step: int, values: cute.TensorSSA) -> None:
+        destination = self._vector_at(row_start, step)
+        registers = cute.make_rmem_tensor(self.config.vector, destination.element_type)
+        registers.store(values.to(destination.element_type))
+        _copy_if(Boolean(self._has_row) & Boolean(self._has_column(step)), registers, destination)
+
+    def store_per_row(self, base: cute.Pointer, value: Float32) -> None:
+        register = cute.make_rmem_tensor(1, Float32)
+        register[0] = value
+        _copy_if(Boolean(self._has_row) & (self._first == 0), register, cute.make_tensor(base + self.row, 1))
+
+    def sum(self, values: cute.TensorSSA, step: int) -> Float32:
+        total = Float32(values.reduce(cute.ReductionOp.ADD, 0.0, 0))
+        return Float32(cutlass.select_(Boolean(self._has_column(step)), total, Float32(0.0)))
+
+    def _is_ragged(self, step: int) -> bool:
+        return (step + 1) * self._vectors_per_step > self._vectors
+
+    def _has_column(self, step: int) -> Boolean | bool:
+        return self._first + step * self._vectors_per_step < self._vectors if self._is_ragged(step) else True
+
+    def _vector_at(self, row_start: cute.Pointer, step: int) -> cute.Tensor:
+        index = self._first + step * self._vectors_per_step
+        if self._is_ragged(step):
+            index = cutlass.min(index, self._vectors - 1)
+        vector = self.config.vector
+        aligned = min(ACCESS_BYTES, vector * row_start.dtype.width // 8)
+        address = (row_start + index * vector).toint()
+        return cute.make_tensor(
+            cute.make_ptr(row_start.dtype, address, cute.AddressSpace.gmem, assumed_align=aligned), vector
+        )
+
+
+class HeldRow:
+    """A thread's fp32 values between the passes over a row. No other thread reads them, so they need no barrier."""
+
+    def __init__(self, tile: RowTile, shared: cutlass.utils.SmemAllocator) -> None:
+        config = tile.config
+        shape = (config.vector, len(tile.steps))
+        if config.row_in_shared:
+            layout = cute.make_layout((*shape, config.threads), stride=(1, config.vector * config.threads, config.vector))
+            self._values = shared.allocate_tensor(Float32, layout, ACCESS_BYTES)[None, None, tile.thread]
+        else:
+            self._values = cute.make_rmem_tensor(shape, Float32)
+
+    def __getitem__(self, step: int) -> cute.TensorSSA:
+        return self._values[None, step].load()
+
+    def __setitem__(self, step: int, values: cute.TensorSSA) -> None:
+        self._values[None, step].store(values)
+
+
+@cute.jit
+def _copy_if(condition: Boolean, source: cute.Tensor, destination: cute.Tensor) -> None:
+    if condition:
+        cute.autovec_copy(source, destination)
+
+
+@cute.jit
+def _prefetch_if(condition: Boolean, address: cute.Pointer) -> None:
+    if condition:
+        cute.arch.prefetch(address.llvm_ptr, cache_level="L2")

@@ -1,0 +1,1 @@
+"""The ops that rules put into graphs: schema, reference and launcher."""

@@ -1,0 +1,147 @@
+"""What generated code calls to run a row kernel, with no dispatcher in between.
+
+A launcher takes the buffers (`None` where absent), then the row count, the row strides of x and the residual, and the
+scalars. It goes by addresses alone, and writes its outputs densely.
+"""
+
+import logging
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fused_norm import compat
+from fused_norm.kernels import cache
+from fused_norm.kernels.chips import CHIPS, Chip
+from fused_norm.kernels.row_config import ACCESS_BYTES, RowConfig, RowSpec, choose_config
+from fused_norm.ops.target import summarize
+
+log = logging.getLogger(__name__)
+
+Launcher = Callable[..., None]
+
+
+def row_launcher(spec: RowSpec, chip: str | None) -> Launcher:
+    """The kernel for `chip`; the reference when emulating, and when a cached graph's kernel no longer builds."""
+    if chip is not None:
+        try:
+            return kernel_launcher(spec, CHIPS[chip], choose_config(spec, CHIPS[chip]))
+        except Exception as error:
+            log.warning("a kernel does not build (%s), so its much slower reference runs", summarize(error))
+    return partial(run_reference, spec)
+
+
+def load_row_kernel(spec: RowSpec, chip: Chip, config: RowConfig) -> Callable[..., None]:
+    return cache.load_kernel("row_norm.RowNorm", (spec, config), chip.arch)
+
+
+def kernel_launcher(spec: RowSpec, chip: Chip, config: RowConfig) -> Launcher:
+    kernel = load_row_kernel(spec, chip, config)
+    current_stream = compat.raw_stream_getter()
+    stride_mask = config.vector - 1
+    x_mask, residual_mask, weight_mask, bias_mask = (
+        min(ACCESS_BYTES, config.vector * dtype.itemsize) - 1 if dtype else 0
+        for dtype in (spec.x, spec.residual, spec.weight, spec.bias)
+    )
+
+    def launch(
+        x: Tensor,
+        residual: Tensor | None,
+        weight: Tensor | None,
+        bias: Tensor | None,
+        y: Tensor,
+        h: Tensor | None,
+        rstd: Tensor | None,
+        mean: Tensor | None,
+        rows: int,
+        x_stride: int,
+        residual_stride: int,
+        *scalars: float,
+    ) -> None:
+        if rows == 0:
+            return
+        x_at = x.data_ptr()
+        residual_at = 0 if residual is None else residual.data_ptr()
+        weight_at = 0 if weight is None else weight.data_ptr()
+        bias_at = 0 if bias is None else bias.data_ptr()
+        x_is_off = x_at & x_mask or x_stride & stride_mask
+        residual_is_off = residual_at & residual_mask or residual_stride & stride_mask
+        if x_is_off or residual_is_off or weight_at & weight_mask or bias_at & bias_mask:
+            # Copies keep the kernel, and so the bits. Each is aligned, so this recurses once.
+            width = spec.width
+            if x_is_off:
+                x, x_stride = _aligned_copy(x, rows, width, x_stride), width
+            if residual_is_off:
+                residual, residual_stride = _aligned_copy(residual, rows, width, residual_stride), width
+            weight = _aligned_copy(weight, 1, width, 0) if weight_at & weight_mask else weight
+            bias = _aligned_copy(bias, 1, width, 0) if bias_at & bias_mask else bias
+            return launch(x, residual, weight, bias, y, h, rstd, mean, rows, x_stride, residual_stride, *scalars)
+        kernel(
+            x_at,
+            residual_at,
+            weight_at,
+            bias_at,
+            y.data_ptr(),
+            0 if h is None else h.data_ptr(),
+            0 if rstd is None else rstd.data_ptr(),
+            0 if mean is None else mean.data_ptr(),
+            rows,
+            x_stride,
+            residual_stride,
+            *scalars,
+            current_stream(y.get_device()),
+        )
+
+    return launch
+
+
+def run_reference(
+    spec: RowSpec,
+    x: Tensor,
+    residual: Tensor | None,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    y: Tensor,
+    h: Tensor | None,
+    rstd: Tensor | None,
+    mean: Tensor | None,
+    rows: int,
+    x_stride: int,
+    residual_stride: int,
+    eps: float,
+    x_scale: float,
+    weight_offset: float,
+) -> None:
+    """The kernel's algebra and roundings in plain PyTorch."""
+    width = spec.width
+
+    def read(tensor: Tensor, stride: int) -> Tensor:
+        return tensor.as_strided((rows, width), (stride, 1)).float()
+
+    def write(tensor: Tensor | None, values: Tensor) -> None:
+        if tensor is not None:
+            tensor.as_strided(values.shape, (values.shape[1], 1)).copy_(values)
+
+    values = read(x, x_stride)
+    if residual is not None:
+        values = torch.add(read(residual, residual_stride), values, alpha=x_scale)
+    write(h, values)
+    if spec.centered:
+        row_mean = values.mean(1, keepdim=True)
+        write(mean, row_mean)
+        values = values - row_mean
+    moment = values.square().mean(1, keepdim=True)
+    row_rstd = torch.rsqrt(moment.clamp_min(eps) if spec.eps_is_floor else moment + eps)
+    write(rstd, row_rstd)
+    values = values * row_rstd
+    if weight is not None:
+        values = values * (read(weight, 0) + weight_offset)
+    if bias is not None:
+        values = values + read(bias, 0)
+    write(y, values)
+
+
+def _aligned_copy(tensor: Any, rows: int, width: int, stride: int) -> Tensor:
+    return tensor.as_strided((rows, width), (stride, 1)).clone(memory_format=torch.contiguous_format)

@@ -1,0 +1,105 @@
+"""`fused_norm::_row_norm`: [add ->] RMSNorm or LayerNorm. It exists only between our pass and our lowering."""
+
+import math
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from fused_norm.kernels.row_config import RowSpec
+from fused_norm.ops.row_launcher import run_reference
+from fused_norm.ops.shapes import Size, hint, row_order, row_stride
+
+OUTPUTS = ("y", "h", "rstd", "mean")
+
+
+class RowNormCall(NamedTuple):
+    """The op's arguments, in the order of its schema. `kernels/row_norm.py` has the algebra."""
+
+    x: Tensor
+    residual: Tensor | None
+    weight: Tensor | None
+    bias: Tensor | None
+    y_dtype: torch.dtype
+    eps: float
+    h_dtype: torch.dtype | None = None
+    dims: int = 1
+    centered: bool = False
+    eps_is_floor: bool = False
+    x_scale: float = 1.0
+    weight_offset: float = 0.0
+    save_rstd: bool = False
+    save_mean: bool = False
+    # Python floats that Dynamo left dynamic, as 0-d CPU tensors. Each multiplies its namesake.
+    eps_factor: Tensor | None = None
+    x_scale_factor: Tensor | None = None
+
+    @property
+    def rows(self) -> Size:
+        return math.prod(self.x.shape[: -self.dims])
+
+    def row_strides(self) -> tuple[Any, Any]:
+        """Of x and the residual, each `None` if the kernel cannot address it."""
+        order = row_order(self.x, self.dims)
+        return row_stride(self.x, order), 0 if self.residual is None else row_stride(self.residual, order)
+
+    def output_dtypes(self) -> dict[str, torch.dtype]:
+        """Those of `OUTPUTS` that are asked for."""
+        statistics = [torch.float32 if saved else None for saved in (self.save_rstd, self.save_mean)]
+        dtypes = zip(OUTPUTS, (self.y_dtype, self.h_dtype, *statistics), strict=True)
+        return {name: dtype for name, dtype in dtypes if dtype is not None}
+
+    def empty_outputs(self) -> dict[str, Tensor]:
+        """They are dense, with their rows in the order of x's."""
+        x = self.x
+        layout = [*row_order(x, self.dims), *range(x.ndim - self.dims, x.ndim)]
+        per_row = (*x.shape[: -self.dims], *[1] * self.dims)
+        return {
+            name: torch.empty_permuted(x.shape if name in ("y", "h") else per_row, layout, dtype=dtype, device=x.device)
+            for name, dtype in self.output_dtypes().items()
+        }
+
+    def spec(self) -> RowSpec:
+        """Offsets and strides count as they are in the call being compiled; the launcher checks later calls."""
+        width = math.prod(map(hint, self.x.shape[-self.dims :]))
+        inputs = {"x": self.x, "residual": self.residual, "weight": self.weight, "bias": self.bias}
+        offsets = [tensor.storage_offset() for tensor in inputs.values() if tensor is not None]
+        dtypes: dict[str, Any] = {name: tensor.dtype for name, tensor in inputs.items() if tensor is not None}
+        return RowSpec(
+            width,
+            **dtypes,
+            y=self.y_dtype,
+            h=self.h_dtype,
+            centered=self.centered,
+            eps_is_floor=self.eps_is_floor,
+            save_rstd=self.save_rstd,
+            save_mean=self.save_mean,
+            alignment=math.gcd(8, width, *(hint(size) or 0 for size in (*offsets, *self.row_strides()))),
+        )
+
+
+_library = torch.library.Library("fused_norm", "FRAGMENT")
+_library.define(
+    "_row_norm(Tensor x, Tensor? residual, Tensor? weight, Tensor? bias, ScalarType y_dtype, float eps, "
+    "ScalarType? h_dtype=None, int dims=1, bool centered=False, bool eps_is_floor=False, float x_scale=1.0, "
+    "float weight_offset=0.0, bool save_rstd=False, bool save_mean=False, Tensor? eps_factor=None, "
+    "Tensor? x_scale_factor=None) -> Tensor[]"
+)
+row_norm = torch.ops.fused_norm._row_norm.default
+
+
+@torch.library.register_fake(row_norm, lib=_library)
+def _fake(*args: Any) -> list[Tensor]:
+    return list(RowNormCall(*args).empty_outputs().values())
+
+
+@torch.library.impl("fused_norm::_row_norm", "CompositeExplicitAutograd", lib=_library)
+def _interpreted(*args: Any) -> list[Tensor]:
+    """For tools that run the rewritten graph without Inductor."""
+    call = RowNormCall(*args)
+    outputs = call.empty_outputs()
+    eps = call.eps * (1.0 if call.eps_factor is None else call.eps_factor.item())
+    x_scale = call.x_scale * (1.0 if call.x_scale_factor is None else call.x_scale_factor.item())
+    arguments: list[Any] = [*call[:4], *map(outputs.get, OUTPUTS), call.rows, *call.row_strides()]
+    run_reference(call.spec(), *[*arguments, eps, x_scale, call.weight_offset])
+    return list(outputs.values())

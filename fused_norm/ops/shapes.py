@@ -1,0 +1,58 @@
+"""Questions about sizes and strides that may be symbolic. None of them adds a guard."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+Size = int | torch.SymInt
+
+
+def hint(size: Size) -> Any:
+    """The value in the call being compiled; `None` where it depends on data."""
+    return size.node.hint if isinstance(size, torch.SymInt) else size
+
+
+def symbols(size: Size) -> set[str]:
+    return {str(symbol) for symbol in size.node.expr.free_symbols} if isinstance(size, torch.SymInt) else set()
+
+
+def equal(a: Size, b: Size) -> bool:
+    if isinstance(a, torch.SymInt) and isinstance(b, torch.SymInt) and a.node.expr == b.node.expr:
+        return True
+    if hint(a) is not None and hint(b) is not None and hint(a) != hint(b):
+        return False
+    return statically_known_true(a == b)
+
+
+def same_shape(a: Sequence[Size], b: Sequence[Size]) -> bool:
+    return len(a) == len(b) and all(map(equal, a, b))
+
+
+def row_order(x: torch.Tensor, dims: int) -> list[int]:
+    """The dimensions before the last `dims`, outermost in memory first. Those of size one keep their places."""
+    leading = range(x.ndim - dims)
+    spread = [dim for dim in leading if not equal(x.shape[dim], 1)]
+    if any(hint(x.stride(dim)) is None for dim in spread):
+        return list(leading)
+    by_stride = iter(sorted(spread, key=lambda dim: -hint(x.stride(dim))))
+    return [next(by_stride) if dim in spread else dim for dim in leading]
+
+
+def row_stride(x: torch.Tensor, order: Sequence[int]) -> Size | None:
+    """The distance between rows taken in `order`; `None` unless they are contiguous and evenly spaced."""
+    width = _extent(x, range(len(order), x.ndim), 1)
+    spread = [dim for dim in order if not equal(x.shape[dim], 1)]
+    if width is None or not spread:
+        return width
+    stride = x.stride(spread[-1])
+    return None if _extent(x, spread, stride) is None else stride
+
+
+def _extent(x: torch.Tensor, dims: Sequence[int], step: Size) -> Size | None:
+    for dim in reversed(dims):
+        if not equal(x.shape[dim], 1) and not equal(x.stride(dim), step):
+            return None
+        step = step * x.shape[dim]
+    return step

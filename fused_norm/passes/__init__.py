@@ -1,0 +1,1 @@
+"""When the rules run, and how their ops reach generated code."""

@@ -1,0 +1,89 @@
+"""Adds our pass to each compilation that has Inductor's `fused_norm` flag on."""
+
+import contextvars
+import logging
+import os
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch.fx import GraphModule
+
+from fused_norm import compat, config, report
+from fused_norm.compat import inductor_config
+from fused_norm.ops.shapes import symbols
+from fused_norm.ops.target import check_chip_name
+from fused_norm.passes import lowering  # noqa: F401 (registers the lowerings)
+from fused_norm.passes.fusion import FusionPass
+from fused_norm.passes.origins import Origins
+
+log = logging.getLogger(__name__)
+
+FLAG = "fused_norm"
+# Before Inductor's own patterns, which would move the add into an addmm, or an addmm's bias out of it.
+_HOOK = "post_grad_custom_pre_pass"
+
+builds_kernels = contextvars.ContextVar("builds_kernels", default=True)
+
+
+def install() -> None:
+    """Inductor's pass hooks belong to the user, who may assign them at any time, so ours joins in for each compile."""
+    compat.add_inductor_flag(FLAG, default=os.environ.get("TORCHINDUCTOR_FUSED_NORM") == "1")
+    compat.wrap_compile_fx(_compile_fx)
+
+
+def _compile_fx(
+    stock: compat.CompileFx,
+    model_: GraphModule,
+    example_inputs_: Sequence[Any],
+    inner_compile: Callable[..., Any],
+    config_patches: dict[str, Any] | None,
+    **kwargs: Any,
+) -> Any:
+    patches = config_patches or {}
+    enabled, users_hook = (patches.get(name, getattr(inductor_config, name)) for name in (FLAG, _HOOK))
+    # compile_fx applies patches by calling itself, and by then our pass is in place.
+    if not enabled or any(isinstance(each, FusionPass) for each in compat.passes_in(users_hook)):
+        return stock(model_, example_inputs_, inner_compile, config_patches, **kwargs)
+
+    if config.emulate is not None:
+        check_chip_name(config.emulate)
+    fusion = FusionPass(
+        Origins(model_),
+        uses_gpu=_uses_gpu(model_, example_inputs_),
+        dynamic_symbols=_dynamic_symbols(example_inputs_),
+        builds_kernels=builds_kernels.get(),
+    )
+
+    def compile_graph(*args: Any, **options: Any) -> Any:
+        with inductor_config.patch({_HOOK: users_hook} if options.get("is_backward") else {}):
+            return inner_compile(*args, **options)
+
+    try:
+        patches = patches | {_HOOK: compat.append_pass(users_hook, fusion)}
+        compiled = stock(model_, example_inputs_, compile_graph, patches, **kwargs)
+    finally:
+        sites = fusion.take_sites()
+    _announce(sites)
+    return compiled
+
+
+def _uses_gpu(gm: torch.nn.Module, example_inputs: Sequence[Any]) -> bool:
+    values = [node.meta.get("example_value") for node in gm.graph.nodes] if isinstance(gm, GraphModule) else []
+    return any(isinstance(each, torch.Tensor) and each.is_cuda for each in (*example_inputs, *values))
+
+
+def _dynamic_symbols(example_inputs: Sequence[Any]) -> frozenset[str]:
+    """Each new width recompiles, and Dynamo gives up on a function that does so too often."""
+    if compat.is_near_recompile_limit():
+        return frozenset().union(*(symbols(each) for each in example_inputs if isinstance(each, torch.SymInt)))
+    return frozenset(compat.symbols_marked_dynamic())
+
+
+def _announce(sites: list[report.Site]) -> None:
+    for site in sites:
+        outcome = f"fused, absorbing {sorted(site.absorbed)}" if site.fused else "not fused"
+        reason = f": {site.reason}" if site.reason else ""
+        log.info("%s %s at %s %s%s", site.kind, site.module, site.source, outcome, reason)
+    compat.trace_artifact("fused_norm_report", "json", report.Report(sites).to_json)
+    report.publish(sites)

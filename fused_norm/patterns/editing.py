@@ -1,0 +1,69 @@
+"""Edits to a graph that keep its metadata and its aliasing right."""
+
+from collections.abc import Collection, Iterable
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from fused_norm import compat
+from fused_norm.patterns.nodes import CAST, aten, readers_through_views, value
+
+_INHERITED = "stack_trace", "nn_module_stack", "source_fn_stack", "from_node", "custom", "seq_nr", "partitioner_tag"
+
+
+def annotate(node: Node, result: Any, like: Node) -> Node:
+    node.meta.update({key: like.meta[key] for key in _INHERITED if key in like.meta}, val=result)
+    return node
+
+
+def call(op: Any, source: Node, *args: Any) -> Node:
+    """Adds `op(source, *args)` at the graph's insertion point."""
+    with compat.detect_fake_mode(value(source)):
+        result = op(value(source), *torch.fx.map_arg(args, value))
+    return annotate(source.graph.call_function(op, (source, *args)), result, like=source)
+
+
+def substitute(old_nodes: Iterable[Node], new: Node) -> None:
+    """Points the readers of equal nodes at `new`. Tensors that were returned apart still do not alias."""
+    is_returned = False
+    for old in old_nodes:
+        replacement = new
+        if value(old).dtype != value(new).dtype:
+            replacement = call(CAST, new, value(old).dtype)
+        elif any(reader.op == "output" for reader in readers_through_views(old)):
+            replacement = call(aten.clone.default, new) if is_returned else new
+            is_returned = True
+        old.replace_all_uses_with(replacement)
+
+
+def erase_unused(candidates: Iterable[Node]) -> None:
+    remaining = dict.fromkeys(candidates)
+    pending = list(remaining)
+    while pending:
+        node = pending.pop()
+        if node in remaining and not node.users:
+            pending += node.all_input_nodes
+            del remaining[node]
+            node.graph.erase_node(node)
+
+
+def crossed_boundary(site: Collection[Node]) -> str | None:
+    """Why these nodes cannot become one, if something between them forbids it."""
+    on_device = [node for node in site if getattr(value(node), "ndim", 1)]
+    if len({node.meta.get("custom", {}).get("stream") for node in on_device}) > 1:
+        return "its steps run on different streams"
+    if len({node.meta.get(MUTATIONS) for node in on_device} - {None}) > 1:
+        return "an in-place operation runs between its steps"
+    return None
+
+
+MUTATIONS = "fused_norm_mutations"
+
+
+def count_mutations(graph: torch.fx.Graph) -> None:
+    """Notes on each node how many in-place operations come before it."""
+    count = 0
+    for node in graph.nodes:
+        count += compat.mutates(node.target)
+        node.meta[MUTATIONS] = count

@@ -1,0 +1,117 @@
+"""Small questions about the nodes of a functional ATen graph."""
+
+import operator
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, TypeGuard
+
+import torch
+from torch.fx import Node
+
+from fused_norm.compat import OpOverload
+from fused_norm.kernels.row_config import DTYPES
+
+aten = torch.ops.aten
+
+CAST = torch.ops.prims.convert_element_type.default
+ADD = aten.add.Tensor, aten.add.Scalar
+SUB = aten.sub.Tensor, aten.sub.Scalar
+MUL = aten.mul.Tensor, aten.mul.Scalar
+DIV = aten.div.Tensor, aten.div.Scalar, aten.true_divide.Tensor
+RESHAPE = aten.reshape.default, aten.view.default
+# These keep every element at its row-major position.
+RESHAPE_LIKE = *RESHAPE, aten.unsqueeze.default, aten.squeeze.dim, aten.squeeze.dims, aten.alias.default
+
+
+def value(node: Node) -> Any:
+    return node.meta.get("val")
+
+
+def is_tensor(arg: Any) -> TypeGuard[Node]:
+    return isinstance(arg, Node) and isinstance(value(arg), torch.Tensor)
+
+
+def is_op(arg: Any, *targets: Any) -> TypeGuard[Node]:
+    return isinstance(arg, Node) and arg.op == "call_function" and arg.target in targets
+
+
+def operand(node: Node, index: int = 0) -> Any:
+    return node.args[index]
+
+
+def argument(node: Node, index: int, name: str, default: Any = None) -> Any:
+    return node.args[index] if index < len(node.args) else node.kwargs.get(name, default)
+
+
+def op_name(node: Node) -> str:
+    if node.target is operator.getitem:
+        return op_name(operand(node))
+    if node.target is CAST:
+        return "a cast"
+    return getattr(getattr(node.target, "overloadpacket", node.target), "__name__", str(node.target))
+
+
+def is_cast(arg: Any) -> TypeGuard[Node]:
+    """A cast between types that Inductor and our kernels both hold as fp32, so that neither performs it."""
+    return is_op(arg, CAST) and value(arg).dtype in DTYPES and value(operand(arg)).dtype in DTYPES
+
+
+def is_widening(arg: Any) -> TypeGuard[Node]:
+    return is_cast(arg) and value(arg).dtype == torch.float32
+
+
+def is_float_cast(arg: Any) -> TypeGuard[Node]:
+    floats = (*DTYPES, torch.float64)
+    return is_op(arg, CAST) and value(arg).dtype in floats and value(operand(arg)).dtype in floats
+
+
+def is_view(node: Node) -> bool:
+    if node.target is operator.getitem:
+        return is_view(operand(node))
+    return isinstance(node.target, OpOverload) and node.target.is_view
+
+
+def strip(arg: Any, transparent: Callable[[Any], bool] = is_cast) -> Any:
+    while transparent(arg):
+        arg = operand(arg)
+    return arg
+
+
+def same_value(a: Any, b: Any, depth: int = 4) -> bool:
+    """Whether two arguments are equal up to casts. Inference graphs keep repeated subexpressions."""
+    a, b = strip(a), strip(b)
+    if not (isinstance(a, Node) and isinstance(b, Node)):
+        return not isinstance(a, Node) and not isinstance(b, Node) and a == b
+    if a is b:
+        return True
+    repeatable = *ADD, *SUB, *MUL, *DIV, *RESHAPE_LIKE, CAST, aten.mean.dim
+    if not (depth and is_op(a, *repeatable) and is_op(b, a.target) and a.kwargs == b.kwargs):
+        return False
+    orders = [b.args, b.args[::-1]] if a.target in (*ADD, *MUL) and not a.kwargs else [b.args]
+    return len(a.args) == len(b.args) and any(
+        all(same_value(ours, theirs, depth - 1) for ours, theirs in zip(a.args, order, strict=True)) for order in orders
+    )
+
+
+def readers(node: Node) -> list[Node]:
+    """The users that need the node's elements, not only its sizes."""
+    return [user for user in node.users if user.op == "output" or isinstance(value(user), torch.Tensor | tuple | list)]
+
+
+def readers_through_views(node: Node) -> Iterator[Node]:
+    for reader in readers(node):
+        if is_view(reader):
+            yield from readers_through_views(reader)
+        else:
+            yield reader
+
+
+def ancestors(nodes: Iterable[Node], stop: Callable[[Node], bool]) -> dict[Node, None]:
+    """The nodes and all that they depend on, as an ordered set, short of those where `stop` holds."""
+    found: dict[Node, None] = {}
+    pending = list(nodes)
+    while pending:
+        node = pending.pop()
+        if node not in found and not stop(node):
+            found[node] = None
+            pending += node.all_input_nodes
+    return found

@@ -1,0 +1,259 @@
+"""Recognises norms by meaning: from a root, back to the moment under it and on to the product that it scales.
+
+Recognition leaves the graph as it is. Rules see only `Norm`, however the model spelled it.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from fused_norm.kernels.row_config import DTYPES
+from fused_norm.ops.shapes import equal, same_shape
+from fused_norm.patterns import nodes
+from fused_norm.patterns.moment import IN_FLOAT64, Moment, lower_clamp, match_centering, match_moment
+from fused_norm.patterns.nodes import ADD, DIV, MUL, aten, is_cast, is_op, is_tensor, operand, readers, strip, value
+from fused_norm.patterns.scalars import Scalar, constant
+
+_LONGEST_CHAIN = 16
+
+
+@dataclass(frozen=True)
+class Norm:
+    """`(input - mean) * rsqrt(moment + eps) * (weight + weight_offset) + bias` over the last `dims` dimensions."""
+
+    root: Node
+    input: Node
+    dims: int
+    centered: bool
+    eps: Scalar
+    eps_is_floor: bool
+    outputs: tuple[Node, ...]  # equal in value and dtype
+    rstds: tuple[Node, ...]  # the nodes that hold the statistics in fp32
+    means: tuple[Node, ...]
+    weight: Node | None = None
+    weight_offset: float = 0.0
+    bias: Node | None = None
+
+    @property
+    def kind(self) -> str:
+        return "layer_norm" if self.centered else "rms_norm"
+
+
+@dataclass(frozen=True)
+class NearMiss:
+    difference: str
+
+
+def root_power(node: Node) -> float | None:
+    if is_op(node, aten.rsqrt.default):
+        return -0.5
+    if is_op(node, aten.sqrt.default):
+        return 0.5
+    if is_op(node, aten.pow.Tensor_Scalar) and operand(node, 1) in (0.5, -0.5):
+        return operand(node, 1)
+    return None
+
+
+def recognise(root: Node) -> Norm | NearMiss | None:
+    """`None` where the root has nothing to do with a norm."""
+    power = root_power(root)
+    if power is None or (moment := match_moment(operand(root))) is None:
+        return None
+    nearest = None
+    for product in _Product(root, moment, inverse=power < 0).continuations():
+        if product.is_norm:
+            return _with_affine(product.as_norm(root), product)
+        if product.inverse and (nearest is None or product.progress > nearest.progress):
+            nearest = product
+    return nearest and NearMiss(nearest.shortfall)
+
+
+@dataclass(frozen=True)
+class _Product:
+    """`node` is `gain * root [* input] [* weight]`, where root is the moment's square root or, if `inverse`, one over it."""
+
+    node: Node
+    moment: Moment
+    inverse: bool
+    gain: float = 1.0
+    has_input: bool = False
+    weight: tuple[Node, float] | None = None
+    mean: Node | None = None
+    statistics: tuple[tuple[Node, float], ...] = ()  # the nodes so far that are `gain / root`, with their gains
+
+    @property
+    def is_statistic(self) -> bool:
+        return not self.has_input and self.weight is None
+
+    @property
+    def is_norm(self) -> bool:
+        moment = self.moment
+        if moment.difference or not self.has_input or not moment.divides_by_width(self.gain):
+            return False
+        return same_shape(value(self.node).shape, value(moment.input).shape)
+
+    @property
+    def progress(self) -> tuple[bool, bool]:
+        return self.has_input, self.moment.difference is not None
+
+    @property
+    def shortfall(self) -> str:
+        moment = self.moment
+        if moment.difference:
+            return moment.difference
+        if not self.has_input:
+            return "its statistic does not scale the tensor that it was taken from"
+        if moment.divides_by_width(self.gain):
+            return "it broadcasts its input to a larger shape"
+        return f"it divides the sum of squares by {moment.divisor * self.gain**2:g}, not by the width {moment.width}"
+
+    def as_norm(self, root: Node) -> Norm:
+        moment = self.moment
+
+        def saved_as_is(node: Node) -> bool:
+            shape = value(moment.input).shape
+            return value(node).dtype == torch.float32 and value(node).ndim == len(shape) and moment.is_per_row(node)
+
+        weight, weight_offset = self.weight or (None, 0.0)
+        return Norm(
+            root,
+            moment.input,
+            len(moment.axes),
+            moment.centered,
+            moment.eps * self.gain**-2,
+            moment.eps_is_floor,
+            outputs=(self.node,),
+            rstds=tuple(node for node, gain in self.statistics if gain == self.gain and saved_as_is(node)),
+            means=(self.mean,) if self.mean and saved_as_is(self.mean) else (),
+            weight=weight,
+            weight_offset=weight_offset,
+        )
+
+    def continuations(self, budget: int = _LONGEST_CHAIN) -> Iterator["_Product"]:
+        """This product, then depth first those that extend it."""
+        product = self.differing(IN_FLOAT64) if value(self.node).dtype == torch.float64 else self
+        if product.inverse and product.is_statistic:
+            product = replace(product, statistics=(*product.statistics, (product.node, product.gain)))
+        yield product
+        if budget and not (product.inverse and product.moment.difference):
+            for reader in readers(product.node):
+                if is_tensor(reader) and (extended := product._through(reader)):
+                    yield from replace(extended, node=reader).continuations(budget - 1)
+
+    def differing(self, difference: str) -> "_Product":
+        return replace(self, moment=self.moment.differing(difference))
+
+    def _through(self, reader: Node) -> "_Product | None":
+        if nodes.is_float_cast(reader) or (self.is_statistic and self._only_reshapes(reader)):
+            return self
+        if reader.kwargs and not is_op(reader, aten.clamp.default):
+            return None
+        others = [arg for arg in reader.args if arg is not self.node]
+        if is_op(reader, *MUL) and len(others) == 1:
+            return self._times(others[0])
+        if is_op(reader, *DIV) and len(others) == 1:
+            if operand(reader) is self.node:
+                return self._over(others[0])
+            return None if self.inverse else self._inverted()._times(others[0])
+        if self.inverse:
+            return None
+        if is_op(reader, aten.reciprocal.default) or (is_op(reader, aten.pow.Tensor_Scalar) and others == [-1]):
+            return self._inverted()
+        if is_op(reader, *ADD) and len(others) == 1:
+            return self if constant(others[0]) == 0 else self.differing("it adds eps outside the root, not under it")
+        if operand(reader) is self.node and (bound := lower_clamp(reader)) is not None:
+            floor = constant(bound)
+            is_positive = floor is not None and floor >= 0 and self.gain > 0
+            return replace(self, moment=self.moment.floored(Scalar((floor / self.gain) ** 2) if is_positive else None))  # type: ignore[operator]
+        return None
+
+    def _only_reshapes(self, reader: Node) -> bool:
+        return is_op(reader, *nodes.RESHAPE_LIKE) and not is_op(self.node, aten.expand.default) or (
+            is_op(reader, aten.expand.default) and self._is_spread_over_rows(reader)
+        )
+
+    def _is_spread_over_rows(self, node: Node) -> bool:
+        """One value a row, as it is or expanded to the input's shape."""
+        node = strip(node, nodes.is_float_cast)
+        if is_op(node, aten.expand.default) and same_shape(value(node).shape, value(self.moment.input).shape):
+            node = operand(node)
+        return self.moment.is_per_row(node)
+
+    def _inverted(self) -> "_Product":
+        return replace(self, inverse=True, gain=1 / self.gain)
+
+    def _over(self, divisor: Any) -> "_Product | None":
+        number = constant(divisor, self.moment.known_sizes)
+        return replace(self, gain=self.gain / number) if number else None
+
+    def _times(self, factor: Any, depth: int = 3) -> "_Product | None":
+        moment = self.moment
+        if (number := constant(factor, moment.known_sizes)) is not None:
+            return replace(self, gain=self.gain * number) if number else None
+        if not self.inverse or not is_tensor(factor):
+            return None
+        if moment.difference:
+            return self
+        if self.is_statistic and not self._is_spread_over_rows(self.node):
+            return self.differing("its statistic is not broadcast along the rows that it was taken from")
+        if not self.has_input:
+            centering = match_centering(factor, moment.axes)
+            is_plain = nodes.same_value(factor, moment.input)
+            is_centered = centering is not None and nodes.same_value(centering[0], moment.input)
+            if is_centered if moment.centered else is_plain:
+                return replace(self, has_input=True, mean=centering[1] if centering and moment.centered else None)
+            if is_plain or is_centered:
+                return self.differing("it subtracts the mean in only one of the statistic and the scaled tensor")
+        if self.weight is None and (weight := _match_weight(factor, moment)):
+            return replace(self, weight=weight)
+        inner = strip(factor)
+        if depth and is_op(inner, *MUL, *DIV) and (partial := self._times(operand(inner), depth - 1)):
+            second = operand(inner, 1)
+            return partial._times(second, depth - 1) if is_op(inner, *MUL) else partial._over(second)
+        return None
+
+
+def _with_affine(norm: Norm, product: _Product) -> Norm:
+    """Takes in the casts, weight and bias that follow, for as long as nothing else reads the value before them."""
+    moment = product.moment
+    while len(norm.outputs) == 1 and (users := readers(output := norm.outputs[0])):
+        if all(is_cast(user) and value(user).dtype == value(users[0]).dtype for user in users):
+            norm = replace(norm, outputs=tuple(users))  # autocast casts once for each projection
+            continue
+        others = [arg for arg in users[0].args if arg is not output]
+        if len(users) > 1 or len(others) != 1 or users[0].kwargs or norm.bias:
+            break
+        if is_op(users[0], *MUL) and not norm.weight and (weight := _match_weight(others[0], moment)):
+            norm = replace(norm, outputs=(users[0],), weight=weight[0], weight_offset=weight[1])
+        elif is_op(users[0], *ADD) and (bias := _match_vector(others[0], moment)):
+            norm = replace(norm, outputs=(users[0],), bias=bias)
+        else:
+            break
+    return norm
+
+
+def _match_weight(arg: Any, moment: Moment) -> tuple[Node, float] | None:
+    if (vector := _match_vector(arg, moment)) is None:
+        return None
+    if is_op(vector, *ADD) and not vector.kwargs and len(vector.args) == 2:
+        for inner, other in (vector.args, vector.args[::-1]):
+            if (offset := constant(other)) is not None and (weight := _match_vector(inner, moment)):
+                return weight, offset
+    return vector, 0.0
+
+
+def _match_vector(arg: Any, moment: Moment) -> Node | None:
+    """The tensor behind `arg`, where that has one value a column."""
+    if not is_tensor(arg) or value(arg).dtype not in DTYPES:
+        return None
+    x, vector, dims = value(moment.input), value(arg), len(moment.axes)
+    if vector.device != x.device or not dims <= vector.ndim <= x.ndim:
+        return None
+    if x.ndim > dims and same_shape(vector.shape, x.shape):
+        return None  # with a single row, a residual or a gate would pass for a vector
+    if not same_shape(vector.shape[-dims:], x.shape[-dims:]) or not all(equal(size, 1) for size in vector.shape[:-dims]):
+        return None
+    return strip(arg, lambda node: is_cast(node) or is_op(node, *nodes.RESHAPE_LIKE))

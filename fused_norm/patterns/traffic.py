@@ -1,0 +1,102 @@
+"""Whether a fused op would cost Inductor a fusion of its own.
+
+Inductor folds pointwise work into a norm's kernel for free, and cannot fold anything into ours. So a fusion pays, or
+ties, only where its inputs already lie in memory, its output has to, and nothing else would have shared the kernel.
+"""
+
+import operator
+from collections.abc import Collection, Iterable
+
+import torch
+from torch.fx import Graph, Node
+
+from fused_norm import compat
+from fused_norm.patterns.nodes import CAST, is_view, op_name, operand, readers, readers_through_views, strip
+
+_LIBRARY_CALLS = {"mm", "addmm", "bmm", "baddbmm", "_int_mm", "_scaled_mm", "_scaled_mm_v2", "_grouped_mm", "convolution"}
+
+
+class Traffic:
+    """A node's stage counts the opaque kernels on the longest path to it. Only nodes of one stage can share a kernel."""
+
+    def __init__(self, graph: Graph) -> None:
+        self._stages: dict[Node, int] = {}
+        for node in graph.nodes:
+            self.stage(node)
+
+    def stage(self, node: Node) -> int:
+        if node not in self._stages:
+            earlier = max(map(self.stage, node.all_input_nodes), default=0)
+            self._stages[node] = earlier + (_is_opaque(node) and not _is_ours(node))
+        return self._stages[node]
+
+    def lost_fusion(
+        self, site: Collection[Node], rows: Iterable[Node], vectors: Iterable[Node], outputs: Collection[Node]
+    ) -> str | None:
+        """What replacing `site`, which reads `rows` and `vectors` and computes `outputs`, would lose."""
+        stage = max(map(self.stage, outputs))
+        rows = list(rows)
+        for node in rows:
+            if not _is_stored(node) and not self._is_read_earlier(node, site, stage):
+                return f"Inductor computes its input ({op_name(strip(node, is_view))}) in the norm's kernel"
+        for node in vectors:
+            if not _is_stored(node):
+                return f"Inductor computes its weight or bias ({op_name(strip(node, is_view))}) in the norm's kernel"
+        for node in (*outputs, *site, *rows):
+            if neighbour := self._neighbour(node, site, stage):
+                return f"Inductor computes what follows ({op_name(neighbour)}) in the norm's kernel"
+        if not any(_needs_memory(reader) for node in outputs for reader in readers_through_views(node)):
+            return "Inductor never stores this norm's output"
+        return None
+
+    def _is_read_earlier(self, node: Node, site: Collection[Node], stage: int) -> bool:
+        """The start of a residual stream, such as an embedding: the kernel that read it before can also store it."""
+        node = strip(node, is_view)
+        return self.stage(node) < stage and any(
+            reader not in site and (_needs_memory(reader) or self.stage(reader) < stage)
+            for reader in readers_through_views(node)
+        )
+
+    def _neighbour(self, node: Node, site: Collection[Node], stage: int) -> Node | None:
+        """A reader outside the site that Inductor has to compute at this stage, not inline into a later one."""
+        pending = [(reader, reader) for reader in readers_through_views(node) if not _needs_memory(reader)]
+        seen = set()
+        while pending:
+            first, current = pending.pop()
+            if current in site or current in seen or self.stage(current) != stage:
+                continue
+            seen.add(current)
+            following = list(readers_through_views(current))
+            if not _is_pointwise(current) or any(map(_needs_memory, following)):
+                return first
+            pending += [(first, reader) for reader in following]
+        return None
+
+
+def _is_ours(node: Node) -> bool:
+    return getattr(node.target, "namespace", None) == "fused_norm"
+
+
+def _is_opaque(node: Node) -> bool:
+    """A kernel that Inductor launches but does not write."""
+    op = node.target
+    if not isinstance(op, compat.OpOverload):
+        return isinstance(op, compat.HigherOrderOperator)
+    if op.is_view or not readers(node):
+        return False
+    return op.namespace not in ("aten", "prims") or op_name(node) in _LIBRARY_CALLS or compat.is_fallback(op)
+
+
+def _is_pointwise(node: Node) -> bool:
+    op = node.target
+    return op is CAST or (isinstance(op, compat.OpOverload) and torch.Tag.pointwise in op.tags and not compat.mutates(op))
+
+
+def _is_stored(node: Node) -> bool:
+    node = strip(node, is_view)
+    producer = operand(node) if node.target is operator.getitem else node
+    return producer.op in ("placeholder", "get_attr") or _is_opaque(producer)
+
+
+def _needs_memory(reader: Node) -> bool:
+    return reader.op == "output" or _is_opaque(reader)

@@ -1,0 +1,79 @@
+"""What happened to each norm."""
+
+import contextlib
+import json
+import os
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from dataclasses import asdict, dataclass, field
+from typing import Self
+
+FORMAT_VERSION = 1
+
+
+@dataclass(kw_only=True)
+class Site:
+    """One norm in a forward graph."""
+
+    kind: str  # "rms_norm", "layer_norm", or "near_miss" for what only resembles a norm
+    fused: bool
+    absorbed: set[str]  # what else the kernel took over
+    reason: str | None  # why it was not fused, or why no more was absorbed
+    module: str  # as in `named_modules()`; empty outside any submodule
+    source: str  # "file:line"
+
+
+@dataclass
+class Report:
+    sites: list[Site] = field(default_factory=list)
+
+    def to_json(self) -> str:
+        sites = [asdict(site) | {"absorbed": sorted(site.absorbed)} for site in self.sites]
+        return json.dumps({"format_version": FORMAT_VERSION, "sites": sites}, indent=2)
+
+    @classmethod
+    def from_json(cls, text: str) -> Self:
+        stored = json.loads(text)
+        version = stored.get("format_version") if isinstance(stored, dict) else None
+        if version != FORMAT_VERSION:
+            raise ValueError(f"this release reads reports of format version {FORMAT_VERSION}, not {version}")
+        return cls([Site(**site | {"absorbed": set(site["absorbed"])}) for site in stored["sites"]])
+
+    def __str__(self) -> str:
+        if not self.sites:
+            return "fused-norm: no norms found"
+        groups: dict[tuple[str, ...], Counter[str]] = {}
+        for site in self.sites:
+            outcome = "+".join([*sorted(site.absorbed), "norm"]) if site.fused else "no"
+            any_layer = re.sub(r"\b\d+\b", "*", site.module)
+            key = any_layer, site.kind, outcome, os.path.basename(site.source), site.reason or ""
+            groups.setdefault(key, Counter())[site.module] += 1
+        rows = [("count", "module", "kind", "fused", "source", "reason")]
+        for (any_layer, *rest), modules in groups.items():
+            module = any_layer if len(modules) > 1 else next(iter(modules))
+            rows.append((str(modules.total()), module or "-", *rest))  # type: ignore[arg-type]
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+        fused = sum(site.fused for site in self.sites)
+        return "\n".join([f"fused-norm: {fused} of {len(self.sites)} norms fused", *lines])
+
+
+_recording: dict[int, Report] = {}
+
+
+@contextlib.contextmanager
+def record() -> Iterator[Report]:
+    """Collects a site for each norm in the forward graphs compiled inside the block, from Inductor's cache or not."""
+    report = Report()
+    _recording[id(report)] = report
+    try:
+        yield report
+    finally:
+        del _recording[id(report)]
+
+
+def publish(sites: Iterable[Site]) -> None:
+    sites = list(sites)
+    for report in list(_recording.values()):
+        report.sites.extend(sites)
