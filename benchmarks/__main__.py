@@ -74,7 +74,7 @@ def main() -> int:
 
 def _in_own_process(suite: str, arguments: tuple, timeout: int) -> dict:
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["benchmarks.compile_time", "transformers.models.llama.modeling_llama"])
+    context.set_forkserver_preload(["benchmarks.rows"])
     receiver, sender = context.Pipe(duplex=False)
     process = context.Process(target=measure, args=(SUITES[suite][0], arguments, timeout, sender))
     process.start()

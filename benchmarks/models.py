@@ -28,7 +28,11 @@ VOCABULARY = 4096
 def build(architecture: str, layers: int, device: str) -> torch.nn.Module:
     family, *sizes = ARCHITECTURES[architecture]
     config = transformers.AutoConfig.for_model(
-        family, **dict(zip(_FIELDS, sizes, strict=True)), num_hidden_layers=layers, vocab_size=VOCABULARY, use_cache=False
+        family,
+        **dict(zip(_FIELDS, sizes, strict=True)),
+        num_hidden_layers=layers,
+        vocab_size=VOCABULARY,
+        use_cache=False,
     )
     torch.manual_seed(0)
     with torch.device(device):

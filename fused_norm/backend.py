@@ -25,4 +25,4 @@ fused_norm_backend.reset = compat.reset_cuda_graphs  # type: ignore[attr-defined
 def register() -> None:
     """Dynamo finds an installed package by its entry point, and refuses a second registration."""
     if not importlib.metadata.entry_points(group="torch_dynamo_backends", name=_NAME):
-        compat.register_backend(fused_norm_backend, name=_NAME)  # type: ignore[arg-type]
+        compat.register_backend(fused_norm_backend, name=_NAME)

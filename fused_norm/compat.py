@@ -10,7 +10,9 @@ import torch
 import torch._dynamo
 import torch._inductor.compile_fx
 from torch._dynamo.backends.registry import register_backend
-from torch._dynamo.utils import counters, detect_fake_mode
+from torch._dynamo.exc import TensorifyScalarRestartAnalysis
+from torch._dynamo.symbolic_convert import TensorifyState
+from torch._dynamo.utils import counters
 from torch._guards import CompileContext, TracingContext
 from torch._inductor import config as inductor_config
 from torch._inductor import custom_graph_pass, ir, lowering
@@ -31,7 +33,6 @@ __all__ = [
     "HigherOrderOperator",
     "OpOverload",
     "V",
-    "detect_fake_mode",
     "inductor_config",
     "install_config_module",
     "ir",
@@ -48,7 +49,7 @@ _compile_fx = torch._inductor.compile_fx
 
 
 def add_inductor_flag(name: str, default: bool) -> None:
-    """Gives `torch._inductor.config.<name>` and `options={name: ...}`, and leaves Inductor's cache keys as they were."""
+    """Gives `torch._inductor.config.<name>` and `options={name: ...}`, whose effect our pass's uuid puts in the cache key."""
     module: Any = inductor_config
     setting: Any = Config(default=default, value_type=bool)
     takes_name = "name" in inspect.signature(_ConfigEntry).parameters  # from 2.13
@@ -190,8 +191,18 @@ def is_near_recompile_limit() -> bool:
     return bool(compile_id and (compile_id.frame_compile_id or 0) >= torch._dynamo.config.recompile_limit // 2)
 
 
+def restart_with_constant_floats(values: Sequence[Any]) -> None:
+    """Raises to make Dynamo trace the frame again, if any of `values` is a Python float that it left dynamic."""
+    names = {str(each.node.expr) for each in values if isinstance(each, torch.SymFloat) and each.node.hint is not None}
+    names = {name for name in names if not TensorifyState.should_specialize(name)}
+    if names and CompileContext.current_compile_id():
+        for name in names:
+            TensorifyState.specialize(name)
+        raise TensorifyScalarRestartAnalysis
+
+
 def code_being_compiled() -> Any:
-    return (TracingContext.get_traced_code() or [None])[0]
+    return next(iter(TracingContext.get_traced_code() or ()))
 
 
 def forget_compiled(code: Any) -> None:

@@ -10,6 +10,11 @@ DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 WARP = 32
 ACCESS_BYTES = 16
 
+_MOST_THREADS = 1024
+_BLOCK_ELEMENTS = 4096  # a wider row is quicker on a cluster
+_MOST_IN_REGISTERS = 16384  # elements of a row, in one block
+_FEWEST_BYTES = 4096  # with less traffic a block, the rate at which blocks start limits bandwidth
+
 
 @dataclass(frozen=True)
 class RowSpec:
@@ -36,10 +41,6 @@ class RowConfig:
     rows_per_block: int = 1
     cluster: int = 1  # blocks that share a row
     row_in_shared: bool = False  # the row waits for its statistics in shared memory, not in registers
-    early: bool = True
-    trigger: int = 0
-    prefetch: bool = False
-    min_blocks: int = 0
 
     @property
     def threads(self) -> int:
@@ -56,22 +57,29 @@ class RowConfig:
     def shared_bytes(self, width: int) -> int:
         reductions = 2 * (4 * self.rows_per_block * self.partials_per_row + 8)
         row = 4 * self.threads * self.steps(width) * self.vector if self.row_in_shared else 0
-        return row + _ceil_div(reductions, 1024) * 1024
+        return row + _round_up(reductions, 1024)
 
 
 def choose_config(spec: RowSpec, chip: Chip) -> RowConfig:
     """The row count plays no part, so a row's bits never depend on the batch around it."""
-    widest = max(dtype.itemsize for dtype in (spec.x, spec.y, spec.residual, spec.h) if dtype is not None)
-    vector = min(spec.alignment, ACCESS_BYTES // widest)
+    item_sizes = [dtype.itemsize for dtype in (spec.x, spec.residual, spec.y, spec.h) if dtype is not None]
+    full_vector = ACCESS_BYTES // max(item_sizes)
+    vector = min(spec.alignment, full_vector)
+
     cluster = 1
-    while cluster < chip.max_cluster and spec.width > 16384 * cluster:
+    while cluster < chip.max_cluster and spec.width > _BLOCK_ELEMENTS * cluster:
         cluster *= 2
-    per_block = _ceil_div(spec.width, cluster)
-    if per_block > 16384:
-        return RowConfig(vector, 1024, cluster=cluster, row_in_shared=True, early=False)
-    threads = min(_ceil_div(per_block, 16), 512)
-    threads = 1 << (threads - 1).bit_length() if threads < WARP else _ceil_div(threads, WARP) * WARP
-    return RowConfig(vector, threads, max(128 // threads, 1), cluster)
+    share = _ceil_div(spec.width, cluster)
+    if share > _MOST_IN_REGISTERS:
+        return RowConfig(vector, _MOST_THREADS, cluster=cluster, row_in_shared=True)
+
+    # Little work a thread gives the lowest latency, and small blocks hide each other's reductions.
+    candidates = (_ceil_div(share, accesses * full_vector) for accesses in (1, 2, 4))
+    threads = next((count for count in candidates if count <= 256), 512)
+    threads = 1 << (threads - 1).bit_length() if threads < WARP else _round_up(threads, WARP)
+    rows = max(128 // threads, _ceil_div(_FEWEST_BYTES, spec.width * sum(item_sizes)))
+    rows = min(_round_up(rows, _ceil_div(WARP, threads)), _MOST_THREADS // threads)
+    return RowConfig(vector, threads, rows, cluster)
 
 
 def exceeded_limit(spec: RowSpec, chip: Chip) -> str | None:
@@ -88,3 +96,7 @@ def exceeded_limit(spec: RowSpec, chip: Chip) -> str | None:
 
 def _ceil_div(a: int, b: int) -> int:
     return -(-a // b)
+
+
+def _round_up(a: int, multiple: int) -> int:
+    return _ceil_div(a, multiple) * multiple

@@ -1,9 +1,9 @@
 """The row kernel. In fp32, rounding only what it stores:
 
-    h    = x_scale * x + residual
-    mean = sum(h) / width, or 0 for RMSNorm
-    rstd = rsqrt(sum((h - mean)^2) / width + eps), or with eps as a floor under the root
-    y    = (h - mean) * rstd * (weight + weight_offset) + bias
+h    = x_scale * x + residual
+mean = sum(h) / width, or 0 for RMSNorm
+rstd = rsqrt(sum((h - mean)^2) / width + eps), or with eps as a floor under the root
+y    = (h - mean) * rstd * (weight + weight_offset) + bias
 """
 
 from typing import Any, NamedTuple
@@ -74,17 +74,16 @@ class RowNorm:
             x, residual, weight, bias, y, h, rstd, mean, rows, x_stride, residual_stride, eps, x_scale, weight_offset
         )
         row_groups = Int32((rows + config.rows_per_block - 1) // config.rows_per_block)
-        self.fused_norm_row(args).launch(
+        self.kernel(args).launch(
             grid=[row_groups * config.cluster, 1, 1],
             block=[config.threads, 1, 1],
             cluster=[config.cluster, 1, 1] if config.cluster > 1 else None,
             stream=stream,
-            min_blocks_per_mp=config.min_blocks,
-            use_pdl=config.trigger >= 0,
+            use_pdl=True,
         )
 
     @cute.kernel
-    def fused_norm_row(self, args: RowArguments) -> None:
+    def kernel(self, args: RowArguments) -> None:
         self._run(args)  # undecorated, so that its loops and branches are resolved while tracing
 
     def _run(self, args: RowArguments) -> None:
@@ -94,26 +93,24 @@ class RowNorm:
         row = HeldRow(tile, shared)
         reducer = RowReducer(tile, shared, rounds=2 if spec.centered else 1)
 
-        if self.config.prefetch:
-            for pointer, dtype in ((args.weight, spec.weight), (args.bias, spec.bias)):
-                if dtype is not None:
-                    tile.prefetch_once(pointer)
-        # The kernel before this one may have written any input, the weight too, so nothing is read before the wait.
+        # The kernel before this one may write any input, the weight too. Until it is done, only L2 may be warmed.
+        for pointer, dtype in ((args.weight, spec.weight), (args.bias, spec.bias)):
+            if dtype is not None:
+                tile.prefetch_once(pointer)
         cute.arch.griddepcontrol_wait()
-        if self.config.trigger == 0:
-            cute.arch.griddepcontrol_launch_dependents()
 
-        affine = [self._affine(args, tile, step) for step in tile.steps] if self.config.early else None
+        # Where registers allow, weight and bias load beside the row, which saves a second trip to memory.
+        early = None if self.config.row_in_shared else [self._affine(args, tile, step) for step in tile.steps]
         for step in tile.steps:
             row[step] = self._summed(args, tile, step)
         if spec.h is not None:
             for step in tile.steps:
                 tile.store(args.h + tile.row * spec.width, step, row[step])
         mean, rstd = self._statistics(args, tile, row, reducer)
-        if self.config.trigger == 1:
-            cute.arch.griddepcontrol_launch_dependents()
+        cute.arch.griddepcontrol_launch_dependents()
+
         for step in tile.steps:
-            weight, bias = affine[step] if affine else self._affine(args, tile, step)
+            weight, bias = early[step] if early else self._affine(args, tile, step)
             values = (row[step] - mean if spec.centered else row[step]) * rstd
             if weight is not None:
                 values *= weight.to(Float32) + args.weight_offset
@@ -131,7 +128,9 @@ class RowNorm:
         operands = (args.weight, self.spec.weight), (args.bias, self.spec.bias)
         return tuple(None if dtype is None else tile.load(pointer, step) for pointer, dtype in operands)
 
-    def _statistics(self, args: RowArguments, tile: RowTile, row: HeldRow, reducer: RowReducer) -> tuple[Float32, Float32]:
+    def _statistics(
+        self, args: RowArguments, tile: RowTile, row: HeldRow, reducer: RowReducer
+    ) -> tuple[Float32, Float32]:
         spec = self.spec
         mean = Float32(0.0)
         if spec.centered:
@@ -150,4 +149,4 @@ class RowNorm:
         return mean, rstd
 
 
-RowNorm.fused_norm_row.set_name_prefix("fused_norm_row", remove_cutlass_symbol=True, keep_mangled_name=False)
+RowNorm.kernel.set_name_prefix("fused_norm_row", remove_cutlass_symbol=True, keep_mangled_name=False)

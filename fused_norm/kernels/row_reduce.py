@@ -77,6 +77,8 @@ def _arm_barriers(thread: Int32, barriers: cute.Pointer, count: cutlass.Constexp
 
 
 @cute.jit
-def _send_to_peers(lane: Int32, peers: cutlass.Constexpr, slot: cute.Pointer, value: Float32, barrier: cute.Pointer) -> None:
+def _send_to_peers(
+    lane: Int32, peers: cutlass.Constexpr, slot: cute.Pointer, value: Float32, barrier: cute.Pointer
+) -> None:
     if lane < peers:
         cute.arch.store_async_dsmem(slot, value.bitcast(Int32), barrier, lane)

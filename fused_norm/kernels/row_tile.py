@@ -83,7 +83,9 @@ class HeldRow:
         config = tile.config
         shape = (config.vector, len(tile.steps))
         if config.row_in_shared:
-            layout = cute.make_layout((*shape, config.threads), stride=(1, config.vector * config.threads, config.vector))
+            layout = cute.make_layout(
+                (*shape, config.threads), stride=(1, config.vector * config.threads, config.vector)
+            )
             self._values = shared.allocate_tensor(Float32, layout, ACCESS_BYTES)[None, None, tile.thread]
         else:
             self._values = cute.make_rmem_tensor(shape, Float32)

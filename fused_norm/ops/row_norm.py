@@ -1,13 +1,13 @@
 """`fused_norm::_row_norm`: [add ->] RMSNorm or LayerNorm. It exists only between our pass and our lowering."""
 
 import math
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor
 
 from fused_norm.kernels.row_config import RowSpec
-from fused_norm.ops.row_launcher import run_reference
+from fused_norm.ops.row_launcher import row_launcher
 from fused_norm.ops.shapes import Size, hint, row_order, row_stride
 
 OUTPUTS = ("y", "h", "rstd", "mean")
@@ -33,6 +33,12 @@ class RowNormCall(NamedTuple):
     # Python floats that Dynamo left dynamic, as 0-d CPU tensors. Each multiplies its namesake.
     eps_factor: Tensor | None = None
     x_scale_factor: Tensor | None = None
+
+    @classmethod
+    def traced(cls, args: Any, kwargs: Any) -> Self:
+        """From a node's arguments, with the fake tensors that they stand for."""
+        args, kwargs = torch.fx.map_arg((args, kwargs), lambda node: node.meta["val"])
+        return cls(*args, **kwargs)
 
     @property
     def rows(self) -> Size:
@@ -100,6 +106,6 @@ def _interpreted(*args: Any) -> list[Tensor]:
     outputs = call.empty_outputs()
     eps = call.eps * (1.0 if call.eps_factor is None else call.eps_factor.item())
     x_scale = call.x_scale * (1.0 if call.x_scale_factor is None else call.x_scale_factor.item())
-    arguments: list[Any] = [*call[:4], *map(outputs.get, OUTPUTS), call.rows, *call.row_strides()]
-    run_reference(call.spec(), *[*arguments, eps, x_scale, call.weight_offset])
+    buffers = *call[:4], *map(outputs.get, OUTPUTS)
+    row_launcher(call.spec(), chip=None)(*buffers, call.rows, *call.row_strides(), eps, x_scale, call.weight_offset)
     return list(outputs.values())

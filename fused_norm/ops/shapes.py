@@ -33,11 +33,11 @@ def same_shape(a: Sequence[Size], b: Sequence[Size]) -> bool:
 def row_order(x: torch.Tensor, dims: int) -> list[int]:
     """The dimensions before the last `dims`, outermost in memory first. Those of size one keep their places."""
     leading = range(x.ndim - dims)
-    spread = [dim for dim in leading if not equal(x.shape[dim], 1)]
-    if any(hint(x.stride(dim)) is None for dim in spread):
+    strides = {dim: hint(x.stride(dim)) for dim in leading if not equal(x.shape[dim], 1)}
+    if None in strides.values():
         return list(leading)
-    by_stride = iter(sorted(spread, key=lambda dim: -hint(x.stride(dim))))
-    return [next(by_stride) if dim in spread else dim for dim in leading]
+    by_stride = iter(sorted(strides, key=lambda dim: -strides[dim]))
+    return [next(by_stride) if dim in strides else dim for dim in leading]
 
 
 def row_stride(x: torch.Tensor, order: Sequence[int]) -> Size | None:

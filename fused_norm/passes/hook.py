@@ -11,9 +11,8 @@ from torch.fx import GraphModule
 
 from fused_norm import compat, config, report
 from fused_norm.compat import inductor_config
-from fused_norm.ops.shapes import symbols
 from fused_norm.ops.target import check_chip_name
-from fused_norm.passes import lowering  # noqa: F401 (registers the lowerings)
+from fused_norm.passes import lowering, specialization  # noqa: F401 (importing lowering registers it)
 from fused_norm.passes.fusion import FusionPass
 from fused_norm.passes.origins import Origins
 
@@ -41,17 +40,21 @@ def _compile_fx(
     **kwargs: Any,
 ) -> Any:
     patches = config_patches or {}
-    enabled, users_hook = (patches.get(name, getattr(inductor_config, name)) for name in (FLAG, _HOOK))
+    settings = FLAG, _HOOK, "triton.cudagraphs"
+    enabled, users_hook, cuda_graphs = (patches.get(name, getattr(inductor_config, name)) for name in settings)
     # compile_fx applies patches by calling itself, and by then our pass is in place.
     if not enabled or any(isinstance(each, FusionPass) for each in compat.passes_in(users_hook)):
         return stock(model_, example_inputs_, inner_compile, config_patches, **kwargs)
 
     if config.emulate is not None:
         check_chip_name(config.emulate)
+    uses_gpu = _uses_gpu(model_, example_inputs_)
+    if cuda_graphs and (uses_gpu or config.emulate) and isinstance(model_, GraphModule):
+        specialization.specialize_eps(model_)
     fusion = FusionPass(
         Origins(model_),
-        uses_gpu=_uses_gpu(model_, example_inputs_),
-        dynamic_symbols=_dynamic_symbols(example_inputs_),
+        uses_gpu=uses_gpu,
+        dynamic_symbols=specialization.dynamic_symbols(example_inputs_),
         builds_kernels=builds_kernels.get(),
     )
 
@@ -71,13 +74,6 @@ def _compile_fx(
 def _uses_gpu(gm: torch.nn.Module, example_inputs: Sequence[Any]) -> bool:
     values = [node.meta.get("example_value") for node in gm.graph.nodes] if isinstance(gm, GraphModule) else []
     return any(isinstance(each, torch.Tensor) and each.is_cuda for each in (*example_inputs, *values))
-
-
-def _dynamic_symbols(example_inputs: Sequence[Any]) -> frozenset[str]:
-    """Each new width recompiles, and Dynamo gives up on a function that does so too often."""
-    if compat.is_near_recompile_limit():
-        return frozenset().union(*(symbols(each) for each in example_inputs if isinstance(each, torch.SymInt)))
-    return frozenset(compat.symbols_marked_dynamic())
 
 
 def _announce(sites: list[report.Site]) -> None:

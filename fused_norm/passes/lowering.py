@@ -21,9 +21,7 @@ class Launch(ir.ExternKernel):
     `None`, or `(number, factor)` for a product with a 0-d CPU tensor.
     """
 
-    def __init__(
-        self, imports: str, launcher: str, arguments: Sequence[Any], outputs: dict[str, torch.Tensor]
-    ) -> None:
+    def __init__(self, imports: str, launcher: str, arguments: Sequence[Any], outputs: dict[str, torch.Tensor]) -> None:
         inputs = [leaf for leaf in compat.tree_leaves(list(arguments)) if isinstance(leaf, ir.IRNode)]
         first, *others = outputs
         super().__init__(None, _layout(outputs[first]), self.unwrap_storage(inputs))
@@ -98,8 +96,7 @@ def _as_traced(node: Any, fake: torch.Tensor | None) -> Any:
 @compat.register_lowering(row_norm)
 def _lower_row_norm(*args: Any, **kwargs: Any) -> list[Any]:
     node = V.graph.current_node
-    fake_args, fake_kwargs = torch.fx.map_arg((node.args, node.kwargs), lambda arg: arg.meta["val"])
-    call, lowered = RowNormCall(*fake_args, **fake_kwargs), RowNormCall(*args, **kwargs)
+    call, lowered = RowNormCall.traced(node.args, node.kwargs), RowNormCall(*args, **kwargs)
     chip = chip_name(call.x.device) if call.x.is_cuda else None
     launch = Launch(
         "from fused_norm.ops.row_launcher import RowSpec, row_launcher",

@@ -65,7 +65,9 @@ def _match_scaled(node: Any) -> tuple[Node, Scalar] | None:
         return None
     if is_op(node, *DIV):
         divisor = constant(operand(node, 1))
-        return (strip(operand(node), is_widening), Scalar(1 / divisor)) if divisor and is_tensor(operand(node)) else None
+        return (
+            (strip(operand(node), is_widening), Scalar(1 / divisor)) if divisor and is_tensor(operand(node)) else None
+        )
     for branch, other in (node.args, node.args[::-1]):
         if is_tensor(branch) and value(branch).ndim and (scale := scalar(other)) is not None:
             return strip(branch, is_widening), scale

@@ -9,6 +9,7 @@ from torch.fx import Node
 from fused_norm import compat
 from fused_norm.patterns.nodes import CAST, aten, readers_through_views, value
 
+_MUTATIONS = "fused_norm_mutations"
 _INHERITED = "stack_trace", "nn_module_stack", "source_fn_stack", "from_node", "custom", "seq_nr", "partitioner_tag"
 
 
@@ -19,7 +20,7 @@ def annotate(node: Node, result: Any, like: Node) -> Node:
 
 def call(op: Any, source: Node, *args: Any) -> Node:
     """Adds `op(source, *args)` at the graph's insertion point."""
-    with compat.detect_fake_mode(value(source)):
+    with value(source).fake_mode:
         result = op(value(source), *torch.fx.map_arg(args, value))
     return annotate(source.graph.call_function(op, (source, *args)), result, like=source)
 
@@ -53,12 +54,9 @@ def crossed_boundary(site: Collection[Node]) -> str | None:
     on_device = [node for node in site if getattr(value(node), "ndim", 1)]
     if len({node.meta.get("custom", {}).get("stream") for node in on_device}) > 1:
         return "its steps run on different streams"
-    if len({node.meta.get(MUTATIONS) for node in on_device} - {None}) > 1:
+    if len({node.meta.get(_MUTATIONS) for node in on_device} - {None}) > 1:
         return "an in-place operation runs between its steps"
     return None
-
-
-MUTATIONS = "fused_norm_mutations"
 
 
 def count_mutations(graph: torch.fx.Graph) -> None:
@@ -66,4 +64,4 @@ def count_mutations(graph: torch.fx.Graph) -> None:
     count = 0
     for node in graph.nodes:
         count += compat.mutates(node.target)
-        node.meta[MUTATIONS] = count
+        node.meta[_MUTATIONS] = count

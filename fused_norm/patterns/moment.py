@@ -106,7 +106,7 @@ def lower_clamp(node: Node) -> Any:
 
 def _base_of_square(node: Node) -> tuple[Node | None, str | None]:
     node = strip(node, nodes.is_float_cast)
-    if is_op(node, *MUL) and nodes.same_value(*node.args[:2]):
+    if is_op(node, *MUL) and nodes.same_value(operand(node), operand(node, 1)):
         return operand(node), None
     if is_op(node, aten.abs.default):
         return operand(node), "it averages magnitudes, not squares"

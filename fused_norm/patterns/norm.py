@@ -68,7 +68,7 @@ def recognise(root: Node) -> Norm | NearMiss | None:
             return _with_affine(product.as_norm(root), product)
         if product.inverse and (nearest is None or product.progress > nearest.progress):
             nearest = product
-    return nearest and NearMiss(nearest.shortfall)
+    return NearMiss(nearest.shortfall) if nearest else None
 
 
 @dataclass(frozen=True)
@@ -171,7 +171,7 @@ class _Product:
         return None
 
     def _only_reshapes(self, reader: Node) -> bool:
-        return is_op(reader, *nodes.RESHAPE_LIKE) and not is_op(self.node, aten.expand.default) or (
+        return (is_op(reader, *nodes.RESHAPE_LIKE) and not is_op(self.node, aten.expand.default)) or (
             is_op(reader, aten.expand.default) and self._is_spread_over_rows(reader)
         )
 
@@ -254,6 +254,8 @@ def _match_vector(arg: Any, moment: Moment) -> Node | None:
         return None
     if x.ndim > dims and same_shape(vector.shape, x.shape):
         return None  # with a single row, a residual or a gate would pass for a vector
-    if not same_shape(vector.shape[-dims:], x.shape[-dims:]) or not all(equal(size, 1) for size in vector.shape[:-dims]):
+    if not same_shape(vector.shape[-dims:], x.shape[-dims:]) or not all(
+        equal(size, 1) for size in vector.shape[:-dims]
+    ):
         return None
     return strip(arg, lambda node: is_cast(node) or is_op(node, *nodes.RESHAPE_LIKE))

@@ -10,7 +10,6 @@ import torch
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import guard_int
 
-from fused_norm import compat
 from fused_norm.kernels.row_config import DTYPES, choose_config, exceeded_limit
 from fused_norm.ops.row_launcher import load_row_kernel
 from fused_norm.ops.row_norm import RowNormCall, row_norm
@@ -47,7 +46,7 @@ class RowFusion:
         for size in value(self.x).shape[-self.norm.dims :]:
             guard_int(size)
         graph, last = self.x.graph, self.norm.outputs[0]
-        with compat.detect_fake_mode(value(self.x)):
+        with value(self.x).fake_mode:
             outputs = self._call.empty_outputs()
         with graph.inserting_before(last):
             fused = graph.call_function(row_norm, self._operands, self._options)
@@ -123,8 +122,7 @@ class RowFusion:
 
     @cached_property
     def _call(self) -> RowNormCall:
-        args, kwargs = torch.fx.map_arg((self._operands, self._options), value)
-        return RowNormCall(*args, **kwargs)
+        return RowNormCall.traced(self._operands, self._options)
 
     def _check_operands(self) -> str | None:
         for node in (self.x, self.residual, *self.sums):
@@ -183,8 +181,10 @@ class RowFusion:
         source = nodes.strip(node, lambda each: each not in stored and (is_cast(each) or each is self.reshape))
         if source in stored or source not in self._site:
             return False
-        return not nodes.ancestors([source], lambda each: each not in self._site).keys().isdisjoint(
-            reader for row in (self.x, self.residual) if row for reader in row.users
+        return (
+            not nodes.ancestors([source], lambda each: each not in self._site)
+            .keys()
+            .isdisjoint(reader for row in (self.x, self.residual) if row for reader in row.users)
         )
 
     def _check_build(self, context: Context) -> str | None:

@@ -2,7 +2,7 @@
 
 import math
 import operator
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,7 +11,7 @@ from torch.fx import Node
 
 from fused_norm.patterns.nodes import ADD, CAST, DIV, MUL, SUB, aten, is_op, is_tensor, operand, strip, value
 
-_ARITHMETIC: dict[Any, Callable[..., float]] = {
+_ARITHMETIC: dict[Any, Any] = {
     **dict.fromkeys(ADD, operator.add),
     **dict.fromkeys(SUB, operator.sub),
     **dict.fromkeys(MUL, operator.mul),
@@ -49,7 +49,11 @@ def scalar(arg: Any, known_sizes: Mapping[str, int] | None = None) -> Scalar | N
     if (number := constant(arg, known_sizes)) is not None:
         return Scalar(number)
     source = strip(arg, _keeps_precision)
-    if is_tensor(source) and (value(source).ndim, value(source).dtype, value(source).is_cpu) == (0, torch.float64, True):
+    if is_tensor(source) and (value(source).ndim, value(source).dtype, value(source).is_cpu) == (
+        0,
+        torch.float64,
+        True,
+    ):
         return Scalar(1.0, source)
     return None
 

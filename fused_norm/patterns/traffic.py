@@ -13,11 +13,21 @@ from torch.fx import Graph, Node
 from fused_norm import compat
 from fused_norm.patterns.nodes import CAST, is_view, op_name, operand, readers, readers_through_views, strip
 
-_LIBRARY_CALLS = {"mm", "addmm", "bmm", "baddbmm", "_int_mm", "_scaled_mm", "_scaled_mm_v2", "_grouped_mm", "convolution"}
+_LIBRARY_CALLS = {
+    "mm",
+    "addmm",
+    "bmm",
+    "baddbmm",
+    "_int_mm",
+    "_scaled_mm",
+    "_scaled_mm_v2",
+    "_grouped_mm",
+    "convolution",
+}
 
 
 class Traffic:
-    """A node's stage counts the opaque kernels on the longest path to it. Only nodes of one stage can share a kernel."""
+    """A node's stage counts the opaque kernels on the longest path to it. Only nodes of one stage share a kernel."""
 
     def __init__(self, graph: Graph) -> None:
         self._stages: dict[Node, int] = {}
@@ -89,7 +99,9 @@ def _is_opaque(node: Node) -> bool:
 
 def _is_pointwise(node: Node) -> bool:
     op = node.target
-    return op is CAST or (isinstance(op, compat.OpOverload) and torch.Tag.pointwise in op.tags and not compat.mutates(op))
+    return op is CAST or (
+        isinstance(op, compat.OpOverload) and torch.Tag.pointwise in op.tags and not compat.mutates(op)
+    )
 
 
 def _is_stored(node: Node) -> bool:

@@ -1,0 +1,32 @@
+# Every target sets up $(VENV) first. PYTHON must be 3.11 or later.
+PYTHON ?= python3
+VENV ?= .venv
+TORCH ?= torch==2.13.0
+BIN := $(VENV)/bin
+
+.PHONY: demo test lint sanitize bench
+
+demo: $(VENV)/installed
+	$(BIN)/python examples/demo.py
+
+test: $(VENV)/installed
+	$(BIN)/pytest -q -n auto --maxprocesses 8
+
+lint: $(VENV)/installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+# Needs a Hopper GPU and the CUDA toolkit.
+sanitize: $(VENV)/installed
+	PATH=$(BIN):$$PATH tests/gpu/sanitize
+
+# Needs a Hopper GPU.
+bench: $(VENV)/installed
+	$(BIN)/pip install -q $(TORCH) -e '.[bench]'
+	$(BIN)/python -m benchmarks
+
+$(VENV)/installed: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install -q $(TORCH) -e '.[dev]'
+	touch $@

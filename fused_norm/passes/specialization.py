@@ -1,0 +1,35 @@
+"""What Dynamo may and may not be asked to treat as a constant for the kernels' sake."""
+
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch.fx import GraphModule, Node
+
+from fused_norm import compat
+from fused_norm.ops.shapes import symbols
+
+_ADDS = operator.add, operator.iadd, torch.add, "add", "add_"
+_ROOTS = torch.rsqrt, torch.sqrt, torch.pow, operator.pow, "rsqrt", "rsqrt_", "sqrt", "sqrt_", "pow"
+
+
+def dynamic_symbols(example_inputs: Sequence[Any]) -> frozenset[str]:
+    """The sizes that must stay symbolic. Each new width recompiles, and Dynamo gives up if that happens too often."""
+    if compat.is_near_recompile_limit():
+        return frozenset().union(*(symbols(each) for each in example_inputs if isinstance(each, torch.SymInt)))
+    return frozenset(compat.symbols_marked_dynamic())
+
+
+def specialize_eps(gm: GraphModule) -> None:
+    """Has Dynamo trace again with eps as a guarded constant, since a CUDA graph would freeze a dynamic one.
+
+    This only has to catch the usual spellings: a norm whose eps stays dynamic is declined.
+    """
+    if not compat.is_near_recompile_limit():
+        reads = gm.graph.find_nodes(op="call_method", target="item")
+        compat.restart_with_constant_floats([node.meta.get("example_value") for node in reads if _is_eps(node)])
+
+
+def _is_eps(node: Node) -> bool:
+    return any(add.target in _ADDS and any(root.target in _ROOTS for root in add.users) for add in node.users)

@@ -1,0 +1,181 @@
+"""Through all of Inductor: real kernels on a GPU, emulated ones without."""
+
+from functools import partial
+
+import pytest
+import torch
+import torch.nn.functional as F
+from helpers import DEVICE, add_rms, assert_contract, compile_and_run, decoder, in_float64, rms, tokens
+from helpers import checked as checked_with
+from helpers import rand as rand_on
+from helpers import row_inputs as row_inputs_on
+
+import fused_norm
+
+checked = partial(checked_with, runner=compile_and_run)
+rand, row_inputs = partial(rand_on, device=DEVICE), partial(row_inputs_on, device=DEVICE)
+
+
+@pytest.fixture
+def emulating():
+    with fused_norm.config.patch(emulate="sm_90"), fused_norm.record() as report:
+        yield report
+
+
+def assert_call(compiled, fn, *args):
+    assert_contract(compiled(*args), fn(*args), fn(*in_float64(args)))
+
+
+@pytest.mark.parametrize(
+    "layout",
+    [
+        lambda t: t,
+        lambda t: t.transpose(0, 1),
+        lambda t: t[..., 64:128],
+        lambda t: t[..., 1:65],
+        lambda t: t[..., :63].contiguous(),
+        lambda t: t[:, 0],
+    ],
+    ids=["dense", "permuted", "slice", "misaligned slice", "odd width", "every seventh row"],
+)
+@pytest.mark.parametrize("inside", [False, True], ids=["as an input", "in the graph"])
+def test_layouts(layout, inside):
+    x, r = rand(5, 7, 192), rand(5, 7, 192)
+    w = rand(layout(x).shape[-1])
+    fn, args = (
+        (lambda x, r, w: add_rms(layout(x), layout(r), w), (x, r, w))
+        if inside
+        else (add_rms, (layout(x), layout(r), w))
+    )
+    run = checked(fn, *args, force=True)
+    assert run.site.absorbed == {"add"}
+    assert [out.stride() for out in run.output] == [out.stride() for out in fn(*args)]
+
+
+@pytest.mark.parametrize("mode", [None, "reduce-overhead"])
+def test_row_counts_share_one_graph(emulating, mode):
+    def block(x, r, w, eps):
+        h = x + r
+        return rms(h, w, eps), h
+
+    compiled = torch.compile(block, backend="fused_norm", dynamic=True, mode=mode)
+    for batch, length in [(2, 5), (3, 1000), (17, 2), (2, 5), (2, 5)]:
+        assert_call(compiled, block, *row_inputs(batch, length, 128), 0.5)
+    assert [site.absorbed for site in emulating.sites] == [{"add"}]
+    for _ in range(3):
+        assert_call(compiled, block, *row_inputs(2, 5, 128), 3.0)
+
+
+def test_dynamic_floats_and_strides_are_read_at_each_call(emulating):
+    def block(x, r, w, scale, eps):
+        return rms(r + x * scale, w, eps)
+
+    compiled = torch.compile(block, backend="fused_norm", dynamic=True)
+    for stride, scale, eps in [(192, 0.5, 0.1), (200, 3.0, 2.0), (131, -1.5, 0.7)]:
+        assert_call(compiled, block, rand(9, stride)[:, :64], rand(9, 64), rand(64), scale, eps)
+    assert [site.absorbed for site in emulating.sites] == [{"add"}]
+
+
+def test_a_width_that_keeps_changing_is_left_to_inductor_before_dynamo_gives_up(emulating):
+    compiled = torch.compile(rms, backend="fused_norm", dynamic=True, fullgraph=True)
+    for width in range(16, 112, 8):
+        assert_call(compiled, rms, rand(5, width), rand(width))
+    assert [site.fused for site in emulating.sites] == [True] * 4 + [False]
+
+
+@torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True)
+def test_a_row_count_that_depends_on_data(emulating):
+    def routed(x, r, w, keep):
+        rows = keep.nonzero()[:, 0]
+        return rms(x[rows] @ r, w) @ r
+
+    compiled = torch.compile(routed, backend="fused_norm", fullgraph=True)
+    for count in (40, 0, 1):
+        assert_call(compiled, routed, *row_inputs(64, 64), torch.arange(64, device=DEVICE) < count)
+    assert [site.fused for site in emulating.sites] == [True]
+
+
+def test_outputs_alias_nothing_and_inputs_are_kept():
+    x, r, w = row_inputs(8, 64)
+    copies = x.clone(), r.clone()
+    run = checked(lambda x, r, w: (rms(x + r, w), x + r, x + r), x, r, w)
+    assert run.site.fused
+    assert len({tensor.data_ptr() for tensor in (x, r, *run.output)}) == 5
+    assert all(map(torch.equal, (x, r), copies))
+
+
+def test_inputs_written_in_place():
+    def in_place(x, r, w):
+        r += x
+        x.copy_(rms(r, w))
+        return x.clone().mul_(2), r.clone()
+
+    args = row_inputs(8, 64)
+    ours, eager = [t.clone() for t in args], [t.clone() for t in args]
+    run = compile_and_run(in_place, *ours, force=True)
+    wide = in_float64(args)
+    assert run.site.absorbed == {"add"}
+    assert_contract((run.output, ours), (in_place(*eager), eager), (in_place(*wide), wide))
+
+
+def test_the_sum_is_read_before_the_weight_exists():
+    def block(x, r, w):
+        h = x + r
+        early = h @ r.T
+        return rms(h, w.flip(0)), early
+
+    assert checked(block, *row_inputs(8, 64), force=True).site.absorbed == {"add"}
+
+
+def test_subgraphs():
+    def branches(x, r, w):
+        return torch.cond(x.sum() > 0, lambda x, r, w: rms(x + r, w), lambda x, r, w: rms(x - r, w), (x, r, w))
+
+    region = torch.compiler.nested_compile_region(add_rms)
+    assert checked(branches, *row_inputs(8, 64)).count("add") == 2
+    assert checked(lambda x, r, w: region(*region(x, r, w), w), *row_inputs(8, 64)).count("add") >= 1
+
+
+@pytest.mark.parametrize("options", [{"freezing": True}, {"memory_planning": True}], ids=str)
+def test_inductor_options(options):
+    model = torch.nn.Sequential(torch.nn.RMSNorm(64), torch.nn.Linear(64, 64), torch.nn.LayerNorm(64)).to(DEVICE).eval()
+    assert checked(model, rand(8, 64, dtype=torch.float32), options=options).count() == 2
+
+
+def test_a_model():
+    assert checked(decoder("llama").to(DEVICE), tokens(2, 16, device=DEVICE)).count("add") == 4
+
+
+@pytest.mark.parametrize("recipe", ["rms_norm", "layer_norm", "checkpoint", "autocast"])
+def test_gradients(recipe):
+    norm = (lambda h, w: F.layer_norm(h, (64,), w, w)) if recipe == "layer_norm" else rms
+
+    def layer(h, w, up, down):
+        return h + (norm(h, w) @ up).relu() @ down
+
+    def model(h, w, up, down):
+        with torch.autocast(DEVICE, torch.bfloat16, enabled=recipe == "autocast"):
+            for _ in range(2):
+                if recipe == "checkpoint":
+                    h = torch.utils.checkpoint.checkpoint(layer, h, w, up, down, use_reentrant=False)
+                else:
+                    h = layer(h, w, up, down)
+            return norm(h, w)
+
+    def gradients(fn, args):
+        leaves = [arg.detach().requires_grad_() for arg in args]
+        out = fn(*leaves)
+        return out, *torch.autograd.grad(out, leaves, direction.to(out.dtype))
+
+    dtype = torch.float32 if recipe in ("autocast", "layer_norm") else torch.bfloat16
+    args = (
+        rand(256, 64, dtype=dtype),
+        rand(64, dtype=dtype),
+        rand(64, 96, dtype=dtype) / 8,
+        rand(96, 64, dtype=dtype) / 8,
+    )
+    direction = rand(256, 64)
+    with torch.enable_grad(), fused_norm.config.patch(emulate="sm_90", force=True), fused_norm.record() as report:
+        ours = gradients(torch.compile(model, backend="fused_norm"), args)
+        assert_contract(ours, gradients(model, args), gradients(model, in_float64(args)))
+    assert [site.absorbed for site in report.sites] == [set(), {"add"}, {"add"}]

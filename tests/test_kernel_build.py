@@ -1,0 +1,55 @@
+"""The kernels compile for sm_90a, and their configs fit the chip. No GPU is needed."""
+
+import re
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from kernel_cases import BF16, FP32, HALF, SPECS, spec
+
+from fused_norm.kernels.chips import CHIPS
+from fused_norm.kernels.row_config import WARP, choose_config, exceeded_limit
+from fused_norm.ops.row_launcher import load_row_kernel
+
+HOPPER = CHIPS["sm_90"]
+
+
+@pytest.mark.parametrize("name", SPECS)
+def test_it_compiles_and_loads(name):
+    assert exceeded_limit(SPECS[name], HOPPER) is None
+    assert callable(load_row_kernel(SPECS[name], HOPPER, choose_config(SPECS[name], HOPPER)))
+
+
+@pytest.mark.parametrize(("name", "uses_cluster"), [("whole block", False), ("fp32", False), ("cluster of 8", True)])
+def test_rows_move_128_bits_at_a_time_after_the_wait(name, uses_cluster, tmp_path):
+    import cutlass.cute as cute
+
+    from fused_norm.kernels.row_norm import RowNorm
+
+    kernel = RowNorm(SPECS[name], choose_config(SPECS[name], HOPPER))
+    cute.compile(
+        kernel,
+        *kernel.example_arguments(),
+        options=f"--enable-tvm-ffi --gpu-arch sm_90a --keep-ptx --dump-dir {tmp_path}",
+    )
+    ptx = next(tmp_path.glob("*.ptx")).read_text()
+    assert all(re.search(r"v4\.[bf]32|v2\.b64|v8\.b16", load) for load in re.findall(r"ld\.global\S*", ptx))
+    assert ptx.index("griddepcontrol.wait") < ptx.index("ld.global") < ptx.index("griddepcontrol.launch_dependents")
+    assert ("st.async" in ptx) == uses_cluster
+
+
+@settings(max_examples=2000)
+@given(
+    width=st.integers(1, 9000) | st.integers(1, 2**17).map(lambda n: 8 * n),
+    dtype=st.sampled_from([HALF, BF16, FP32]),
+    stream=st.sampled_from([None, BF16, FP32]),
+)
+def test_every_config_covers_its_row_and_can_launch(width, dtype, stream):
+    row = spec(width, dtype, residual=stream, h=stream)
+    config = choose_config(row, HOPPER)
+    assert (exceeded_limit(row, HOPPER) is None) == (width <= 458752)
+    assert config.threads % WARP == 0 and config.threads <= 1024 and config.cluster <= HOPPER.max_cluster
+    assert config.threads_per_row % WARP == 0 or (WARP % config.threads_per_row == 0 and config.cluster == 1)
+    assert row.alignment % config.vector == 0
+    assert config.steps(width) * config.vector * config.threads_per_row * config.cluster >= width
+    assert config.row_in_shared or config.steps(width) * config.vector <= 32

@@ -1,0 +1,62 @@
+"""By default a norm fuses unless that would cost one of Inductor's own fusions."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from helpers import add_rms, checked, decoder, rand, rms, row_inputs, tokens, trace
+
+
+def also_returns_variance(x, r, w):
+    variance = x.pow(2).mean(-1, keepdim=True)
+    return x * torch.rsqrt(variance + 1e-6), variance
+
+
+LOSSES = {
+    "computes its input (tanh)": lambda x, r, w: rms(x.tanh() + r, w),
+    "computes its weight or bias (exp)": lambda x, r, w: rms(x + r, w.exp()),
+    "what follows (sigmoid)": lambda x, r, w: rms(x + r, w).sigmoid(),
+    "what follows (amax)": lambda x, r, w: ((y := rms(x + r, w)), y.amax(-1)),
+    "what follows (cos)": lambda x, r, w: (rms(h := x + r, w), h.cos()),
+    "what follows (sin)": lambda x, r, w: (rms(x + r, w), x.sin()),
+    "never stores": lambda x, r, w: rms(x + r, w) * (x @ r),
+    "intermediate values": also_returns_variance,
+}
+
+
+@pytest.mark.parametrize("reason", LOSSES)
+def test_declined_by_default_and_right_when_forced(reason):
+    args = row_inputs(64, 64)
+    site = trace(LOSSES[reason], *args).site
+    assert not site.fused
+    assert site.reason.startswith("not faster: ")
+    assert reason in site.reason
+    assert checked(LOSSES[reason], *args, force=True).site.fused
+
+
+TIES = {
+    "inputs and outputs of the graph": add_rms,
+    "between matmuls": lambda x, r, w: rms(x @ r + r, w) @ r,
+    "the sum is read after a matmul": lambda x, r, w: rms(h := x + r, w) @ r + h * 2,
+    "the output is the next residual": lambda x, r, w: (y := F.layer_norm(x + r, (64,), w)) @ r + y,
+    "a slice of the output": lambda x, r, w: rms(x + r, w)[-1:] @ r,
+}
+
+
+@pytest.mark.parametrize("name", TIES)
+def test_ties_fuse(name):
+    assert checked(TIES[name], *row_inputs(64, 64)).site.absorbed == {"add"}
+
+
+@pytest.mark.parametrize(
+    ("family", "adds"), [("llama", 4), ("granite", 4), ("phi3", 4), ("qwen3", 4), ("gpt2", 4), ("gemma3_text", 0)]
+)
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_models(family, adds, dynamic):
+    run = trace(decoder(family, residual_multiplier=0.22), tokens(2, 16), dynamic=dynamic)
+    assert run.count() == run.count("add") == adds
+    assert all(site.fused or site.reason.startswith("not faster") or "broadcast" in site.reason for site in run.sites)
+
+
+def test_the_first_norm_stays_with_the_embedding():
+    site = trace(lambda ids, table, w: rms(F.embedding(ids, table), w), tokens(8), rand(100, 64), rand(64)).site
+    assert "computes its input (embedding)" in site.reason

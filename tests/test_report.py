@@ -1,0 +1,179 @@
+"""`record`, `explain`, the dumps and the logs."""
+
+import inspect
+import json
+import re
+from pathlib import Path
+
+import pytest
+import torch
+from expecttest import assert_expected_inline
+from helpers import DEVICE, add_rms, compile_and_run, decoder, rand, rms, row_inputs, run_python, tokens, trace
+from torch._dynamo.utils import counters
+from torch._inductor.utils import fresh_cache
+
+import fused_norm
+from fused_norm import Report, Site
+
+
+def test_the_table_groups_repeated_layers():
+    table = str(Report(trace(decoder("llama", num_hidden_layers=3), tokens(2, 8)).sites))
+    assert_expected_inline(
+        re.sub(r"py:\d\d", "py:NN", table),
+        """\
+fused-norm: 6 of 7 norms fused
+count  module                             kind      fused     source                reason
+1      layers.0.input_layernorm           rms_norm  no        modeling_llama.py:NN  not faster: Inductor computes its input (embedding) in the norm's kernel
+3      layers.*.post_attention_layernorm  rms_norm  add+norm  modeling_llama.py:NN
+2      layers.*.input_layernorm           rms_norm  add+norm  modeling_llama.py:NN
+1      norm                               rms_norm  add+norm  modeling_llama.py:NN""",
+    )
+    assert str(Report()) == "fused-norm: no norms found"
+
+
+def test_a_site_names_its_module_and_the_users_line():
+    model = decoder("qwen3")
+    sites = trace(model, tokens(2, 8)).sites
+    assert sorted(site.module for site in sites) == sorted(
+        name for name, _ in model.named_modules() if name.endswith("norm")
+    )
+    path, line = trace(add_rms, *row_inputs(8, 64)).site.source.split(":")
+    assert "rsqrt" in Path(path).read_text().splitlines()[int(line) - 1]
+
+
+def test_a_cache_hit_reports_the_model_in_hand():
+    class First(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.first = torch.nn.RMSNorm(64, device=DEVICE)
+
+        def forward(self, x):
+            return self.first(x + x)
+
+    class Second(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.second = torch.nn.RMSNorm(64, device=DEVICE)
+
+        def forward(self, x):
+            return self.second(x + x)
+
+    with fresh_cache():
+        before = counters["inductor"]["fxgraph_cache_hit"]
+        sites = [
+            compile_and_run(cls(), rand(8, 64, dtype=torch.float32, device=DEVICE)).site
+            for cls in (First, First, Second)
+        ]
+    assert counters["inductor"]["fxgraph_cache_hit"] == before + 2
+    assert sites[0] == sites[1]
+    assert (sites[2].module, sites[2].absorbed) == ("second", {"add"})
+    assert sites[2].source == f"{__file__}:{inspect.getsourcelines(Second.forward)[1] + 1}"
+    assert not any("fused_norm" in key for key in counters["inductor"])
+
+
+def test_records_nest_and_end():
+    with fused_norm.record() as outer:
+        trace(add_rms, *row_inputs(8, 64))
+        with fused_norm.record() as inner:
+            trace(add_rms, *row_inputs(8, 64))
+    trace(add_rms, *row_inputs(8, 64))
+    assert (len(outer.sites), len(inner.sites)) == (2, 1)
+
+
+def test_a_stored_report_opens_whole():
+    text = (Path(__file__).parent / "data" / "report_v1.json").read_text()
+    report = Report.from_json(text)
+    expected = Site(
+        kind="rms_norm",
+        fused=True,
+        absorbed={"add"},
+        reason=None,
+        module="layers.0.post_attention_layernorm",
+        source="model.py:66",
+    )
+    assert report.sites[0] == expected
+    assert json.loads(report.to_json()) == json.loads(text)
+    with pytest.raises(ValueError, match="not 2"):
+        Report.from_json('{"format_version": 2}')
+
+
+class TestExplain:
+    @pytest.mark.parametrize("device", ["cpu", "meta"])
+    def test_it_matches_a_real_compile(self, device):
+        model, ids = decoder("qwen3"), tokens(2, 8)
+        expected = trace(model, ids).sites
+        assert fused_norm.explain(model.to(device), ids.to(device)).sites == expected
+
+    def test_with_gradients_on(self):
+        with torch.enable_grad():
+            report = fused_norm.explain(decoder("llama"), input_ids=tokens(2, 8))
+        assert sum(site.fused for site in report.sites) == 4
+
+    def test_nothing_is_computed_or_changed(self):
+        class Counting(torch.nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.register_buffer("calls", torch.zeros(()))
+                self.last = None
+
+            def forward(self, x, w):
+                self.calls += 1
+                self.last = rms(x.expand(2**40, 64), w)  # far too large to compute
+                return self.last
+
+        model = Counting()
+        assert len(fused_norm.explain(model, rand(64), rand(64)).sites) == 1
+        assert (model.calls.item(), model.last) == (0, None)
+
+    def test_it_follows_graph_breaks_as_often_as_it_is_called(self):
+        def broken(x, r, w):
+            y, h = add_rms(x, r, w)
+            torch._dynamo.graph_break()
+            return add_rms(y, h, w)
+
+        for _ in range(torch._dynamo.config.recompile_limit + 1):
+            assert [site.absorbed for site in fused_norm.explain(broken, *row_inputs(8, 64)).sites] == [{"add"}] * 2
+
+    def test_it_stops_with_a_warning_where_values_decide(self):
+        def branching(x, r, w):
+            y, h = add_rms(x, r, w)
+            return add_rms(y, h, w) if y.sum() > 0 else y
+
+        with pytest.warns(UserWarning, match="needs real values"):
+            assert len(fused_norm.explain(branching, *row_inputs(8, 64)).sites) == 1
+
+
+def assert_dump(folder):
+    assert "rsqrt" in (folder / "before.py").read_text()
+    assert "aten.rsqrt" not in (folder / "after.py").read_text()
+    assert re.search(r"^\+.*_row_norm", (folder / "changes.diff").read_text(), re.M)
+    assert Report.from_json((folder / "report.json").read_text()).sites[0].absorbed == {"add"}
+
+
+def test_a_graph_that_is_in_the_cache_is_dumped_too(tmp_path):
+    args = row_inputs(8, 64, device=DEVICE)
+    compile_and_run(add_rms, *args)
+    with fused_norm.config.patch(dump_dir=tmp_path / "dumps"):
+        compile_and_run(add_rms, *args)
+        compile_and_run(add_rms, *args)
+    assert_dump(tmp_path / "dumps" / "graph_0")
+    assert_dump(tmp_path / "dumps" / "graph_1")
+
+
+def test_a_dump_folder_that_cannot_be_written_only_warns(tmp_path, caplog):
+    (tmp_path / "file").touch()
+    assert trace(add_rms, *row_inputs(8, 64), dump_dir=tmp_path / "file" / "dumps").site.fused
+    assert "cannot write the graph dump" in caplog.text
+
+
+def test_the_environment_variables(tmp_path):
+    code = "from helpers import *; compile_and_run(add_rms, *row_inputs(8, 64, device=DEVICE))"
+    _, log = run_python(
+        code, cwd=tmp_path, FUSED_NORM_DUMP="dumps", TORCH_LOGS="+fused_norm", TORCH_COMPILE_DEBUG=1, TORCH_TRACE=tmp_path / "trace"
+    )  # fmt: skip
+    assert "add_norm at rsqrt: rewriting" in log
+    assert "fused, absorbing ['add']" in log
+    assert_dump(tmp_path / "dumps" / "graph_0")
+    assert_dump(next((tmp_path / "torch_compile_debug").rglob("fused_norm/graph_0")))
+    traced = "".join(path.read_text() for path in (tmp_path / "trace").iterdir())
+    assert all(f'"fused_norm_{name}"' in traced for name in ("before", "after", "changes", "report"))
