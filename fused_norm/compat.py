@@ -49,7 +49,7 @@ _compile_fx = torch._inductor.compile_fx
 
 
 def add_inductor_flag(name: str, default: bool) -> None:
-    """Gives `torch._inductor.config.<name>` and `options={name: ...}`, whose effect our pass's uuid puts in the cache key."""
+    """Gives `torch._inductor.config.<name>` and `options={name: ...}`. Our pass's uuid stands for it in cache keys."""
     module: Any = inductor_config
     setting: Any = Config(default=default, value_type=bool)
     takes_name = "name" in inspect.signature(_ConfigEntry).parameters  # from 2.13

@@ -99,7 +99,7 @@ class TestOnAFakeGpu:
     def trace(self, fn=add_rms):
         with FakeTensorMode():
             args = [torch.empty(shape, dtype=torch.bfloat16, device="cuda") for shape in ((8, 72), (8, 72), (72,))]
-            return trace(fn, *args, emulate=None, inductor={"pattern_matcher": False})
+            return trace(fn, *args, emulate=None, inductor={"use_joint_graph_passes": False})
 
     @pytest.mark.parametrize(
         "norm", [rms, lambda h, w: F.rms_norm(h, (72,), w), lambda h, w: F.layer_norm(h, (72,), w)]

@@ -73,7 +73,7 @@ def recognise(root: Node) -> Norm | NearMiss | None:
 
 @dataclass(frozen=True)
 class _Product:
-    """`node` is `gain * root [* input] [* weight]`, where root is the moment's square root or, if `inverse`, one over it."""
+    """`node` is `gain * sqrt(moment)` or, if `inverse`, `gain / sqrt(moment) [* input] [* weight]`."""
 
     node: Node
     moment: Moment
@@ -82,7 +82,7 @@ class _Product:
     has_input: bool = False
     weight: tuple[Node, float] | None = None
     mean: Node | None = None
-    statistics: tuple[tuple[Node, float], ...] = ()  # the nodes so far that are `gain / root`, with their gains
+    statistics: tuple[tuple[Node, float], ...] = ()  # the nodes so far that are `gain / sqrt(moment)`, with their gains
 
     @property
     def is_statistic(self) -> bool:
