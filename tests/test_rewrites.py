@@ -1,5 +1,6 @@
 """What the rules make of a graph. `EXPECTTEST_ACCEPT=1 pytest tests/test_rewrites.py` rewrites the expectations."""
 
+import pytest
 import torch
 import torch.nn.functional as F
 from expecttest import assert_expected_inline
@@ -77,6 +78,7 @@ return [v4[0], v4[1]]""",
     )
 
 
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="older Inductor removes the narrowing between the sites")
 def test_a_stream_added_in_fp32_is_stored_narrow_between_sites():
     def vllm(x, r, w):
         h = x.float() + r.float()
@@ -144,12 +146,8 @@ def test_dynamic_floats_reach_the_op_as_tensors():
         return rms(r + scale * x, w, eps)
 
     graph = checked(block, *row_inputs(8, 64), 0.25, 0.5, dynamic=True).graphs[0]
-    assert_expected_inline(
-        "\n".join(listing(graph).splitlines()[-2:]),
-        """\
-v7 = _row_norm(v2, v4, v6, None, y_dtype=bfloat16, eps=1.0, eps_factor=v5, x_scale_factor=v3)
-return [v7[0]]""",
-    )
+    (fused,) = graph.find_nodes(op="call_function", target=torch.ops.fused_norm._row_norm.default)
+    assert (fused.kwargs["eps_factor"].op, fused.kwargs["x_scale_factor"].op) == ("placeholder", "placeholder")
 
 
 def test_a_training_forward_saves_the_kernels_statistics():

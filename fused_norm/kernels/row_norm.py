@@ -13,6 +13,7 @@ import cutlass.cute as cute
 import torch
 from cuda.bindings.driver import CUstream
 from cutlass import Float32, Int32, Int64
+from cutlass.memory import SmemAllocator
 
 from fused_norm.kernels.row_config import RowConfig, RowSpec
 from fused_norm.kernels.row_reduce import RowReducer
@@ -88,7 +89,7 @@ class RowNorm:
 
     def _run(self, args: RowArguments) -> None:
         spec = self.spec
-        shared = cutlass.utils.SmemAllocator()
+        shared = SmemAllocator()
         tile = RowTile(spec.width, self.config, args.rows)
         row = HeldRow(tile, shared)
         reducer = RowReducer(tile, shared, rounds=2 if spec.centered else 1)

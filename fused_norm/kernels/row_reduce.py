@@ -3,6 +3,7 @@
 import cutlass
 import cutlass.cute as cute
 from cutlass import Boolean, Float32, Int32, Int64
+from cutlass.memory import SmemAllocator
 
 from fused_norm.kernels.row_config import WARP
 from fused_norm.kernels.row_tile import RowTile
@@ -11,7 +12,7 @@ from fused_norm.kernels.row_tile import RowTile
 class RowReducer:
     """Each of the `rounds` sums has slots and a barrier of its own, so none has to wait for the last one's readers."""
 
-    def __init__(self, tile: RowTile, shared: cutlass.utils.SmemAllocator, rounds: int) -> None:
+    def __init__(self, tile: RowTile, shared: SmemAllocator, rounds: int) -> None:
         config = tile.config
         self._tile = tile
         self._round = 0

@@ -3,6 +3,7 @@
 import cutlass
 import cutlass.cute as cute
 from cutlass import Boolean, Float32, Int64
+from cutlass.memory import SmemAllocator
 
 from fused_norm.kernels.row_config import ACCESS_BYTES, RowConfig
 
@@ -79,7 +80,7 @@ class RowTile:
 class HeldRow:
     """A thread's fp32 values between the passes over a row. No other thread reads them, so they need no barrier."""
 
-    def __init__(self, tile: RowTile, shared: cutlass.utils.SmemAllocator) -> None:
+    def __init__(self, tile: RowTile, shared: SmemAllocator) -> None:
         config = tile.config
         shape = (config.vector, len(tile.steps))
         if config.row_in_shared:
