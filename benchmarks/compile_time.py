@@ -9,13 +9,14 @@ from torch._dynamo.callback import callback_handler
 
 import fused_norm
 from benchmarks import card
-from benchmarks.models import VOCABULARY, build
+from benchmarks.models import VOCABULARY, build, prepare
 from fused_norm.kernels import cache
 from fused_norm.passes import fusion, hook
 
 
 def pass_share(layers: int) -> dict:
     """Importing the DSL and building kernels are counted apart: they do not grow with the model."""
+    prepare("smollm2-135m")
     spent, marks = [], []
     callback_handler.register_start_callback(lambda _: marks.append(time.perf_counter()))
     callback_handler.register_end_callback(lambda _: marks.append(time.perf_counter()))

@@ -39,7 +39,14 @@ def build(architecture: str, layers: int, device: str) -> torch.nn.Module:
         return transformers.AutoModel.from_config(config, dtype=torch.bfloat16)
 
 
+def prepare(architecture: str) -> None:
+    """What takes long and needs no GPU, to be done before taking it."""
+    build(architecture, 1, "meta")
+    torch._inductor.config.compile_threads = 4
+
+
 def whole_model(architecture: str, step: str) -> dict:
+    prepare(architecture)
     layers, shape = STEPS[step]
     if step == "fp8-prefill":
         from torchao.quantization import Float8DynamicActivationFloat8WeightConfig, PerRow, quantize_

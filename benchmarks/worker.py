@@ -12,6 +12,7 @@ import torch
 def measure(benchmark: Callable[..., dict], arguments: tuple, timeout: int, results: Connection) -> None:
     signal.alarm(timeout)  # a hung kernel must not keep the GPU from the other cases
     torch._dynamo.config.recompile_limit = 64
+    torch.compile(lambda x: x)  # its first call imports much, which should not happen while a case holds the GPU
     try:
         results.send(benchmark(*arguments))
     except Exception as error:

@@ -142,6 +142,12 @@ def test_inductor_options(options):
     assert checked(model, rand(8, 64, dtype=torch.float32), options=options).count() == 2
 
 
+@pytest.mark.skipif(DEVICE == "cuda", reason="the same guard, behind a far longer C++ build")
+def test_cpp_wrapper_runs_the_decomposed_graph():
+    site = checked(add_rms, *row_inputs(8, 64), options={"cpp_wrapper": True}).site
+    assert not site.fused and "cpp_wrapper" in site.reason
+
+
 def test_a_model():
     assert checked(decoder("llama").to(DEVICE), tokens(2, 16, device=DEVICE)).count("add") == 4
 

@@ -21,7 +21,7 @@ class RowReducer:
             self._partials = shared.allocate_tensor(Float32, layout, 16)
         if config.cluster > 1:
             self._barriers = shared.allocate_array(Int64, rounds)
-            _arm_barriers(tile.thread, self._barriers, rounds, 4 * config.partials_per_row * config.rows_per_block)
+            _init_barriers(tile.thread, self._barriers, rounds)
             cute.arch.mbarrier_init_fence()
             cute.arch.cluster_arrive_relaxed()
 
@@ -40,8 +40,9 @@ class RowReducer:
             cute.arch.sync_threads()
         else:
             if self._round == 0:
-                cute.arch.cluster_wait()  # every peer has started and armed its barriers
+                cute.arch.cluster_wait()  # every peer has started and set up its barriers
             barrier = self._barriers + self._round
+            _expect_if(tile.thread == 0, barrier, 4 * config.partials_per_row * config.rows_per_block)
             _send_to_peers(lane, config.cluster, partials.iterator + slot, value, barrier)
             cute.arch.mbarrier_wait(barrier, 0)
         self._round += 1
@@ -71,10 +72,15 @@ def _write_if(condition: Boolean, slots: cute.Tensor, slot: Int32, value: Float3
 
 
 @cute.jit
-def _arm_barriers(thread: Int32, barriers: cute.Pointer, count: cutlass.Constexpr, size: cutlass.Constexpr) -> None:
+def _init_barriers(thread: Int32, barriers: cute.Pointer, count: cutlass.Constexpr) -> None:
     if thread < count:
         cute.arch.mbarrier_init(barriers + thread, 1)
-        cute.arch.mbarrier_arrive_and_expect_tx(barriers + thread, size)
+
+
+@cute.jit
+def _expect_if(condition: Boolean, barrier: cute.Pointer, byte_count: cutlass.Constexpr) -> None:
+    if condition:
+        cute.arch.mbarrier_arrive_and_expect_tx(barrier, byte_count)
 
 
 @cute.jit

@@ -3,7 +3,7 @@
 import pytest
 import torch
 import transformers
-from helpers import add_rms, assert_contract, checked, compile_and_run, in_float64, row_inputs, run_python, tokens
+from helpers import add_rms, assert_contract, in_float64, row_inputs, run_python, tokens
 from torch._dynamo.utils import counters
 
 import fused_norm
@@ -56,13 +56,6 @@ def test_a_parameter_that_moves_off_alignment():
     norm.weight.data = torch.randn(257, device="cuda", dtype=torch.bfloat16)[1:]
     assert_contract(compiled(x), norm(x), in_float64(norm)(x.double()))
     assert any(name.startswith("fused_norm_row") for name in kernels_run_by(lambda: compiled(x)))
-
-
-def test_cpp_wrapper_runs_the_decomposed_graph():
-    site = checked(
-        add_rms, *row_inputs(8, 256, device="cuda"), runner=compile_and_run, options={"cpp_wrapper": True}
-    ).site
-    assert not site.fused and "cpp_wrapper" in site.reason
 
 
 def test_explain_takes_a_model_on_the_gpu():
