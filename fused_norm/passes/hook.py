@@ -10,10 +10,11 @@ import torch
 from torch.fx import GraphModule
 
 from fused_norm import compat, config, report
-from fused_norm.compat import inductor_config
+from fused_norm.compat import V, inductor_config
 from fused_norm.ops.target import check_chip_name
-from fused_norm.passes import lowering, specialization  # noqa: F401 (importing lowering registers it)
+from fused_norm.passes import specialization
 from fused_norm.passes.fusion import FusionPass
+from fused_norm.passes.hoisting import NoHoistingPastLaunches
 from fused_norm.passes.origins import Origins
 
 log = logging.getLogger(__name__)
@@ -59,7 +60,10 @@ def _compile_fx(
     )
 
     def compile_graph(*args: Any, **options: Any) -> Any:
-        with inductor_config.patch({_HOOK: users_hook} if options.get("is_backward") else {}):
+        if options.get("is_backward"):
+            with inductor_config.patch({_HOOK: users_hook}):
+                return inner_compile(*args, **options)
+        with V.set_choices_handler(NoHoistingPastLaunches(V.choices)):
             return inner_compile(*args, **options)
 
     try:
