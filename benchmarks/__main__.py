@@ -38,7 +38,7 @@ SUITES: dict[str, tuple[Callable[..., dict], list[tuple]]] = {
     "models": (models.whole_model, [(name, step) for step, names in MODEL_STEPS.items() for name in names]),
     "peers": (rows.beside_peers, PEER_SHAPES),
     "sweep": (rows.beside_stock, SWEEP),
-    "host": (host.eight_sites, [()]),
+    "host": (host.eight_sites, [(8, 4096)]),
 }
 
 

@@ -12,9 +12,9 @@ from benchmarks.rows import add_rms_norm, both_backends
 CALLS, ROUNDS = 200, 9
 
 
-def eight_sites() -> dict:
-    x, residual = torch.randn(2, 8, 4096, device="cuda", dtype=torch.bfloat16)
-    weight, projection = torch.randn_like(x[0]), 0.01 * torch.randn(64, 4096, device="cuda", dtype=torch.bfloat16)
+def eight_sites(rows: int, width: int) -> dict:
+    x, residual = torch.randn(2, rows, width, device="cuda", dtype=torch.bfloat16)
+    weight, projection = torch.randn_like(x[0]), 0.01 * torch.randn(64, width, device="cuda", dtype=torch.bfloat16)
 
     def layers(x: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
         for _ in range(8):

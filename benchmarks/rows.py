@@ -71,10 +71,10 @@ def beside_peers(rows: int, width: int) -> dict:
 
 def beside_stock(form: str, dtype: str, width: int) -> dict:
     """Speed-up over stock with default settings, at row counts from decode to prefill. `*` marks a declined site."""
+    row_counts = {"1 row": 1, "64 rows": 64, "4M elements": 2**22 // width, "64M elements": 2**26 // width}
     results = {}
-    for label, rows in {"1": 1, "64": 64, "4M": 2**22 // width, "64M": 2**26 // width}.items():
+    for label, rows in row_counts.items():
         with card.exclusive(), fused_norm.record() as report:
             times = microseconds(both_backends(FORMS[form]), *input_sets(rows, width, getattr(torch, dtype)))
         results[label] = f"{times['inductor'] / times['ours']:.2f}{'' if report.sites[0].fused else '*'}"
-        results[f"{label} us"] = times["ours"]
     return results

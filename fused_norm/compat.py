@@ -17,6 +17,7 @@ from torch._guards import CompileContext, TracingContext
 from torch._inductor import config as inductor_config
 from torch._inductor import custom_graph_pass, ir, lowering
 from torch._inductor.custom_graph_pass import CustomGraphPass
+from torch._inductor.fx_utils import FakeTensorUpdater
 from torch._inductor.output_code import MockFXGraphCacheOutput
 from torch._inductor.pattern_matcher import stable_topological_sort
 from torch._inductor.virtualized import V
@@ -25,7 +26,7 @@ from torch._ops import HigherOrderOperator, OpOverload
 from torch._subclasses.fake_tensor import DataDependentOutputException, DynamicOutputShapeException, FakeTensorMode
 from torch.fx import Graph, GraphModule
 from torch.utils._config_module import Config, _ConfigEntry, install_config_module
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_leaves
 
 __all__ = [
     "CustomGraphPass",
@@ -39,7 +40,6 @@ __all__ = [
     "register_backend",
     "stable_topological_sort",
     "tree_leaves",
-    "tree_map_only",
 ]
 
 CompileFx = Callable[..., Any]
@@ -118,6 +118,13 @@ def run_post_grad_passes(gm: GraphModule, example_inputs: Sequence[Any], is_infe
         fake_mode = _compile_fx.fake_tensor_prop(gm, example_inputs)
     with V.set_fake_mode(fake_mode):
         _compile_fx._recursive_post_grad_passes(gm, is_inference=is_inference)
+
+
+def fake_tensor_updater(graph: Graph) -> Any:
+    """Its `incremental_update()` brings the fake tensors downstream of any later edit up to date."""
+    takes_module = "gm" in inspect.signature(FakeTensorUpdater).parameters  # from 2.13
+    subject: Any = graph.owning_module if takes_module else graph
+    return FakeTensorUpdater(subject)
 
 
 def never_called() -> Any:
@@ -199,6 +206,15 @@ def restart_with_constant_floats(values: Sequence[Any]) -> None:
         for name in names:
             TensorifyState.specialize(name)
         raise TensorifyScalarRestartAnalysis
+
+
+def uncompiled(fn: Any) -> Any:
+    """What was passed to `torch.compile`, or `fn` itself."""
+    return fn._orig_mod if isinstance(fn, torch._dynamo.OptimizedModule) else torch._dynamo.eval_frame.innermost_fn(fn)
+
+
+def replaying_side_effects(enabled: bool) -> Any:
+    return torch._dynamo.config.patch(replay_side_effects=enabled)
 
 
 def code_being_compiled() -> Any:

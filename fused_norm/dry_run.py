@@ -12,9 +12,12 @@ import torch
 from torch.fx import GraphModule
 
 from fused_norm import compat, config
+from fused_norm.fake_copy import fake_copy
 from fused_norm.ops.target import summarize
 from fused_norm.passes import hook
 from fused_norm.report import Report, record
+
+_calls = itertools.count()
 
 
 def explain(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
@@ -23,7 +26,7 @@ def explain(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
     Tensors on the CPU or the meta device stand for tensors on the chip in `config.emulate`, by default sm_90.
     """
     fake_mode = compat.FakeTensorMode(allow_non_fake_inputs=True)
-    model, args, kwargs = _fake_copy((getattr(model, "_orig_mod", model), args, kwargs), fake_mode)
+    model, args, kwargs = fake_copy((compat.uncompiled(model), args, kwargs), fake_mode)
     frames = []
 
     def call(fn: Callable[..., Any], args: Any, kwargs: Any) -> Any:
@@ -40,7 +43,9 @@ def explain(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
     entry = types.FunctionType(call.__code__.replace(co_name=f"explain_{next(_calls)}"), globals())
     token = hook.builds_kernels.set(False)
     try:
-        with record() as report, config.patch(emulate=config.emulate or "sm_90"), fake_mode:
+        # What a plain function closes over was not copied, so its writes are dropped.
+        side_effects = compat.replaying_side_effects(not inspect.isfunction(model))
+        with record() as report, config.patch(emulate=config.emulate or "sm_90"), side_effects, fake_mode:
             torch.compile(entry, backend=backend)(model, args, kwargs)
     except compat.DATA_DEPENDENT_ERRORS as error:
         warnings.warn(f"the report stops where the model needs real values ({summarize(error)})", stacklevel=2)
@@ -51,30 +56,7 @@ def explain(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
     return report
 
 
-_calls = itertools.count()
-
-
 def _run_passes_only(gm: GraphModule, example_inputs: Sequence[Any], **options: Any) -> Callable[..., Any]:
     if not options.get("is_backward"):
         compat.run_post_grad_passes(gm, example_inputs, options.get("is_inference", False))
     return compat.never_called()
-
-
-def _fake_copy(objects: Any, fake_mode: Any) -> Any:
-    """A copy, so that whatever the model writes to itself or to its arguments leaves the user's objects alone."""
-    memo = {}
-    for leaf in compat.tree_leaves(objects):
-        owner = leaf.__self__ if inspect.ismethod(leaf) else leaf
-        tensors = [*owner.parameters(), *owner.buffers()] if isinstance(owner, torch.nn.Module) else [owner]
-        memo.update({id(each): _fake(each, fake_mode) for each in tensors if isinstance(each, torch.Tensor)})
-    return copy.deepcopy(objects, memo)
-
-
-def _fake(tensor: torch.Tensor, fake_mode: Any) -> torch.Tensor:
-    if not tensor.is_meta:
-        return fake_mode.from_tensor(tensor, static_shapes=True)
-    with fake_mode:  # the meta device decomposes some ops differently
-        fake = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="cpu")
-        if isinstance(tensor, torch.nn.Parameter):
-            return torch.nn.Parameter(fake, tensor.requires_grad)
-        return fake.requires_grad_(tensor.requires_grad)

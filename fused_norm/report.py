@@ -55,8 +55,8 @@ class Report:
             rows.append((str(modules.total()), module or "-", *rest))  # type: ignore[arg-type]
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
-        fused = sum(site.fused for site in self.sites)
-        return "\n".join([f"fused-norm: {fused} of {len(self.sites)} norms fused", *lines])
+        fused, norms = sum(site.fused for site in self.sites), sum(site.kind != "near_miss" for site in self.sites)
+        return "\n".join([f"fused-norm: {fused} of {norms} norms fused", *lines])
 
 
 _recording: dict[int, Report] = {}

@@ -1,5 +1,6 @@
 """Through all of Inductor: real kernels on a GPU, emulated ones without."""
 
+import re
 from functools import partial
 
 import pytest
@@ -9,6 +10,7 @@ from helpers import DEVICE, add_rms, assert_contract, compile_and_run, decoder, 
 from helpers import checked as checked_with
 from helpers import rand as rand_on
 from helpers import row_inputs as row_inputs_on
+from torch._inductor.utils import run_and_get_code
 
 import fused_norm
 
@@ -95,13 +97,45 @@ def test_a_row_count_that_depends_on_data(emulating):
     assert [site.fused for site in emulating.sites] == [True]
 
 
-def test_outputs_alias_nothing_and_inputs_are_kept():
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda x, r, w: (rms(x + r, w), x + r, x + r),
+        lambda x, r, w: (rms(x + r, w), (x + r).view(-1), (x + r).view(2, -1)),
+        lambda x, r, w: ((y := rms(h := x + r, w)).view(2, 4, 64), y.clone(), h),
+    ],
+    ids=["repeated sum", "views of repeated sums", "a view and a clone"],
+)
+def test_outputs_alias_nothing_and_inputs_are_kept(fn):
     x, r, w = row_inputs(8, 64)
     copies = x.clone(), r.clone()
-    run = checked(lambda x, r, w: (rms(x + r, w), x + r, x + r), x, r, w)
+    run = checked(fn, x, r, w, force=True)
     assert run.site.fused
     assert len({tensor.data_ptr() for tensor in (x, r, *run.output)}) == 5
     assert all(map(torch.equal, (x, r), copies))
+
+
+def test_an_output_whose_readers_turn_out_to_be_dead():
+    def overwritten(x, r, w, projection):
+        y, h = add_rms(x, r, w)
+        return h.copy_((y @ projection)[:1])
+
+    assert checked(overwritten, *row_inputs(8, 64), rand(64, 64)).site.absorbed == {"add"}
+
+
+def test_large_buffers_of_later_layers_are_not_built_early():
+    def layers(h, w, projection, positions):
+        for offset in range(3):
+            mask = (positions[:, None] + offset > positions).to(h.dtype)
+            h = h + mask @ (rms(h, w) @ projection)
+        return rms(h, w)
+
+    args = rand(2048, 64), rand(64), rand(64, 64), torch.arange(2048, device=DEVICE)
+    _, (code,) = run_and_get_code(compile_and_run, layers, *args)
+    steps = "".join(
+        "m" if mask else "L" for mask in re.findall(r"(= empty_strided\w+\(\(2048, 2048\))|fused_norm_\w+\(", code)
+    )
+    assert "L" in steps and "m" in steps and "mm" not in steps
 
 
 def test_inputs_written_in_place():

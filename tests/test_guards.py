@@ -60,6 +60,15 @@ def test_an_add_that_cannot_be_absorbed_falls_back_one_step(block, reason):
     assert reason in site.reason
 
 
+def test_a_weight_computed_from_the_statistic():
+    def circular(x, w):
+        rstd = torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + 1e-6)
+        return x * rstd * (w * rstd.mean())
+
+    run = checked(circular, rand(8, 64, dtype=torch.float32), rand(64, dtype=torch.float32), force=True)
+    assert_declined(run, "computed from the sum or the statistics")
+
+
 def test_each_rule_can_be_switched_off():
     args = row_inputs(8, 64)
     site = checked(add_rms, *args, force=True, add_norm=False).site

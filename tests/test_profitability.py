@@ -5,6 +5,8 @@ import torch
 import torch.nn.functional as F
 from helpers import add_rms, checked, decoder, rand, rms, row_inputs, tokens, trace
 
+import fused_norm
+
 
 def also_returns_variance(x, r, w):
     variance = x.pow(2).mean(-1, keepdim=True)
@@ -38,6 +40,7 @@ TIES = {
     "between matmuls": lambda x, r, w: rms(x @ r + r, w) @ r,
     "the sum is read after a matmul": lambda x, r, w: rms(h := x + r, w) @ r + h * 2,
     "the output is the next residual": lambda x, r, w: (y := F.layer_norm(x + r, (64,), w)) @ r + y,
+    "after a scatter": lambda x, r, w: rms(x.index_add(0, torch.arange(64) // 2, r) + r, w),
     "a slice of the output": lambda x, r, w: rms(x + r, w)[-1:] @ r,
 }
 
@@ -55,6 +58,19 @@ def test_models(family, adds, dynamic):
     run = trace(decoder(family, residual_multiplier=0.22), tokens(2, 16), dynamic=dynamic)
     assert run.count() == run.count("add") == adds
     assert all(site.fused or site.reason.startswith("not faster") or "broadcast" in site.reason for site in run.sites)
+
+
+@pytest.mark.parametrize("bias", [False, True])
+def test_a_convolutions_bias_is_inductors_to_fuse(bias):
+    conv = torch.nn.Conv2d(16, 16, 1, bias=bias).to(memory_format=torch.channels_last)
+    image = torch.randn(2, 16, 4, 4).contiguous(memory_format=torch.channels_last)
+    assert trace(lambda x: F.layer_norm(conv(x).permute(0, 2, 3, 1), (16,)), image).site.fused != bias
+
+
+@pytest.mark.parametrize(("rows", "fused"), [(1, False), (64, True)])
+def test_very_wide_rows_need_company(rows, fused):
+    args = torch.empty(rows, 2**18, device="meta"), torch.empty(2**18, device="meta")
+    assert fused_norm.explain(rms, *args).sites[0].fused == fused
 
 
 def test_the_first_norm_stays_with_the_embedding():

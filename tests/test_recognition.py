@@ -35,6 +35,7 @@ RMS_SPELLINGS = {
     "width moved out": lambda h, w: h * torch.rsqrt(h.pow(2).sum(-1, keepdim=True) + N * EPS) * math.sqrt(N) * w,
     "vector norm": lambda h, w: h / (h.norm(dim=-1, keepdim=True) * h.shape[-1] ** -0.5) * w,
     "normalize": lambda h, w: F.normalize(h, dim=-1, eps=13.0) * N**0.5 * w + w,
+    "zero for a bias": lambda h, w: F.normalize(h.float(), dim=-1).to(h.dtype) * N**0.5 * w + 0.0,
     "clamped": lambda h, w: h * torch.rsqrt(mean_square(h).clamp(min=2.0)),
     "bias": lambda h, w: h * torch.rsqrt(mean_square(h) + EPS) * w + w.flip(0),
     "offset weight": lambda h, w: F.rms_norm(h, (N,), w + 1, EPS),
@@ -47,6 +48,12 @@ LAYER_SPELLINGS = {
     "native": lambda h, w: F.layer_norm(h, (N,), w, w.flip(0), EPS),
     "native, affine outside": lambda h, w: F.layer_norm(h.float(), (N,), eps=EPS).to(h.dtype) * w + w,
     "centered twice": lambda h, w: w * (centered(h) * torch.rsqrt(mean_square(centered(h)) + EPS)),
+    "variance of the centered": lambda h, w: (
+        centered(h) * torch.rsqrt(centered(h).var(-1, keepdim=True, correction=0) + EPS)
+    ),
+    "difference of means": lambda h, w: (
+        centered(h) * ((mean_square(h) - h.mean(-1, keepdim=True) ** 2).clamp(0) + EPS).rsqrt()
+    ),
     "var": lambda h, w: w * centered(h) / torch.sqrt(h.var(-1, keepdim=True, correction=0) + EPS) + w,
 }
 
@@ -78,7 +85,7 @@ NEAR_MISSES = {
     "mean in only one": lambda h: h * torch.rsqrt(h.var(-1, keepdim=True, correction=0) + EPS),
     "in only one of the statistic": lambda h: centered(h) * torch.rsqrt(mean_square(h) + EPS),
     "not broadcast along the rows": lambda h: h * torch.rsqrt(h.pow(2).mean(-1) + EPS),
-    "does not scale the tensor": lambda h: h * torch.rsqrt(mean_square(h[:, :32]) + EPS),
+    "does not directly scale": lambda h: h * torch.rsqrt(mean_square(h[:, :32]) + EPS),
     "eps is a tensor": lambda h: h * torch.rsqrt(mean_square(h) + h[:, :1].abs()),
     "float64": lambda h: h * torch.rsqrt(h.pow(2).mean(-1, keepdim=True, dtype=torch.float64) + EPS).to(h.dtype),
     "clamps": lambda h: h * torch.rsqrt((mean_square(h) + EPS).clamp(min=1.3)),
@@ -99,6 +106,23 @@ def test_near_misses_say_what_differs(difference):
 )
 def test_other_roots_are_no_sites(fn):
     assert checked(fn, rand(8, N), force=True).sites == []
+
+
+@pytest.mark.parametrize(
+    "shift",
+    [
+        lambda mean: mean.clamp_min(0),
+        lambda mean: mean.clamp_min(0) + 0.0,
+        lambda mean: mean / 2,
+        lambda mean: mean + 1,
+    ],
+)
+def test_only_the_mean_itself_centers(shift):
+    def shifted(x):
+        c = x - shift(x.mean(-1, keepdim=True))
+        return c * torch.rsqrt(mean_square(c) + EPS)
+
+    assert checked(shifted, rand(8, N) - 1, force=True).site.kind == "rms_norm"
 
 
 ADDS = {

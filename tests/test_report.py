@@ -3,6 +3,7 @@
 import inspect
 import json
 import re
+import threading
 from pathlib import Path
 
 import pytest
@@ -124,6 +125,22 @@ class TestExplain:
         model = Counting()
         assert len(fused_norm.explain(model, rand(64), rand(64)).sites) == 1
         assert (model.calls.item(), model.last) == (0, None)
+
+    @pytest.mark.parametrize("route", ["module", "method", "closure", "compiled", "compiled forward"])
+    def test_a_kv_cache_is_left_as_it_was(self, route):
+        model, ids = decoder("llama", use_cache=True, num_hidden_layers=1), tokens(2, 8)
+        with torch.enable_grad():
+            kv = model(ids).past_key_values
+        model.lock = threading.Lock()
+        if route == "compiled forward":
+            model.forward = torch.compile(model.forward)
+        if route == "closure":
+            report = fused_norm.explain(lambda ids: model(ids, past_key_values=kv), ids[:, :1])
+        else:
+            fn = {"method": model.forward, "compiled": torch.compile(model)}.get(route, model)
+            report = fused_norm.explain(fn, ids[:, :1], past_key_values=kv)
+        assert [site.module for site in report.sites if site.fused] == ["layers.0.post_attention_layernorm", "norm"]
+        assert (type(kv.layers[0].keys), kv.get_seq_length()) == (torch.Tensor, 8)
 
     def test_it_follows_graph_breaks_as_often_as_it_is_called(self):
         def broken(x, r, w):

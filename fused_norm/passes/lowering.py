@@ -55,8 +55,15 @@ class Launch(ir.ExternKernel):
                 return wrapper.codegen_python_sizevar(argument)
             return repr(argument)
 
+        # The scheduler drops an output whose readers turned out to be dead, but the kernel still writes it.
+        unread = [buffer for buffer in self.get_outputs() if buffer.get_name() in V.graph.removed_buffers]
+        for buffer in unread:
+            V.graph.removed_buffers.discard(buffer.get_name())
+            wrapper.codegen_allocation(buffer)
         self.codegen_comment(wrapper, name)
         wrapper.writeline(f"{name}({', '.join(map(render, self.arguments))})")
+        for buffer in unread:
+            wrapper.codegen_free(buffer)
 
 
 class _FurtherOutput(ir.InputsKernel):

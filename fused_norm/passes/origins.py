@@ -3,12 +3,13 @@
 import hashlib
 import os
 import re
+from pathlib import Path
 
 import torch
 from torch.fx import GraphModule, Node
 
 _FRAME = re.compile(r'File "(.+)", line (\d+)')
-_TORCH = os.path.dirname(torch.__file__) + os.sep
+_LIBRARIES = tuple(f"{folder}{os.sep}" for folder in (Path(torch.__file__).parent, Path(__file__).parents[1]))
 
 
 class Origins:
@@ -36,7 +37,7 @@ class Origins:
             return "", ""
         path, stack_trace = self._raw[number]
         frames = _FRAME.findall(stack_trace)
-        users = [frame for frame in frames if not frame[0].startswith(_TORCH)] or frames
+        users = [frame for frame in frames if not frame[0].startswith(_LIBRARIES)] or frames
         return _module_path(path), ":".join(users[-1]) if users else ""
 
 
@@ -47,7 +48,10 @@ def _raw_origin(node: Node) -> tuple[str, str]:
 
 def _module_path(source: str) -> str:
     """From Dynamo's `L['self']._modules['layers'][0].norm` to `layers.0.norm`."""
-    parts = [part for part in re.findall(r"\w+", source) if part not in ("getattr", "_modules", "_orig_mod")]
+    source = re.sub(r"(\.forward)?(\._torchdynamo_\w+)*\.__self__", "", source)  # reached through a method
+    source = re.sub(r".*\.cell_contents", "L['fn']", source)  # or through a closure
+    words = [quoted or bare for quoted, bare in re.findall(r"'([^']*)'|(\w+)", source)]
+    parts = [word for word in words if word not in ("getattr", "_modules", "_orig_mod")]
     if parts[:1] not in (["L"], ["G"]):
         return ".".join(parts)
     variable, *path = parts[1:]

@@ -45,9 +45,6 @@ class AddNorm(RowFusion):
         x, residual = value(self.x), value(self.residual)
         if not same_shape(x.shape, residual.shape) or not same_shape(x.shape, value(self.sums[0]).shape):
             return "one side of the add is broadcast"
-        vectors = [node for node in (self.norm.weight, self.norm.bias, self.norm.eps.factor) if node]
-        if not nodes.ancestors(vectors, stop=lambda node: False).keys().isdisjoint(self.sums):
-            return "its weight, bias or eps is computed from the sum"
         return super().check(context)
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from fused_norm.ops.shapes import equal, hint, symbols
+from fused_norm.ops.shapes import equal, hint, same_shape, symbols
 from fused_norm.patterns import nodes
 from fused_norm.patterns.nodes import ADD, DIV, MUL, SUB, argument, aten, is_op, is_tensor, operand, strip, value
 from fused_norm.patterns.scalars import Scalar, constant, scalar
@@ -27,6 +27,7 @@ class Moment:
     centered: bool = False
     eps: Scalar = Scalar(0.0)  # noqa: RUF009 (frozen)
     eps_is_floor: bool = False
+    is_offset: bool = False  # something was added or clamped, if only zero
     difference: str | None = None  # the first thing seen that a norm does not do
 
     @property
@@ -45,7 +46,7 @@ class Moment:
     def floored(self, floor: Scalar | None) -> "Moment":
         if floor is None or floor.number < 0 or self.eps:
             return self.differing("it clamps the statistic in a way that the kernel cannot")
-        return replace(self, eps=floor, eps_is_floor=True)
+        return replace(self, eps=floor, eps_is_floor=bool(floor), is_offset=True)  # squares are at least zero anyway
 
     def is_per_row(self, node: Node) -> bool:
         """Whether `node` broadcasts against the input as one value a row."""
@@ -70,8 +71,8 @@ def match_moment(node: Node) -> Moment | None:
         moment = replace(moment, input=squared)
         if difference:
             moment = moment.differing(difference)
-        if centering := match_centering(squared, moment.axes):
-            moment = replace(moment, input=centering[0], centered=True)
+    if centering := match_centering(moment.input, moment.axes):
+        moment = replace(moment, input=centering[0], centered=True)
     moment = replace(moment, input=strip(moment.input))
 
     rank = value(moment.input).ndim
@@ -88,11 +89,9 @@ def match_centering(node: Node, axes: tuple[int, ...]) -> tuple[Node, Node] | No
     if not (is_op(node, *SUB) and not node.kwargs and is_tensor(operand(node, 1))):
         return None
     x, mean = operand(node), operand(node, 1)
-    found = _match_reduction(mean)
-    if not found or found.centered or found.eps or found.difference or found.axes != axes:
-        return None
-    is_mean = found.divides_by_width() and found.is_per_row(mean) and nodes.same_value(found.input, x)
-    return (x, mean) if is_mean else None
+    found = _match_mean(mean)
+    is_centering = found and found.axes == axes and found.is_per_row(mean) and nodes.same_value(found.input, x)
+    return (x, mean) if is_centering else None
 
 
 def lower_clamp(node: Node) -> Any:
@@ -102,6 +101,26 @@ def lower_clamp(node: Node) -> Any:
     if is_op(node, aten.clamp.default) and argument(node, 2, "max") is None:
         return argument(node, 1, "min")
     return None
+
+
+def _match_mean(node: Any) -> Moment | None:
+    found = _match_reduction(node)
+    is_mean = found and found.divides_by_width() and not (found.centered or found.is_offset or found.difference)
+    return found if is_mean else None
+
+
+def _match_difference_of_means(node: Node) -> Moment | None:
+    """The variance, written as `mean(x^2) - mean(x)^2`."""
+    if node.kwargs or not all(is_tensor(arg) and same_shape(value(arg).shape, value(node).shape) for arg in node.args):
+        return None
+    squared_mean, difference = _base_of_square(operand(node, 1))
+    if squared_mean is None or difference:
+        return None
+    mean, mean_square = _match_mean(squared_mean), _match_mean(operand(node))
+    if not mean or not mean_square or mean.axes != mean_square.axes:
+        return None
+    x, difference = _base_of_square(mean_square.input)
+    return replace(mean, centered=True) if x and not difference and nodes.same_value(x, mean.input) else None
 
 
 def _base_of_square(node: Node) -> tuple[Node | None, str | None]:
@@ -149,6 +168,8 @@ def _match_leaf(node: Node) -> Moment | None:
 def _match_step(node: Node, budget: int) -> Moment | None:
     if nodes.is_float_cast(node) or is_op(node, *nodes.RESHAPE_LIKE):
         return _match_reduction(operand(node), budget)
+    if is_op(node, *SUB):
+        return _match_difference_of_means(node)
     if (bound := lower_clamp(node)) is not None:
         moment = _match_reduction(operand(node), budget)
         return moment and moment.floored(scalar(bound))
@@ -166,7 +187,7 @@ def _shifted(moment: Moment, term: Any) -> Moment:
         return moment.differing("its eps is a tensor, not a Python number")
     if moment.eps_is_floor or (moment.eps and (moment.eps.factor or eps.factor)):
         return moment.differing("it has more than one eps")
-    return replace(moment, eps=Scalar(moment.eps.number + eps.number, eps.factor))
+    return replace(moment, eps=Scalar(moment.eps.number + eps.number, eps.factor), is_offset=True)
 
 
 def _scaled(moment: Moment, factor: Any, divides: bool) -> Moment:

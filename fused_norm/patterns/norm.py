@@ -105,7 +105,7 @@ class _Product:
         if moment.difference:
             return moment.difference
         if not self.has_input:
-            return "its statistic does not scale the tensor that it was taken from"
+            return "its statistic does not directly scale the tensor that it was taken from"
         if moment.divides_by_width(self.gain):
             return "it broadcasts its input to a larger shape"
         return f"it divides the sum of squares by {moment.divisor * self.gain**2:g}, not by the width {moment.width}"
@@ -165,14 +165,17 @@ class _Product:
         if is_op(reader, *ADD) and len(others) == 1:
             return self if constant(others[0]) == 0 else self.differing("it adds eps outside the root, not under it")
         if operand(reader) is self.node and (bound := lower_clamp(reader)) is not None:
-            floor = constant(bound)
-            is_positive = floor is not None and floor >= 0 and self.gain > 0
-            return replace(self, moment=self.moment.floored(Scalar((floor / self.gain) ** 2) if is_positive else None))  # type: ignore[operator]
+            return replace(self, moment=self.moment.floored(self._floor_under_root(constant(bound))))
         return None
 
+    def _floor_under_root(self, bound: float | None) -> Scalar | None:
+        return Scalar((bound / self.gain) ** 2) if bound is not None and bound >= 0 and self.gain > 0 else None
+
     def _only_reshapes(self, reader: Node) -> bool:
-        return (is_op(reader, *nodes.RESHAPE_LIKE) and not is_op(self.node, aten.expand.default)) or (
-            is_op(reader, aten.expand.default) and self._is_spread_over_rows(reader)
+        if is_op(reader, aten.expand.default):
+            return self._is_spread_over_rows(reader)
+        return is_op(reader, *nodes.RESHAPE_LIKE) and not is_op(
+            strip(self.node, nodes.is_float_cast), aten.expand.default
         )
 
     def _is_spread_over_rows(self, node: Node) -> bool:
@@ -228,6 +231,8 @@ def _with_affine(norm: Norm, product: _Product) -> Norm:
             break
         if is_op(users[0], *MUL) and not norm.weight and (weight := _match_weight(others[0], moment)):
             norm = replace(norm, outputs=(users[0],), weight=weight[0], weight_offset=weight[1])
+        elif is_op(users[0], *ADD) and isinstance(others[0], int | float) and others[0] == 0:
+            norm = replace(norm, outputs=(users[0],))  # a module's stand-in for no bias
         elif is_op(users[0], *ADD) and (bias := _match_vector(others[0], moment)):
             norm = replace(norm, outputs=(users[0],), bias=bias)
         else:

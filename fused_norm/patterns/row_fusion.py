@@ -34,6 +34,7 @@ class RowFusion:
     def check(self, context: Context) -> str | None:
         return (
             self._check_operands()
+            or self._check_cycle()
             or self._check_layout()
             or self._check_symbols(context)
             or exceeded_limit(self._call.spec(), context.target.chip)
@@ -67,8 +68,12 @@ class RowFusion:
     @cached_property
     def _site(self) -> dict[Node, None]:
         """The nodes between the operands and the outputs."""
-        inputs = {*self._operands, self.norm.eps.factor, self.x_scale.factor}
-        return nodes.ancestors([*self.norm.outputs, *self.sums], lambda node: node in inputs or not _holds_data(node))
+        inputs = [node for node in (*self._operands, self.norm.eps.factor, self.x_scale.factor) if node]
+
+        def is_input(node: Node) -> bool:
+            return node in inputs or (not is_cast(node) and any(nodes.same_value(node, each) for each in inputs))
+
+        return nodes.ancestors([*self.norm.outputs, *self.sums], lambda node: not _holds_data(node) or is_input(node))
 
     @cached_property
     def _replaced(self) -> dict[str, list[Node]]:
@@ -133,10 +138,17 @@ class RowFusion:
             return "its input is empty"
         return None
 
+    def _check_cycle(self) -> str | None:
+        late_inputs = [node for node in (self.norm.weight, self.norm.bias, self.norm.eps.factor) if node]
+        replaced = [node for each in self._replaced.values() for node in each]
+        if nodes.ancestors(late_inputs, stop=lambda node: False).keys().isdisjoint(replaced):
+            return None
+        return "its weight, bias or eps is computed from the sum or the statistics"
+
     def _check_layout(self) -> str | None:
         call = self._call
         if any(stride is None for stride in call.row_strides()):
-            return "the rows of its input are not contiguous and evenly spaced: call .contiguous() where it is made"
+            return "the rows of its input are not contiguous and evenly spaced in memory"
         if not all(vector is None or row_stride(vector, []) is not None for vector in (call.weight, call.bias)):
             return "its weight or bias is not contiguous"
         order = row_order(call.x, call.dims)
@@ -154,7 +166,7 @@ class RowFusion:
         call = self._call
         width_symbols = symbols(_width(call.x, call.dims))
         if width_symbols & context.dynamic_symbols:
-            return "its width is marked dynamic or keeps changing, and a kernel is compiled for one width"
+            return "a kernel has one width, and this one is marked dynamic or Dynamo is close to its recompile_limit"
         if context.cuda_graphs and (call.eps_factor is not None or call.x_scale_factor is not None):
             return (
                 "its eps or scale is a dynamic float, which a CUDA graph would freeze: "
@@ -172,7 +184,13 @@ class RowFusion:
         reason = context.traffic.lost_fusion(site, rows, vectors, self.norm.outputs)
         if reason is None and any(self._is_recomputed(node, stored) for node in self._site):
             reason = "the graph also needs one of the norm's intermediate values"
-        return reason and f"not faster: {reason}"
+        if reason is None and self._is_too_few_wide_rows(context):
+            reason = "Inductor spreads a few very wide rows over more of the GPU"
+        in_training = " (training graph)" if "partitioner_tag" in self.norm.root.meta else ""
+        return reason and f"not faster: {reason}{in_training}"
+
+    def _is_too_few_wide_rows(self, context: Context) -> bool:
+        return choose_config(self._call.spec(), context.target.chip).row_in_shared and (hint(self._call.rows) or 0) < 64
 
     def _is_recomputed(self, node: Node, stored: set[Node]) -> bool:
         """Whether Inductor would have to repeat part of the site for a reader outside it."""

@@ -24,6 +24,7 @@ _LIBRARY_CALLS = {
     "_grouped_mm",
     "convolution",
 }
+_SCATTERS = "index_put", "scatter"  # these always write their result to memory
 
 
 class Traffic:
@@ -48,10 +49,10 @@ class Traffic:
         rows = list(rows)
         for node in rows:
             if not _is_stored(node) and not self._is_read_earlier(node, site, stage):
-                return f"Inductor computes its input ({op_name(strip(node, is_view))}) in the norm's kernel"
+                return f"Inductor computes its input ({_producer_name(node)}) in the norm's kernel"
         for node in vectors:
             if not _is_stored(node):
-                return f"Inductor computes its weight or bias ({op_name(strip(node, is_view))}) in the norm's kernel"
+                return f"Inductor computes its weight or bias ({_producer_name(node)}) in the norm's kernel"
         for node in (*outputs, *site, *rows):
             if neighbour := self._neighbour(node, site, stage):
                 return f"Inductor computes what follows ({op_name(neighbour)}) in the norm's kernel"
@@ -107,7 +108,15 @@ def _is_pointwise(node: Node) -> bool:
 def _is_stored(node: Node) -> bool:
     node = strip(node, is_view)
     producer = operand(node) if node.target is operator.getitem else node
-    return producer.op in ("placeholder", "get_attr") or _is_opaque(producer)
+    if producer.op in ("placeholder", "get_attr") or op_name(producer).startswith(_SCATTERS):
+        return True
+    # On a GPU, Inductor adds a convolution's bias in the kernel that reads it.
+    return _is_opaque(producer) and not (op_name(producer) == "convolution" and operand(producer, 2) is not None)
+
+
+def _producer_name(node: Node) -> str:
+    source = strip(node, lambda each: is_view(each) or each.target is CAST)
+    return op_name(strip(node, is_view) if _is_stored(source) else source)
 
 
 def _needs_memory(reader: Node) -> bool:
