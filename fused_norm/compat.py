@@ -17,7 +17,6 @@ from torch._guards import CompileContext, TracingContext
 from torch._inductor import config as inductor_config
 from torch._inductor import custom_graph_pass, ir, lowering
 from torch._inductor.custom_graph_pass import CustomGraphPass
-from torch._inductor.fx_utils import FakeTensorUpdater
 from torch._inductor.output_code import MockFXGraphCacheOutput
 from torch._inductor.pattern_matcher import stable_topological_sort
 from torch._inductor.virtualized import V
@@ -118,13 +117,6 @@ def run_post_grad_passes(gm: GraphModule, example_inputs: Sequence[Any], is_infe
         fake_mode = _compile_fx.fake_tensor_prop(gm, example_inputs)
     with V.set_fake_mode(fake_mode):
         _compile_fx._recursive_post_grad_passes(gm, is_inference=is_inference)
-
-
-def fake_tensor_updater(graph: Graph) -> Any:
-    """Its `incremental_update()` brings the fake tensors downstream of any later edit up to date."""
-    takes_module = "gm" in inspect.signature(FakeTensorUpdater).parameters  # from 2.13
-    subject: Any = graph.owning_module if takes_module else graph
-    return FakeTensorUpdater(subject)
 
 
 def never_called() -> Any:

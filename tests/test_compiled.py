@@ -97,6 +97,21 @@ def test_a_row_count_that_depends_on_data(emulating):
     assert [site.fused for site in emulating.sites] == [True]
 
 
+@torch._dynamo.config.patch(capture_scalar_outputs=True)
+@pytest.mark.parametrize(
+    "view",
+    [lambda y, n: y[:n], lambda y, n: y.narrow(0, 0, n), lambda y, n: y.split([n, 8 - n])[1]],
+    ids=["slice", "narrow", "split"],
+)
+def test_a_view_of_the_output_whose_size_depends_on_data(view):
+    def cut(x, r, w, count):
+        n = count.item()
+        torch._check(n >= 0)
+        return view(rms(x + r, w), n)
+
+    assert checked(cut, *row_inputs(8, 64), torch.tensor(3), fullgraph=True).site.fused
+
+
 @pytest.mark.parametrize(
     "fn",
     [

@@ -95,7 +95,6 @@ class FusionPass(compat.CustomGraphPass):
 
     def _decide_all(self, graph: Graph, veto: str | None) -> list[Decision]:
         traffic = None if config.force or veto else Traffic(graph)
-        fake_tensors = compat.fake_tensor_updater(graph)
         editing.count_mutations(graph)
         decisions = []
         # One at a time, because a rewrite replaces nodes that the next norm reads.
@@ -109,7 +108,6 @@ class FusionPass(compat.CustomGraphPass):
         if any(decision.absorbed is not None for decision in decisions):
             compat.stable_topological_sort(graph)
             graph.lint()
-            fake_tensors.incremental_update()  # Inductor tells which outputs alias from their fake storages
         return decisions
 
     def _apply_first_rule(self, norm: Norm, traffic: Traffic | None) -> tuple[list[str] | None, str | None]:

@@ -7,7 +7,7 @@ import torch
 from torch.fx import Node
 
 from fused_norm import compat
-from fused_norm.patterns.nodes import CAST, aten, readers_through_views, value
+from fused_norm.patterns.nodes import CAST, aten, is_tensor, is_view, operand, readers_through_views, value
 
 _MUTATIONS = "fused_norm_mutations"
 _INHERITED = "stack_trace", "nn_module_stack", "source_fn_stack", "from_node", "custom", "seq_nr", "partitioner_tag"
@@ -20,9 +20,14 @@ def annotate(node: Node, result: Any, like: Node) -> Node:
 
 def call(op: Any, source: Node, *args: Any) -> Node:
     """Adds `op(source, *args)` at the graph's insertion point."""
+    node = source.graph.call_function(op, (source, *args))
     with value(source).fake_mode:
-        result = op(value(source), *torch.fx.map_arg(args, value))
-    return annotate(source.graph.call_function(op, (source, *args)), result, like=source)
+        return annotate(node, _evaluate(node), like=source)
+
+
+def _evaluate(node: Any) -> Any:
+    args, kwargs = torch.fx.map_arg((node.args, node.kwargs), value)
+    return node.target(*args, **kwargs)
 
 
 def substitute(old_nodes: Iterable[Node], new: Node) -> None:
@@ -35,7 +40,19 @@ def substitute(old_nodes: Iterable[Node], new: Node) -> None:
         elif any(reader.op == "output" for reader in readers_through_views(old)):
             replacement = call(aten.clone.default, new) if is_returned else new
             is_returned = True
-        old.replace_all_uses_with(replacement)
+        with value(new).fake_mode:
+            _rebase_views(old.replace_all_uses_with(replacement))
+
+
+def _rebase_views(users: Iterable[Node]) -> None:
+    """Inductor tells from fake storages which outputs alias, and would remove a clone that keeps two apart."""
+    for view in filter(is_view, users):
+        if "unbacked_bindings" in view.meta and is_tensor(view):  # running it again would invent new sizes
+            old = value(view)
+            view.meta["val"] = value(operand(view)).as_strided(old.shape, old.stride(), old.storage_offset())
+        else:
+            view.meta["val"] = _evaluate(view)
+        _rebase_views(view.users)
 
 
 def erase_unused(candidates: Iterable[Node]) -> None:
