@@ -32,6 +32,7 @@ SWEEP = [
     *[("add_rms", "float32", width) for width in (768, 4096)],
     *[("add_layer", "float16", width) for width in (96, 768, 4096, 32768)],
     *[("rms", "bfloat16", width) for width in (128, 2048, 8192)],
+    *[(form, "bfloat16", width) for form in ("add_layer", "rms") for width in (3, 8, 30, 4095)],
 ]
 SUITES: dict[str, tuple[Callable[..., dict], list[tuple]]] = {
     "compile": (compile_time.pass_share, [(80,), (8,)]),
