@@ -5,6 +5,10 @@ import pytest
 import torch
 from hypothesis import settings
 
+from fused_norm.kernels.cache import toolchain
+from fused_norm.ops.row_launcher import build_problem
+from fused_norm.ops.target import dsl_problem
+
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
@@ -29,5 +33,7 @@ def pytest_collection_modifyitems(items):
 def fresh_state():
     torch.manual_seed(0)
     torch._dynamo.reset()
+    for remembered in (toolchain, dsl_problem, build_problem):
+        remembered.cache_clear()
     with torch.no_grad():
         yield

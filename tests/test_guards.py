@@ -101,9 +101,6 @@ class TestOnAFakeGpu:
     @pytest.fixture(autouse=True)
     def hopper(self, monkeypatch):
         monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device=None: (9, 0))
-        cache.toolchain.cache_clear()
-        yield
-        cache.toolchain.cache_clear()
 
     def trace(self, fn=add_rms):
         with FakeTensorMode():

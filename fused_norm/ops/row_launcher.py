@@ -4,9 +4,9 @@ A launcher takes the buffers (`None` where absent), then the row count, the row 
 scalars. It goes by addresses alone, and writes its outputs densely.
 """
 
+import functools
 import logging
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import torch
@@ -25,12 +25,22 @@ Launcher = Callable[..., None]
 
 def row_launcher(spec: RowSpec, chip: str | None) -> Launcher:
     """The kernel for `chip`; the reference when emulating, and when a cached graph's kernel no longer builds."""
-    if chip is not None:
-        try:
-            return kernel_launcher(spec, CHIPS[chip], choose_config(spec, CHIPS[chip]))
-        except Exception as error:
-            log.warning("a kernel does not build (%s), so its much slower reference runs", summarize(error))
-    return partial(run_reference, spec)
+    if chip is None:
+        return functools.partial(run_reference, spec)
+    if problem := build_problem(spec, CHIPS[chip]):
+        log.warning("%s; until then its much slower reference runs", problem)
+        return functools.partial(run_reference, spec)
+    return kernel_launcher(spec, CHIPS[chip], choose_config(spec, CHIPS[chip]))
+
+
+@functools.cache
+def build_problem(spec: RowSpec, chip: Chip) -> str | None:
+    """Builds the kernel, or says why it cannot be built. A failure is not tried again for every layer."""
+    try:
+        load_row_kernel(spec, chip, choose_config(spec, chip))
+    except Exception as error:
+        return f"the CuTe DSL cannot build the kernel ({summarize(error)}): reinstall nvidia-cutlass-dsl"
+    return None
 
 
 def load_row_kernel(spec: RowSpec, chip: Chip, config: RowConfig) -> Callable[..., None]:

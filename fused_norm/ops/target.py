@@ -1,5 +1,6 @@
 """Which chip's kernels a device runs."""
 
+import functools
 import re
 from dataclasses import dataclass
 
@@ -42,6 +43,7 @@ def check_chip_name(name: object) -> None:
         raise ValueError(f'fused_norm.config.emulate must be None or a chip such as "sm_90", not {name!r}')
 
 
+@functools.cache
 def dsl_problem() -> str | None:
     try:
         cache.toolchain()

@@ -11,10 +11,9 @@ from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import guard_int
 
 from fused_norm.kernels.row_config import DTYPES, choose_config, exceeded_limit
-from fused_norm.ops.row_launcher import load_row_kernel
+from fused_norm.ops.row_launcher import build_problem
 from fused_norm.ops.row_norm import RowNormCall, row_norm
 from fused_norm.ops.shapes import equal, hint, row_order, row_stride, symbols
-from fused_norm.ops.target import summarize
 from fused_norm.patterns import editing, nodes
 from fused_norm.patterns.nodes import aten, is_cast, is_tensor, is_widening, operand, readers, value
 from fused_norm.patterns.norm import Norm
@@ -208,12 +207,7 @@ class RowFusion:
     def _check_build(self, context: Context) -> str | None:
         if context.target.emulated or not context.builds_kernels:
             return None
-        spec, chip = self._call.spec(), context.target.chip
-        try:
-            load_row_kernel(spec, chip, choose_config(spec, chip))
-        except Exception as error:
-            return f"the CuTe DSL cannot build its kernel ({summarize(error)}): reinstall nvidia-cutlass-dsl"
-        return None
+        return build_problem(self._call.spec(), context.target.chip)
 
 
 def _holds_data(node: Node) -> bool:
