@@ -73,7 +73,7 @@ class RowTile:
         aligned = min(ACCESS_BYTES, vector * row_start.dtype.width // 8)
         address = (row_start + index * vector).toint()
         return cute.make_tensor(
-            cute.make_ptr(row_start.dtype, address, cute.AddressSpace.gmem, assumed_align=aligned), vector
+            cute.make_ptr(row_start.dtype, address, cutlass.AddressSpace.gmem, assumed_align=aligned), vector
         )
 
 
