@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -45,6 +46,7 @@ CompileFx = Callable[..., Any]
 DATA_DEPENDENT_ERRORS = DataDependentOutputException, DynamicOutputShapeException
 
 _compile_fx = torch._inductor.compile_fx
+_constant_floats: set[str] = set()
 
 
 def add_inductor_flag(name: str, default: bool) -> None:
@@ -54,6 +56,7 @@ def add_inductor_flag(name: str, default: bool) -> None:
     takes_name = "name" in inspect.signature(_ConfigEntry).parameters  # from 2.13
     module._config[name] = _ConfigEntry(*(setting, name) if takes_name else (setting,))
     module._cache_config_ignore_prefix = [*module._cache_config_ignore_prefix, name]
+    module._save_config_ignore = [*module._save_config_ignore, name]  # repro scripts do not import this package
 
 
 def wrap_compile_fx(wrapper: Callable[..., Any]) -> None:
@@ -195,9 +198,16 @@ def restart_with_constant_floats(values: Sequence[Any]) -> None:
     names = {str(each.node.expr) for each in values if isinstance(each, torch.SymFloat) and each.node.hint is not None}
     names = {name for name in names if not TensorifyState.should_specialize(name)}
     if names and CompileContext.current_compile_id():
-        for name in names:
-            TensorifyState.specialize(name)
+        _constant_floats.update(names)
+        TensorifyState.force_specializations.update(names)
         raise TensorifyScalarRestartAnalysis
+
+
+def forget_constant_floats() -> None:
+    """Dynamo would otherwise specialise floats of the same names in every later compile, whatever its backend."""
+    if not isinstance(sys.exception(), TensorifyScalarRestartAnalysis):  # the frame is about to be traced once more
+        TensorifyState.force_specializations.difference_update(_constant_floats)
+        _constant_floats.clear()
 
 
 def uncompiled(fn: Any) -> Any:

@@ -42,7 +42,7 @@ class Report:
 
     def __str__(self) -> str:
         if not self.sites:
-            return "fused-norm: no norms found"
+            return "fused-norm: no norms in the graphs that were compiled"
         groups: dict[tuple[str, ...], Counter[str]] = {}
         for site in self.sites:
             outcome = "+".join([*sorted(site.absorbed), "norm"]) if site.fused else "no"

@@ -10,6 +10,7 @@ from helpers import DEVICE, add_rms, assert_contract, compile_and_run, decoder, 
 from helpers import checked as checked_with
 from helpers import rand as rand_on
 from helpers import row_inputs as row_inputs_on
+from torch._dynamo.testing import CompileCounterWithBackend
 from torch._inductor.utils import run_and_get_code
 
 import fused_norm
@@ -66,6 +67,19 @@ def test_row_counts_share_one_graph(emulating, mode):
     assert [site.absorbed for site in emulating.sites] == [{"add"}]
     for _ in range(3):
         assert_call(compiled, block, *row_inputs(2, 5, 128), 3.0)
+
+
+def test_an_eps_that_keeps_changing_under_cuda_graphs_ends_up_dynamic(emulating):
+    compiled = torch.compile(rms, backend="fused_norm", dynamic=True, mode="reduce-overhead", fullgraph=True)
+    for eps in range(1, 11):
+        assert_call(compiled, rms, rand(5, 64), rand(64), eps / 4)
+    assert [site.fused for site in emulating.sites] == [True] * 4 + [False]
+
+    counter = CompileCounterWithBackend("aot_eager")
+    unrelated = torch.compile(lambda x, scale: x * scale, backend=counter, dynamic=True)
+    for scale in (0.5, 1.5, 2.5):
+        unrelated(rand(4), scale)
+    assert counter.frame_count == 1
 
 
 def test_dynamic_floats_and_strides_are_read_at_each_call(emulating):

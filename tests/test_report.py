@@ -29,7 +29,7 @@ count  module                             kind      fused     source            
 2      layers.*.input_layernorm           rms_norm  add+norm  modeling_llama.py:NN
 1      norm                               rms_norm  add+norm  modeling_llama.py:NN""",
     )
-    assert str(Report()) == "fused-norm: no norms found"
+    assert str(Report()) == "fused-norm: no norms in the graphs that were compiled"
 
 
 def test_a_site_names_its_module_and_the_users_line():
@@ -192,5 +192,6 @@ def test_the_environment_variables(tmp_path):
     assert "fused, absorbing ['add']" in log
     assert_dump(tmp_path / "dumps" / "graph_0")
     assert_dump(next((tmp_path / "torch_compile_debug").rglob("fused_norm/graph_0")))
+    assert "config.fused_norm" not in next((tmp_path / "torch_compile_debug").rglob("fx_graph_runnable.py")).read_text()
     traced = "".join(path.read_text() for path in (tmp_path / "trace").iterdir())
     assert all(f'"fused_norm_{name}"' in traced for name in ("before", "after", "changes", "report"))

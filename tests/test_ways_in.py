@@ -1,4 +1,5 @@
 import importlib.metadata
+import re
 
 import pytest
 import torch
@@ -89,6 +90,16 @@ def test_everything_that_changes_the_code_is_in_the_cache_key():
     with fresh_cache():
         assert [hits(), hits()] == [False, True]
         assert not any([hits(users_pass="b"), hits(force=True), hits(plain_norm=False), hits(emulate="sm_80")])
+
+
+def test_a_misaligned_first_call_does_not_choose_the_kernel_for_later_processes():
+    def alignment(offset):
+        x, r, w = row_inputs(8, 64, device=DEVICE)
+        x = x.new_ones(8 * 64 + offset)[offset:].view(8, 64)
+        _, (code,) = run_and_get_code(torch.compile(add_rms, backend="fused_norm"), x, r, w)
+        return re.search(r"alignment=(\d)", code)[1]
+
+    assert [alignment(1), alignment(0), alignment(4)] == ["1", "8", "4"]
 
 
 def test_with_the_flag_off_inductors_code_is_unchanged():

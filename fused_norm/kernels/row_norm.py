@@ -48,7 +48,9 @@ class RowNorm:
         """Stand-ins to compile against. An absent operand keeps its place, and its pointer is never read."""
         spec = self.spec
         dtypes = spec.x, spec.residual, spec.weight, spec.bias, spec.y, spec.h, torch.float32, torch.float32
-        pointers = [cute.runtime.nullptr(_ELEMENT_TYPES[dtype or spec.x], cutlass.AddressSpace.gmem) for dtype in dtypes]
+        pointers = [
+            cute.runtime.nullptr(_ELEMENT_TYPES[dtype or spec.x], cutlass.AddressSpace.gmem) for dtype in dtypes
+        ]
         return *pointers, *[Int64(0)] * 3, *[Float32(0)] * 3, cute.runtime.make_fake_stream()
 
     @cute.jit

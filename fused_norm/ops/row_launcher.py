@@ -39,7 +39,8 @@ def build_problem(spec: RowSpec, chip: Chip) -> str | None:
     try:
         load_row_kernel(spec, chip, choose_config(spec, chip))
     except Exception as error:
-        return f"the CuTe DSL cannot build the kernel ({summarize(error)}): reinstall nvidia-cutlass-dsl"
+        remedy = "reinstall nvidia-cutlass-dsl and clear Inductor's cache"
+        return f"the CuTe DSL cannot build the kernel ({summarize(error)}): {remedy}"
     return None
 
 

@@ -41,6 +41,7 @@ class FusionPass(compat.CustomGraphPass):
     origins: Origins
     uses_gpu: bool
     dynamic_symbols: frozenset[str]
+    input_alignments: tuple[int, ...]
     builds_kernels: bool = True
     rules_off: frozenset[str] = field(
         default_factory=lambda: frozenset(rule.name for rule in RULES if not getattr(config, rule.name))
@@ -54,6 +55,7 @@ class FusionPass(compat.CustomGraphPass):
             (dsl_problem() or cache.toolchain()) if self.uses_gpu else None,
             self.origins.digest,
             sorted(self.dynamic_symbols),
+            self.input_alignments,
             sorted(self.rules_off),
             config.emulate,
             config.force,

@@ -56,6 +56,7 @@ def _compile_fx(
         Origins(model_),
         uses_gpu=uses_gpu,
         dynamic_symbols=specialization.dynamic_symbols(example_inputs_),
+        input_alignments=specialization.input_alignments(example_inputs_),
         builds_kernels=builds_kernels.get(),
     )
 
@@ -71,6 +72,7 @@ def _compile_fx(
         compiled = stock(model_, example_inputs_, compile_graph, patches, **kwargs)
     finally:
         sites = fusion.take_sites()
+        compat.forget_constant_floats()
     _announce(sites)
     return compiled
 

@@ -1,5 +1,6 @@
 """What Dynamo may and may not be asked to treat as a constant for the kernels' sake."""
 
+import math
 import operator
 from collections.abc import Sequence
 from typing import Any
@@ -8,7 +9,8 @@ import torch
 from torch.fx import GraphModule, Node
 
 from fused_norm import compat
-from fused_norm.ops.shapes import symbols
+from fused_norm.kernels.row_config import DTYPES
+from fused_norm.ops.shapes import hint, symbols
 
 _ADDS = operator.add, operator.iadd, torch.add, "add", "add_"
 _ROOTS = torch.rsqrt, torch.sqrt, torch.pow, operator.pow, "rsqrt", "rsqrt_", "sqrt", "sqrt_", "pow"
@@ -19,6 +21,19 @@ def dynamic_symbols(example_inputs: Sequence[Any]) -> frozenset[str]:
     if compat.is_near_recompile_limit():
         return frozenset().union(*(symbols(each) for each in example_inputs if isinstance(each, torch.SymInt)))
     return frozenset(compat.symbols_marked_dynamic())
+
+
+def input_alignments(example_inputs: Sequence[Any]) -> tuple[int, ...]:
+    """Kernels are chosen for the offsets and symbolic strides of the first call, which Inductor's cache key lacks."""
+    tensors = [each for each in example_inputs if isinstance(each, torch.Tensor) and each.dtype in DTYPES]
+    return tuple(_alignment(each) for each in tensors if each.layout == torch.strided and not each.is_nested)
+
+
+def _alignment(tensor: torch.Tensor) -> int:
+    sizes, strides = ([hint(each) or 0 for each in sizes] for sizes in (tensor.shape, tensor.stride()))
+    is_dense = 1 + sum((size - 1) * stride for size, stride in zip(sizes, strides, strict=True)) == math.prod(sizes)
+    steps = [] if is_dense else [stride for stride in strides if stride != 1]  # dense strides follow from the sizes
+    return math.gcd(8, hint(tensor.storage_offset()) or 0, *steps)
 
 
 def specialize_eps(gm: GraphModule) -> None:
