@@ -21,7 +21,7 @@ lint: $(VENV)/installed
 sanitize: $(VENV)/installed
 	PATH=$(BIN):$$PATH tests/gpu/sanitize
 
-# Needs a Hopper GPU.
+# Needs a Hopper GPU, and Python 3.12 or later for FlashInfer.
 bench: $(VENV)/installed
 	$(BIN)/pip install -q $(TORCH) -e '.[bench]'
 	$(BIN)/python -m benchmarks
