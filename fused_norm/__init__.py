@@ -3,6 +3,9 @@
 The names in `__all__` are the public interface. Every submodule but `config` is internal.
 """
 
+from fused_norm import fork_safety as _fork_safety  # noqa: F401 (must come first)
+
+# isort: split
 from fused_norm import backend as _backend
 from fused_norm import config
 from fused_norm.backend import fused_norm_backend
