@@ -4,7 +4,7 @@ import cProfile
 import pstats
 
 import pytest
-from helpers import add_rms, rand, row_inputs, trace
+from helpers import ROOT, add_rms, rand, row_inputs, trace
 
 from fused_norm.passes.fusion import FusionPass
 
@@ -19,7 +19,9 @@ def calls_in_the_pass(monkeypatch, layer, layers):
     with monkeypatch.context() as patch:
         patch.setattr(FusionPass, "__call__", lambda *args: profile.runcall(original, *args))
         assert trace(stack, *row_inputs(8, 64), rand(64, 64)).count() == layers
-    return pstats.Stats(profile).total_calls
+    # Only our own functions: from Python 3.12 the profiler also counts what other threads call.
+    package = str(ROOT / "fused_norm")
+    return sum(calls for (path, *_), (_, calls, *_) in pstats.Stats(profile).stats.items() if path.startswith(package))
 
 
 def repeated_views(x, r, w):
