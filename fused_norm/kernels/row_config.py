@@ -9,6 +9,7 @@ from fused_norm.kernels.chips import Chip
 DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 WARP = 32
 ACCESS_BYTES = 16
+FULL_ALIGNMENT = 8  # elements of the narrowest dtype in an access
 
 _MOST_THREADS = 1024
 _BLOCK_ELEMENTS = 4096  # a wider row is quicker on a cluster
@@ -22,7 +23,7 @@ class RowSpec:
 
     width: int
     x: torch.dtype
-    y: torch.dtype
+    y: torch.dtype | None
     residual: torch.dtype | None = None
     h: torch.dtype | None = None
     weight: torch.dtype | None = None
@@ -31,7 +32,8 @@ class RowSpec:
     eps_is_floor: bool = False
     save_rstd: bool = False
     save_mean: bool = False
-    alignment: int = 8  # elements; divides the width, and every input's address and row stride
+    moment_scale: float | None = None  # in place of 1 / width
+    alignment: int = FULL_ALIGNMENT  # elements; divides the width, and every input's address and row stride
 
 
 @dataclass(frozen=True)

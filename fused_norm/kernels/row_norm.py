@@ -18,8 +18,7 @@ from cutlass.memory import SmemAllocator
 from fused_norm.kernels.row_config import RowConfig, RowSpec
 from fused_norm.kernels.row_reduce import RowReducer
 from fused_norm.kernels.row_tile import HeldRow, RowTile
-
-_ELEMENT_TYPES = {torch.float16: cutlass.Float16, torch.bfloat16: cutlass.BFloat16, torch.float32: Float32}
+from fused_norm.kernels.tracing import ELEMENT_TYPES, inverse_root
 
 
 class RowArguments(NamedTuple):
@@ -48,9 +47,7 @@ class RowNorm:
         """Stand-ins to compile against. An absent operand keeps its place, and its pointer is never read."""
         spec = self.spec
         dtypes = spec.x, spec.residual, spec.weight, spec.bias, spec.y, spec.h, torch.float32, torch.float32
-        pointers = [
-            cute.runtime.nullptr(_ELEMENT_TYPES[dtype or spec.x], cutlass.AddressSpace.gmem) for dtype in dtypes
-        ]
+        pointers = [cute.runtime.nullptr(ELEMENT_TYPES[dtype or spec.x], cutlass.AddressSpace.gmem) for dtype in dtypes]
         return *pointers, *[Int64(0)] * 3, *[Float32(0)] * 3, cute.runtime.make_fake_stream()
 
     @cute.jit
@@ -111,6 +108,8 @@ class RowNorm:
                 tile.store(args.h + tile.row * spec.width, step, row[step])
         mean, rstd = self._statistics(args, tile, row, reducer)
         cute.arch.griddepcontrol_launch_dependents()
+        if spec.y is None:
+            return
 
         for step in tile.steps:
             weight, bias = early[step] if early else self._affine(args, tile, step)
@@ -139,12 +138,8 @@ class RowNorm:
         if spec.centered:
             mean = reducer.sum(sum(tile.sum(row[step], step) for step in tile.steps)) / spec.width
         deviations = (row[step] - mean if spec.centered else row[step] for step in tile.steps)
-        moment = reducer.sum(sum(tile.sum(d * d, step) for step, d in enumerate(deviations))) * (1 / spec.width)
-        if spec.eps_is_floor:
-            moment = Float32(cutlass.select_(moment < args.eps, args.eps, moment))  # unlike fmax, this keeps a NaN
-        else:
-            moment += args.eps
-        rstd = cute.math.rsqrt(moment)
+        squares = reducer.sum(sum(tile.sum(d * d, step) for step, d in enumerate(deviations)))
+        rstd = inverse_root(squares * (spec.moment_scale or 1 / spec.width), args.eps, spec.eps_is_floor)
         if spec.save_rstd:
             tile.store_per_row(args.rstd, rstd)
         if spec.save_mean:

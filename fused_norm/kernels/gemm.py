@@ -1,0 +1,120 @@
+"""The Hopper GEMM: persistent, warp-specialised, with each tile's epilogue hidden in the next tile's main loop."""
+
+import typing
+from typing import Any
+
+import cutlass
+import cutlass.cute as cute
+from cuda.bindings.driver import CUstream
+from cutlass import Boolean, Int32, Int64
+from cutlass.memory import SmemAllocator
+
+from fused_norm.kernels.chips import Chip
+from fused_norm.kernels.gemm_config import CHUNK, MMA_WARPS, TILE_ROWS, WARP_ROWS, GemmConfig, GemmSpec
+from fused_norm.kernels.gemm_epilogue import Drain, HeldTile
+from fused_norm.kernels.gemm_mainloop import Loader, Multiplier, Ring, Source, describe_sources
+from fused_norm.kernels.gemm_parts import Operands, accumulator_parts
+from fused_norm.kernels.gemm_tiles import GemmArguments, Schedule, Tile
+from fused_norm.kernels.row_config import WARP
+from fused_norm.kernels.tracing import Variable, either, when
+
+# Registers move between whole warpgroups, so the loading warp brings three idle ones.
+_THREADS = (MMA_WARPS + 4) * WARP
+_LOADER_REGISTERS, _MMA_REGISTERS = 24, 240
+_LOOKAHEAD = 2  # steps; one does not cover a trip to memory, and three gain nothing
+_PREFETCHED_ROWS = 8  # a turn
+
+
+class Gemm:
+    def __init__(self, spec: GemmSpec, config: GemmConfig, chip: Chip) -> None:
+        self.spec, self.config, self.chip = spec, config, chip
+
+    def example_arguments(self) -> tuple[Any, ...]:
+        def zero(kind: Any) -> Any:
+            return tuple(map(zero, typing.get_args(kind))) or kind(0)
+
+        return GemmArguments(*map(zero, GemmArguments.__annotations__.values())), cute.runtime.make_fake_stream()
+
+    @cute.jit
+    def __call__(self, args: GemmArguments, stream: CUstream) -> None:
+        config = self.config
+        clusters = cutlass.min(Schedule(self.spec, config, args.rows).length, args.multiprocessors // config.cluster)
+        self.kernel(args, describe_sources(self.spec, config, args)).launch(
+            grid=[clusters * config.cluster, 1, 1],
+            block=[_THREADS, 1, 1],
+            cluster=[config.cluster, 1, 1] if config.cluster > 1 else None,
+            min_blocks_per_mp=1,
+            stream=stream,
+            use_pdl=True,
+        )
+
+    @cute.kernel
+    def kernel(self, args: GemmArguments, sources: tuple[Source, ...]) -> None:
+        self._run(args, sources)
+
+    def _run(self, args: GemmArguments, sources: tuple[Source, ...]) -> None:
+        shared = SmemAllocator()
+        ring = Ring(self.spec, self.config, self.config.stages(self.chip), shared)
+        staging = shared.allocate_array(ring.dtype, TILE_ROWS * CHUNK * self.config.staged_chunks, byte_alignment=128)
+        schedule = Schedule(self.spec, self.config, args.rows)
+        warp = cute.arch.make_warp_uniform(cute.arch.warp_idx())
+        ring.initialise()
+
+        def load() -> None:
+            cute.arch.setmaxregister_decrease(_LOADER_REGISTERS)
+            when(warp == MMA_WARPS, lambda: self._load(args, ring, sources, schedule))
+
+        def compute() -> None:
+            cute.arch.setmaxregister_increase(_MMA_REGISTERS)
+            held = HeldTile(Operands(self.spec, self.config, args, warp * WARP_ROWS), staging)
+            self._compute(Multiplier(ring, warp), held, schedule)
+
+        either(warp < MMA_WARPS, compute, load)
+
+    def _load(self, args: GemmArguments, ring: Ring, sources: tuple[Source, ...], schedule: Schedule) -> None:
+        loader = Loader(ring, sources, schedule.block_in_cluster)
+        cute.arch.griddepcontrol_wait()
+
+        def load_tile(index: Int32) -> None:
+            tile = schedule.tile(index)
+            is_last = schedule.is_last(index)
+            loader.load(tile, lambda turn: self._prefetch_residual(is_last, args, tile, ring.turns - 1 - turn))
+
+        schedule.for_each(load_tile)
+        loader.wait_until_free()
+
+    def _prefetch_residual(self, is_last: Boolean, args: GemmArguments, tile: Tile, turns_left: Int32) -> None:
+        """Nothing hides the last tile's epilogue, so its residual comes into L2 during the last turns."""
+        if self.spec.residual is None:
+            return
+        item_size, lane = self.spec.residual.itemsize, cute.arch.lane_idx()
+        row = tile.row + turns_left * _PREFETCHED_ROWS + lane
+
+        def prefetch() -> None:
+            address = args.residual + (Int64(row) * args.residual_stride + tile.column) * item_size
+            size = cutlass.min(self.spec.widths[0] - tile.column, self.config.tile_width) * item_size
+            cute.arch.inline_ptx("cp.async.bulk.prefetch.L2.global [{$r0}], {$r1};", read_only_args=[address, size])
+
+        when(is_last & (lane < _PREFETCHED_ROWS) & (row < cutlass.min(args.rows, tile.row + TILE_ROWS)), prefetch)
+
+    def _compute(self, multiplier: Multiplier, held: HeldTile, schedule: Schedule) -> None:
+        rows = held.operands.args.rows
+        # Nothing is held during the first tile, so its chores get no rows to store.
+        held_index, held_rows = Variable(schedule.first), Variable(Int32(0))
+
+        def compute_tile(index: Int32) -> None:
+            drain = Drain(held, schedule.tile(held_index.get()), held_rows.get(), _LOOKAHEAD)
+            parts = accumulator_parts(held.operands, schedule.tile(index))
+            multiplier.multiply([*drain.chores(), *(chore for part in parts for chore in part.chores())])
+            held.take(multiplier.accumulators, parts)
+            held_index.set(index)
+            held_rows.set(rows)
+
+        cute.arch.griddepcontrol_wait()
+        schedule.for_each(compute_tile)
+        cute.arch.griddepcontrol_launch_dependents()
+        for chore in Drain(held, schedule.tile(held_index.get()), rows, lookahead=None).chores():
+            chore()
+
+
+Gemm.kernel.set_name_prefix("fused_norm_gemm", remove_cutlass_symbol=True, keep_mangled_name=False)

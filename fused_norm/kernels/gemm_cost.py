@@ -1,0 +1,52 @@
+"""Microseconds for our GEMM, for cuBLAS and for a pass over memory, on an H100 SXM in bf16.
+
+`python -m benchmarks.fit_costs` measures the kernels and prints the coefficients.
+"""
+
+import math
+from collections.abc import Sequence
+
+from fused_norm.kernels.gemm_config import CONFIGS, TILE_DEPTH, TILE_ROWS, GemmConfig, GemmSpec
+
+FEWEST_ROWS = 256  # that the coefficients were fitted on
+_MULTIPROCESSORS = 132
+_KERNEL = 2.66, 1.78, 0.076, 0.454, 0.210, 0.204, 0.278  # for each of `kernel_terms`
+_LIBRARY = 2.76, 1.34, 0.395  # a launch, a GFLOP, a MB
+_PASS = 1.0, 0.285  # a launch, a MB
+
+
+def kernel_terms(spec: GemmSpec, config: GemmConfig, rows: int) -> list[float]:
+    """A launch, the last tile's epilogue, megabytes, the most turns of a block, and the load that lowers the clock."""
+    row_tiles = math.ceil(rows / (TILE_ROWS * config.cluster)) * config.cluster
+    waves = row_tiles * sum(config.column_tiles(spec)) / _MULTIPROCESSORS
+    turns = math.ceil(spec.depth / TILE_DEPTH) * config.tile_width / 256
+    last_epilogue = config.output_width(spec) * _epilogue_bytes(spec) / 512
+    load = [waves * turns if config == each else 0.0 for each in CONFIGS]
+    return [1.0, last_epilogue, _megabytes(spec, rows), math.ceil(waves) * turns, *load]
+
+
+def kernel_time(spec: GemmSpec, config: GemmConfig, rows: int, coefficients: Sequence[float] = _KERNEL) -> float:
+    fitted = sum(a * b for a, b in zip(coefficients, kernel_terms(spec, config, rows), strict=True))
+    return max(fitted, pass_time(_megabytes(spec, rows) * 1e6))
+
+
+def library_time(rows: int, depth: int, width: int, coefficients: Sequence[float] = _LIBRARY) -> float:
+    launch, per_gigaflop, per_megabyte = coefficients
+    arithmetic = per_gigaflop * 2e-9 * rows * depth * width
+    traffic = per_megabyte * 2e-6 * (rows * depth + depth * width + rows * width)
+    return launch + (arithmetic**3 + traffic**3) ** (1 / 3)
+
+
+def pass_time(moved_bytes: float, coefficients: Sequence[float] = _PASS) -> float:
+    return coefficients[0] + coefficients[1] * moved_bytes / 1e6
+
+
+def _epilogue_bytes(spec: GemmSpec) -> int:
+    """For each element of the output."""
+    moved = spec.residual, spec.output, spec.dtype if spec.stores_scaled else None, spec.dtype if spec.addend else None
+    return sum(dtype.itemsize for dtype in moved if dtype)
+
+
+def _megabytes(spec: GemmSpec, rows: int) -> float:
+    inputs = spec.dtype.itemsize * spec.depth * (rows + sum(spec.widths) * spec.weights_per_output)
+    return (inputs + rows * sum(spec.widths) * _epilogue_bytes(spec)) / 1e6

@@ -1,0 +1,208 @@
+"""The GEMM's main loop: one warp fills a ring of stages by TMA, and two warpgroups multiply them with WGMMA."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import cutlass
+import cutlass.cute as cute
+from cutlass import Float32, Int32, Int64
+from cutlass.cute.nvgpu import OperandMajorMode, cpasync, warpgroup
+from cutlass.memory import SmemAllocator
+
+from fused_norm.kernels.gemm_config import MMA_WARPS, TILE_DEPTH, TILE_ROWS, VECTOR, GemmConfig, GemmSpec
+from fused_norm.kernels.gemm_tiles import GemmArguments, Tile
+from fused_norm.kernels.tracing import ELEMENT_TYPES, Variable, repeat, select, when
+
+_MMA_ROWS, _MMA_DEPTH = 64, 16
+_SWIZZLE_SPAN = 1024  # bytes after which the 128-byte swizzle repeats
+
+
+class Source(NamedTuple):
+    """A matrix as TMA addresses it."""
+
+    atom: cute.CopyAtom
+    coordinates: cute.Tensor
+
+
+def describe_sources(spec: GemmSpec, config: GemmConfig, args: GemmArguments) -> tuple[Source, ...]:
+    """On the host: `a`, then the weights."""
+    dtype = ELEMENT_TYPES[spec.dtype]
+
+    def describe(address: Int64, length: Any, stride: Int64, box: int, by_depth: bool, sharers: int) -> Source:
+        stride = cute.assume(stride, divby=VECTOR)
+        layout = cute.make_layout((length, spec.depth), stride=(stride, 1) if by_depth else (1, stride))
+        matrix = cute.make_tensor(cute.make_ptr(dtype, address, cutlass.AddressSpace.gmem, assumed_align=16), layout)
+        op = cpasync.CopyBulkTensorTileG2SMulticastOp() if sharers > 1 else cpasync.CopyBulkTensorTileG2SOp()
+        destination = cute.slice_(_staged_layout(dtype, box, by_depth, 1), (None, None, 0))
+        return Source(*cpasync.make_tiled_tma_atom(op, matrix, destination, (box, TILE_DEPTH), sharers))
+
+    widths = [width for width in spec.widths for _ in range(spec.weights_per_output)]
+    weights = (
+        describe(address, width, stride, config.output_width(spec), spec.depth_is_contiguous, config.cluster)
+        for width, address, stride in zip(widths, args.weights, args.weight_strides, strict=False)
+    )
+    return describe(args.a, args.rows, args.a_stride, TILE_ROWS, True, 1), *weights
+
+
+def _staged_layout(dtype: Any, length: int, by_depth: bool, stages: int) -> cute.ComposedLayout:
+    """Depth runs before length in either layout, so the halves of a gated tile are laid out like tiles of their own."""
+    kind = warpgroup.SmemLayoutAtomKind.K_SW128 if by_depth else warpgroup.SmemLayoutAtomKind.MN_SW128
+    return cute.tile_to_shape(warpgroup.make_smem_layout_atom(kind, dtype), (length, TILE_DEPTH, stages), (1, 0, 2))
+
+
+class _Cursor:
+    """A position in the ring, and the parity of the lap."""
+
+    def __init__(self, stages: int, parity: int) -> None:
+        self._stages = stages
+        self._stage, self._parity = Variable(Int32(0)), Variable(Int32(parity))
+
+    def take(self, barriers: cute.Pointer) -> Int32:
+        """Waits for the next stage."""
+        stage, parity = self._stage.get(), self._parity.get()
+        cute.arch.mbarrier_wait(barriers + stage, parity)
+        wraps = stage == self._stages - 1
+        self._stage.set(select(wraps, Int32(0), stage + 1))
+        self._parity.set(select(wraps, parity ^ 1, parity))
+        return stage
+
+
+class Ring:
+    """The stages in shared memory. Each has a barrier for when it is full, and one for when it is free."""
+
+    def __init__(self, spec: GemmSpec, config: GemmConfig, stages: int, shared: SmemAllocator) -> None:
+        self.spec, self.config, self.stages = spec, config, stages
+        self.dtype = ELEMENT_TYPES[spec.dtype]
+        self.turns = -(-spec.depth // TILE_DEPTH)
+        self.a = self._allocate(shared, TILE_ROWS, True)
+        self.b = self._allocate(shared, config.tile_width, spec.depth_is_contiguous)
+        self.full, self.free = (shared.allocate_array(Int64, stages, byte_alignment=8) for _ in range(2))
+
+    def _allocate(self, shared: SmemAllocator, length: int, by_depth: bool) -> cute.Tensor:
+        layout = _staged_layout(self.dtype, length, by_depth, self.stages)
+        return shared.allocate_tensor(self.dtype, layout.outer, _SWIZZLE_SPAN, swizzle=layout.inner)
+
+    def initialise(self) -> None:
+        """All threads call this."""
+
+        def initialise_barriers() -> None:
+            for stage in range(self.stages):
+                cute.arch.mbarrier_init(self.full + stage, 1)
+                cute.arch.mbarrier_init(self.free + stage, MMA_WARPS * self.config.cluster)
+            cute.arch.mbarrier_init_fence()
+
+        when(cute.arch.thread_idx()[0] == 0, initialise_barriers)
+        if self.config.cluster > 1:
+            cute.arch.cluster_arrive_relaxed()
+            cute.arch.cluster_wait()
+        cute.arch.sync_threads()
+
+
+class Loader:
+    """The warp that fills the ring."""
+
+    def __init__(self, ring: Ring, sources: Sequence[Source], block_in_cluster: Any) -> None:
+        self._ring, self._sources, self._block_in_cluster = ring, sources, block_in_cluster
+        self._cursor = _Cursor(ring.stages, parity=1)  # the first lap finds every stage free
+        for source in sources:
+            cpasync.prefetch_descriptor(source.atom)
+
+    def load(self, tile: Tile, after_turn: Callable[[Int32], None]) -> None:
+        spec = self._ring.spec
+        output = tile.pick([Int32(index) for index in range(len(spec.widths))])
+        for index in range(len(spec.widths)):
+            weights = self._sources[1 + index * spec.weights_per_output :][: spec.weights_per_output]
+            turn = partial(self._turn, tile, weights, after_turn)
+            when(output == index, partial(repeat, 0, self._ring.turns, 1, turn))
+
+    def wait_until_free(self) -> None:
+        """A block must not exit while another may still signal its barriers."""
+        if self._ring.config.cluster > 1:
+            repeat(0, self._ring.stages, 1, lambda _: self._cursor.take(self._ring.free))
+
+    def _turn(self, tile: Tile, weights: Sequence[Source], after_turn: Callable[[Int32], None], turn: Int32) -> None:
+        ring, config = self._ring, self._ring.config
+        stage = self._cursor.take(ring.free)
+        with cute.arch.elect_one():
+            cute.arch.mbarrier_arrive_and_expect_tx(ring.full + stage, config.stage_bytes)
+        self._copy(self._sources[0], (tile.row // TILE_ROWS, turn), ring.a[None, None, stage], ring.full + stage, 1)
+        width = config.output_width(ring.spec)
+        for index, weight in enumerate(weights):
+            destination = cute.local_tile(ring.b[None, None, stage], (width, TILE_DEPTH), (index, 0))
+            self._copy(weight, (tile.column // width, turn), destination, ring.full + stage, config.cluster)
+        after_turn(turn)
+
+    def _copy(self, source: Source, at: tuple, destination: cute.Tensor, barrier: cute.Pointer, sharers: int) -> None:
+        box = cute.local_tile(source.coordinates, (cute.size(destination, [0]), TILE_DEPTH), at)
+        share = self._block_in_cluster if sharers > 1 else 0
+        whole = cute.group_modes(destination, 0, 2), cute.group_modes(box, 0, 2)
+        destination, box = cpasync.tma_partition(source.atom, share, cute.make_layout(sharers), *whole)
+        multicast = {"mcast_mask": cutlass.Int16(2**sharers - 1)} if sharers > 1 else {}
+        cute.copy(source.atom, box, destination, tma_bar_ptr=barrier, **multicast)
+
+
+class Multiplier:
+    """A warpgroup that empties the ring into its 64 rows of accumulators."""
+
+    def __init__(self, ring: Ring, warp: Int32) -> None:
+        self._ring = ring
+        self._cursor = _Cursor(ring.stages, parity=0)
+        self._in_use = Variable(Int32(0))
+        mma = self._mma(accumulates=False)
+        share = mma.get_slice(warp // 4 * 128)
+        self._a, self._b = (
+            mma.make_fragment_A(share.partition_A(ring.a)),
+            mma.make_fragment_B(share.partition_B(ring.b)),
+        )
+        self.accumulators = cute.make_rmem_tensor(mma.partition_shape_C((TILE_ROWS, ring.config.tile_width)), Float32)
+
+    def multiply(self, chores: Sequence[Callable[[], None]]) -> None:
+        """Computes one tile, and does `chores` in order while the tensor cores are busy.
+
+        The chores are spread evenly: all blocks are at about the same turn, and a burst would starve the loads.
+        """
+        turns, done = self._ring.turns, 1
+        self._turn(is_first=True)
+        for index, chore in enumerate(chores):
+            due = 1 + index * turns // len(chores)
+            self._turns(due - done)
+            chore()
+            done = due
+        self._turns(turns - done)
+        warpgroup.wait_group(0)
+        self._release()
+
+    def _turns(self, count: int) -> None:
+        if count:
+            repeat(0, count, 1, lambda _: self._turn(is_first=False))
+
+    def _turn(self, is_first: bool) -> None:
+        stage = self._cursor.take(self._ring.full)
+        warpgroup.fence()
+        for step in range(TILE_DEPTH // _MMA_DEPTH):
+            at = None, None, step, stage
+            mma = self._mma(accumulates=not is_first or step > 0)
+            cute.gemm(mma, self.accumulators, self._a[at], self._b[at], self.accumulators)
+        warpgroup.commit_group()
+        if not is_first:
+            warpgroup.wait_group(1)
+            self._release()
+        self._in_use.set(stage)
+
+    def _release(self) -> None:
+        """Every block of the cluster writes to this block's stages, so each is told."""
+        cluster, lane = self._ring.config.cluster, cute.arch.lane_idx()
+        barrier = self._ring.free + self._in_use.get()
+        when(lane < cluster, lambda: cute.arch.mbarrier_arrive(barrier, lane if cluster > 1 else None))
+
+    def _mma(self, accumulates: bool) -> cute.TiledMma:
+        ring = self._ring
+        b_major = OperandMajorMode.K if ring.spec.depth_is_contiguous else OperandMajorMode.MN
+        shape = _MMA_ROWS, ring.config.tile_width, _MMA_DEPTH
+        op = warpgroup.MmaF16BF16Op(
+            ring.dtype, Float32, shape, warpgroup.OperandSource.SMEM, OperandMajorMode.K, b_major
+        )
+        mma = cute.make_tiled_mma(cute.make_mma_atom(op), (TILE_ROWS // _MMA_ROWS, 1, 1))
+        mma.set(warpgroup.Field.ACCUMULATE, accumulates)
+        return mma

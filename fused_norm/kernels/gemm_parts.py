@@ -1,0 +1,251 @@
+"""The parts of which a GEMM's epilogue is composed. In fp32, with every step optional:
+
+x      = round(alpha * rstd * (a @ weight) + beta * bias)    on the accumulators
+x      = activation(x), or activation(x) * x'                from here on, on vectors of a row
+h      = branch_scale * x + residual                         stored as the output
+partials[row, tile] = sum(h^2) over the tile's columns
+scaled = h * (gamma + gamma_offset)
+
+rstd is given, or is rsqrt(moment_scale * sum(partials[row]) + eps) from an earlier GEMM's partials.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import cutlass
+import cutlass.cute as cute
+from cutlass import Boolean, Float32, Int32, Int64
+
+from fused_norm.kernels.activations import activate
+from fused_norm.kernels.gemm_config import CHUNK, VECTOR, GemmConfig, GemmSpec
+from fused_norm.kernels.gemm_tiles import GemmArguments, Tile
+from fused_norm.kernels.row_config import WARP
+from fused_norm.kernels.tracing import (
+    ELEMENT_TYPES,
+    in_memory,
+    inverse_root,
+    load,
+    select,
+    store_if,
+    sum_over_lanes,
+    vector_of,
+)
+
+Chore = Callable[[], None]
+QUAD = 4  # lanes that share a row of accumulators
+LANES_PER_ROW = CHUNK // VECTOR  # that share a row of vectors
+
+
+@dataclass(frozen=True)
+class Operands:
+    spec: GemmSpec
+    config: GemmConfig
+    args: GemmArguments
+    warp_row: Int32  # the first of this warp's rows within a tile
+
+    @property
+    def dtype(self) -> Any:
+        return ELEMENT_TYPES[self.spec.dtype]
+
+    def width(self, tile: Tile) -> Int32:
+        return tile.pick([Int32(width) for width in self.spec.widths])
+
+    def accumulator_rows(self, tile: Tile) -> list[Int64]:
+        """This thread's two. One past the end stands for the last, which keeps loads free of branches."""
+        upper = tile.row + self.warp_row + cute.arch.lane_idx() // QUAD
+        return [Int64(cutlass.min(row, self.args.rows - 1)) for row in (upper, upper + 8)]
+
+
+class AccumulatorPart:
+    """Acts before the product is rounded, while the tensor cores wait. Its loads are chores of the main loop."""
+
+    def __init__(self, operands: Operands, tile: Tile) -> None:
+        self.operands, self.tile = operands, tile
+
+    def chores(self) -> list[Chore]:
+        return []
+
+    def apply(self, values: cute.TensorSSA, block: int) -> cute.TensorSSA:
+        """`values` are this thread's in a block of 8 columns: a pair in its upper row, then one in its lower."""
+        raise NotImplementedError
+
+
+class RowScale(AccumulatorPart):
+    def chores(self) -> list[Chore]:
+        return [self._load, self._reduce]
+
+    def _load(self) -> None:
+        count, lane = self.operands.spec.partials or 1, cute.arch.lane_idx() % QUAD
+        columns = [cutlass.min(first + lane, count - 1) for first in range(0, count, QUAD)]
+        self._loaded = [
+            [in_memory(self.operands.args.statistics, Float32, row * count + column, 1)[0] for column in columns]
+            for row in self.operands.accumulator_rows(self.tile)
+        ]
+
+    def _reduce(self) -> None:
+        upper, lower = (self._rstd(row) * self.operands.args.alpha for row in self._loaded)
+        self._scales = vector_of([upper, upper, lower, lower])
+
+    def _rstd(self, loaded: list[Float32]) -> Float32:
+        spec, args = self.operands.spec, self.operands.args
+        if spec.reads_rstd:
+            return loaded[0]
+        *whole, last = loaded
+        last = select(len(whole) * QUAD + cute.arch.lane_idx() % QUAD < spec.partials, last, Float32(0.0))
+        return inverse_root(sum_over_lanes(sum(whole, last), QUAD) * args.moment_scale, args.eps, spec.eps_is_floor)
+
+    def apply(self, values: cute.TensorSSA, block: int) -> cute.TensorSSA:
+        return values * self._scales
+
+
+class Alpha(AccumulatorPart):
+    def apply(self, values: cute.TensorSSA, block: int) -> cute.TensorSSA:
+        return values * self.operands.args.alpha
+
+
+class Bias(AccumulatorPart):
+    """Each lane holds one pair of every chunk's columns, and hands it to the lanes that need it."""
+
+    def chores(self) -> list[Chore]:
+        return [self._load]
+
+    def _load(self) -> None:
+        operands, tile = self.operands, self.tile
+        per_output, last_pair = operands.spec.weights_per_output, operands.width(tile) // 2 - 1
+        self._pairs = [
+            in_memory(tile.pick(operands.args.biases[side::per_output]), Int32, cutlass.min(pair, last_pair), 1)[0]
+            for side in range(per_output)
+            for first in range(0, operands.config.output_width(operands.spec) // 2, WARP)
+            for pair in [tile.column // 2 + first + cute.arch.lane_idx()]
+        ]
+
+    def apply(self, values: cute.TensorSSA, block: int) -> cute.TensorSSA:
+        chunk, holder = divmod(block * QUAD, WARP)
+        pair = Int32(cute.arch.shuffle_sync(self._pairs[chunk], holder + cute.arch.lane_idx() % QUAD))
+        both_rows = cute.make_rmem_tensor(2, Int32)
+        both_rows.fill(pair)
+        return values + cute.recast_tensor(both_rows, self.operands.dtype).load().to(Float32) * self.operands.args.beta
+
+
+class Addend(AccumulatorPart):
+    """`addmm` rounds once, so its matrix cannot wait for the vectors as a residual does."""
+
+    def apply(self, values: cute.TensorSSA, block: int) -> cute.TensorSSA:
+        operands, args = self.operands, self.operands.args
+        column = self.tile.column + 8 * block + 2 * (cute.arch.lane_idx() % QUAD)
+        column = cutlass.min(column, operands.width(self.tile) - 2)
+        upper, lower = (
+            load(in_memory(args.biases[0], operands.dtype, row * args.addend_stride + column, 2)).to(Float32)
+            for row in operands.accumulator_rows(self.tile)
+        )
+        return values + vector_of([upper[0], upper[1], lower[0], lower[1]]) * args.beta
+
+
+@dataclass(frozen=True)
+class Place:
+    """Where one of this thread's vectors lies. Past an edge, `row` and `column` are those of the last vector."""
+
+    tile: Tile
+    row_index: int  # among this thread's rows
+    is_last_chunk: bool
+    row: Int64
+    column: Int32
+    has_row: Boolean
+    has_column: Boolean
+
+
+class VectorPart:
+    """Acts on rounded values, while the tensor cores compute the next tile."""
+
+    def __init__(self, operands: Operands) -> None:
+        self.operands = operands
+
+    def fetch(self, place: Place) -> Any:
+        """Starts the loads that `apply` will need a little later."""
+
+    def apply(self, values: Any, place: Place, fetched: Any) -> cute.TensorSSA:
+        raise NotImplementedError
+
+
+class Activation(VectorPart):
+    def apply(self, values: Any, place: Place, fetched: None) -> cute.TensorSSA:
+        name = self.operands.spec.activation
+        assert name is not None
+        return activate(name, values[0]) * values[1] if self.operands.spec.gated else activate(name, values)
+
+
+class Residual(VectorPart):
+    def fetch(self, place: Place) -> cute.TensorSSA:
+        spec, args = self.operands.spec, self.operands.args
+        offset = place.row * args.residual_stride + place.column
+        return load(in_memory(args.residual, ELEMENT_TYPES[spec.residual], offset, VECTOR))
+
+    def apply(self, values: cute.TensorSSA, place: Place, fetched: cute.TensorSSA) -> cute.TensorSSA:
+        return values * self.operands.args.branch_scale + fetched.to(Float32)
+
+
+class Store(VectorPart):
+    def __init__(self, operands: Operands, addresses: Sequence[Int64], dtype: Any) -> None:
+        super().__init__(operands)
+        self._addresses, self._dtype = addresses, dtype
+
+    def apply(self, values: cute.TensorSSA, place: Place, fetched: None) -> cute.TensorSSA:
+        offset = place.row * self.operands.width(place.tile) + place.column
+        destination = in_memory(place.tile.pick(self._addresses), self._dtype, offset, VECTOR)
+        store_if(place.has_row & place.has_column, destination, values)
+        return values
+
+
+class SumOfSquares(VectorPart):
+    def __init__(self, operands: Operands) -> None:
+        super().__init__(operands)
+        self._sums: dict[int, Float32] = {}
+
+    def apply(self, values: cute.TensorSSA, place: Place, fetched: None) -> cute.TensorSSA:
+        squares = Float32((values * values).reduce(cute.ReductionOp.ADD, 0.0, 0))
+        total = select(place.has_column, squares, Float32(0.0)) + self._sums.get(place.row_index, 0.0)
+        self._sums[place.row_index] = total
+        if place.is_last_chunk:
+            operands = self.operands
+            (tiles,) = operands.config.column_tiles(operands.spec)
+            partial = in_memory(operands.args.statistics, Float32, place.row * tiles + place.tile.column_tile, 1)
+            is_leader = cute.arch.lane_idx() % LANES_PER_ROW == 0
+            store_if(place.has_row & is_leader, partial, vector_of([sum_over_lanes(total, LANES_PER_ROW)]))
+        return values
+
+
+class Gamma(VectorPart):
+    def fetch(self, place: Place) -> cute.TensorSSA:
+        if place.row_index == 0:
+            dtype = ELEMENT_TYPES[self.operands.spec.gamma]
+            self._of_chunk = load(in_memory(self.operands.args.gamma, dtype, place.column, VECTOR))
+        return self._of_chunk
+
+    def apply(self, values: cute.TensorSSA, place: Place, fetched: cute.TensorSSA) -> cute.TensorSSA:
+        return values * (fetched.to(Float32) + self.operands.args.gamma_offset)
+
+
+def accumulator_parts(operands: Operands, tile: Tile) -> list[AccumulatorPart]:
+    spec = operands.spec
+    scales_rows = bool(spec.partials or spec.reads_rstd)
+    wanted = {
+        RowScale: scales_rows,
+        Alpha: spec.has_alpha and not scales_rows,
+        Bias: spec.bias,
+        Addend: spec.addend,
+    }
+    return [part(operands, tile) for part, is_wanted in wanted.items() if is_wanted]
+
+
+def vector_parts(operands: Operands) -> list[VectorPart]:
+    spec, args = operands.spec, operands.args
+    parts = [
+        spec.activation and Activation(operands),
+        spec.residual and Residual(operands),
+        spec.output and Store(operands, args.outputs, ELEMENT_TYPES[spec.output]),
+        spec.sums_squares and SumOfSquares(operands),
+        spec.gamma and Gamma(operands),
+        spec.stores_scaled and Store(operands, [args.scaled], operands.dtype),
+    ]
+    return [part for part in parts if isinstance(part, VectorPart)]

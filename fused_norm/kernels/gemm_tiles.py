@@ -1,0 +1,97 @@
+"""A GEMM's run-time arguments, and the order in which its persistent blocks take tiles."""
+
+import itertools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import cutlass
+import cutlass.cute as cute
+from cutlass import Float32, Int32, Int64
+
+from fused_norm.kernels.gemm_config import TILE_ROWS, GemmConfig, GemmSpec
+from fused_norm.kernels.tracing import repeat, select
+
+_BAND = 8  # rows of tiles that are finished together, so that their part of `a` stays in L2
+
+
+class GemmArguments(NamedTuple):
+    """Addresses, then strides in elements, then scalars. What the spec lacks is never read."""
+
+    a: Int64
+    weights: tuple[Int64, Int64, Int64]
+    biases: tuple[Int64, Int64, Int64]  # the first is the addend, where there is one
+    outputs: tuple[Int64, Int64, Int64]
+    residual: Int64
+    gamma: Int64
+    scaled: Int64
+    statistics: Int64  # partial sums of squares to read or to write, or rstd
+    a_stride: Int64
+    weight_strides: tuple[Int64, Int64, Int64]
+    addend_stride: Int64
+    residual_stride: Int64
+    rows: Int32
+    multiprocessors: Int32
+    alpha: Float32
+    beta: Float32
+    branch_scale: Float32
+    gamma_offset: Float32
+    moment_scale: Float32
+    eps: Float32
+
+
+@dataclass(frozen=True)
+class Tile:
+    row: Int32  # its first
+    column: Int32  # its first, within its output
+    column_tile: Int32  # counted across all outputs
+    first_tiles: tuple[int, ...]  # of each output
+
+    def pick(self, choices: Sequence[Any]) -> Any:
+        """That of `choices` which belongs to this tile's output."""
+        picked = choices[0]
+        for first, choice in zip(self.first_tiles[1:], choices[1:], strict=False):
+            picked = select(self.column_tile >= first, choice, picked)
+        return picked
+
+
+class Schedule:
+    """Clusters take turns at a list of tiles, which runs down a band of rows and then across it."""
+
+    def __init__(self, spec: GemmSpec, config: GemmConfig, rows: Int32) -> None:
+        self._config = config
+        self._output_width = config.output_width(spec)
+        *firsts, self._column_tiles = itertools.accumulate(config.column_tiles(spec), initial=0)
+        self._first_tiles = tuple(firsts)
+        self._row_tiles = (rows - 1) // (TILE_ROWS * config.cluster) + 1
+        self.length = self._row_tiles * self._column_tiles
+
+    @property
+    def block_in_cluster(self) -> Any:
+        return cute.arch.block_idx()[0] % self._config.cluster if self._config.cluster > 1 else 0
+
+    @property
+    def first(self) -> Int32:
+        return cute.arch.block_idx()[0] // self._config.cluster
+
+    @property
+    def _clusters(self) -> Int32:
+        return cute.arch.grid_dim()[0] // self._config.cluster
+
+    def is_last(self, index: Int32) -> cutlass.Boolean:
+        return index + self._clusters >= self.length
+
+    def for_each(self, body: Callable[[Int32], None]) -> None:
+        """Calls `body` with the index of each tile of this block. There is at least one."""
+        repeat(self.first, self.length, self._clusters, body)
+
+    def tile(self, index: Int32) -> Tile:
+        config = self._config
+        index = cutlass.Uint32(index)
+        band, within = index // (_BAND * self._column_tiles), index % (_BAND * self._column_tiles)
+        height = cutlass.Uint32(cutlass.min(self._row_tiles - Int32(band) * _BAND, _BAND))
+        row_tile, column_tile = Int32(band * _BAND + within % height), Int32(within // height)
+        column_tile = select(band % 2 == 0, column_tile, self._column_tiles - 1 - column_tile)  # turns where L2 is warm
+        row = (row_tile * config.cluster + self.block_in_cluster) * TILE_ROWS
+        first = Tile(row, Int32(0), column_tile, self._first_tiles).pick([Int32(each) for each in self._first_tiles])
+        return Tile(row, (column_tile - first) * self._output_width, column_tile, self._first_tiles)

@@ -1,0 +1,40 @@
+"""GEMM kernels that between them use every part, layout and tile shape."""
+
+import torch
+
+from fused_norm.kernels.gemm_config import GemmConfig, GemmSpec
+
+bf16, fp16, fp32 = torch.bfloat16, torch.float16, torch.float32
+STAGE_ONE = dict(residual=bf16, output=bf16, sums_squares=True, gamma=bf16, stores_scaled=True)
+
+CASES = {
+    "plain": (GemmSpec(bf16, 1280, (512,), output=bf16), GemmConfig(256)),
+    "tiny": (GemmSpec(fp16, 8, (8,), output=fp16), GemmConfig(128, cluster=1)),
+    "by_columns": (GemmSpec(bf16, 200, (584,), False, output=bf16), GemmConfig(192)),
+    "stage_one": (GemmSpec(bf16, 2048, (1024,), **STAGE_ONE), GemmConfig(256)),
+    "stage_one_ragged": (GemmSpec(bf16, 520, (776,), has_alpha=True, bias=True, **STAGE_ONE), GemmConfig(192, cluster=1)),
+    "fp32_stream": (
+        GemmSpec(bf16, 256, (328,), False, **STAGE_ONE | dict(residual=fp32, output=fp32, gamma=fp32)),
+        GemmConfig(128),
+    ),
+    "addend": (GemmSpec(fp16, 136, (264,), has_alpha=True, addend=True, sums_squares=True), GemmConfig(256)),
+    "qkv": (GemmSpec(bf16, 576, (576, 200, 72), partials=3, has_alpha=True, bias=True, output=bf16), GemmConfig(192)),
+    "silu_gated": (GemmSpec(bf16, 1024, (1000,), partials=4, activation="silu", gated=True, output=bf16), GemmConfig(256)),
+    "gelu_gated": (
+        GemmSpec(fp16, 192, (328,), False, partials=13, has_alpha=True, bias=True, activation="gelu", gated=True, output=fp16),
+        GemmConfig(256),
+    ),
+    "tanh_gated": (
+        GemmSpec(bf16, 320, (136,), partials=1, eps_is_floor=True, activation="gelu_tanh", gated=True, output=bf16),
+        GemmConfig(128, cluster=1),
+    ),
+    "two_activated": (
+        GemmSpec(bf16, 64, (256, 128), reads_rstd=True, activation="gelu_tanh", output=bf16),
+        GemmConfig(128),
+    ),
+}  # fmt: skip
+
+
+def written(spec, operands):
+    results = [*operands.outputs, operands.scaled, operands.statistics if spec.sums_squares else None]
+    return [each for each in results if each is not None]
