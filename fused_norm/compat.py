@@ -1,5 +1,6 @@
 """Every private PyTorch name that this package touches, and the differences between the supported versions."""
 
+import contextlib
 import functools
 import inspect
 import sys
@@ -14,17 +15,24 @@ from torch._dynamo.backends.registry import register_backend
 from torch._dynamo.exc import TensorifyScalarRestartAnalysis
 from torch._dynamo.symbolic_convert import TensorifyState
 from torch._dynamo.utils import counters
-from torch._guards import CompileContext, TracingContext
+from torch._guards import CompileContext, TracingContext, tracing
 from torch._inductor import config as inductor_config
-from torch._inductor import custom_graph_pass, ir, lowering
+from torch._inductor import constant_folding, custom_graph_pass, freezing_utils, ir, lowering
 from torch._inductor.custom_graph_pass import CustomGraphPass
 from torch._inductor.output_code import MockFXGraphCacheOutput
 from torch._inductor.pattern_matcher import stable_topological_sort
-from torch._inductor.virtualized import V
+from torch._inductor.runtime.benchmarking import benchmarker
+from torch._inductor.virtualized import NullHandler, V
 from torch._logging import trace_structured
 from torch._ops import HigherOrderOperator, OpOverload
-from torch._subclasses.fake_tensor import DataDependentOutputException, DynamicOutputShapeException, FakeTensorMode
-from torch.fx import Graph, GraphModule
+from torch._subclasses.fake_tensor import (
+    DataDependentOutputException,
+    DynamicOutputShapeException,
+    FakeTensor,
+    FakeTensorMode,
+    unset_fake_temporarily,
+)
+from torch.fx import Graph, GraphModule, Node
 from torch.utils._config_module import Config, _ConfigEntry, install_config_module
 from torch.utils._pytree import tree_leaves
 
@@ -75,6 +83,37 @@ def wrap_compile_fx(wrapper: Callable[..., Any]) -> None:
 
 def compile_fx(gm: GraphModule, example_inputs: Sequence[Any], **kwargs: Any) -> Any:
     return _compile_fx.compile_fx(gm, example_inputs, **kwargs)
+
+
+@contextlib.contextmanager
+def outside_of_compilation() -> Iterator[None]:
+    """Lets a pass compute on real tensors, and compile another graph."""
+    with unset_fake_temporarily(), tracing(None), V.set_fake_mode(NullHandler()), torch.no_grad():
+        yield
+
+
+def compile_with_stock(gm: GraphModule, example_inputs: Sequence[Any]) -> Any:
+    patches = {"fused_norm": False, "post_grad_custom_pre_pass": None, "triton.cudagraphs": False, "freezing": False}
+    return compile_fx(gm, example_inputs, config_patches=patches)
+
+
+def microseconds(fn: Callable[[], Any], device: torch.device) -> float:
+    with torch.cuda.device(device):
+        return 1000 * benchmarker.benchmark_gpu(fn)
+
+
+def is_frozen(tensor: Any) -> bool:
+    return freezing_utils.is_frozen_param(tensor) and not isinstance(tensor, FakeTensor)
+
+
+def add_frozen(gm: GraphModule, tensor: torch.Tensor, like: Node) -> Node:
+    """At the graph's insertion point."""
+    stand_in = gm.graph.call_function(torch.ops.aten.clone.default, (like,))
+    stand_in.meta.update(like.meta)
+    following = stand_in.next
+    with freezing_utils.enter_freezing():
+        constant_folding.replace_node_with_constant(gm, stand_in, tensor)
+    return following.prev
 
 
 def stock_backend(mode: str | None, options: dict[str, Any]) -> Any:

@@ -7,6 +7,8 @@ from typing import TYPE_CHECKING
 from fused_norm.compat import install_config_module
 
 # The rules. With one switched off, its sites go to the next rule or stay with Inductor.
+gemm_norm: bool = True
+next_gemm: bool = True
 add_norm: bool = True
 plain_norm: bool = True
 

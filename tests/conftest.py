@@ -6,7 +6,7 @@ import torch
 from hypothesis import settings
 
 from fused_norm.kernels.cache import toolchain
-from fused_norm.ops.row_launcher import build_problem
+from fused_norm.ops.building import build_problem
 from fused_norm.ops.target import dsl_problem
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)

@@ -13,6 +13,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 import torch
+import torch.nn.functional as F
 from torch._inductor.output_code import MockFXGraphCacheOutput
 from torch.utils._pytree import tree_leaves, tree_map_only
 
@@ -41,6 +42,20 @@ def rms(h, weight, eps=1e-6):
 def add_rms(x, residual, weight):
     h = x + residual
     return rms(h, weight), h
+
+
+def weight(width, depth, **kwargs):
+    return rand(width, depth, **kwargs) * depth**-0.5
+
+
+def mlp_block(a, w_out, residual, gamma, w_gate, w_up):
+    y, h = add_rms(F.linear(a, w_out), residual, gamma)
+    return F.silu(F.linear(y, w_gate)) * F.linear(y, w_up), h
+
+
+def block_inputs(*leading, depth=64, width=128, hidden=192, **kwargs):
+    first = rand(*leading, depth, **kwargs), weight(width, depth, **kwargs), rand(*leading, width, **kwargs)
+    return *first, rand(width, **kwargs), weight(hidden, width, **kwargs), weight(hidden, width, **kwargs)
 
 
 def decoder(family, dtype=torch.bfloat16, **overrides):
@@ -135,6 +150,13 @@ def checked(fn, *args, runner=trace, **options):
     run = runner(fn, *args, **options)
     assert_contract(run.output, eager, truth)
     return run
+
+
+def kernels_run_by(fn):
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        fn()
+        torch.cuda.synchronize()
+    return [event.name for event in profile.events() if event.device_type == torch.autograd.DeviceType.CUDA]
 
 
 def listing(graph):

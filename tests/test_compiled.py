@@ -247,4 +247,8 @@ def test_gradients(recipe):
     with torch.enable_grad(), fused_norm.config.patch(emulate="sm_90", force=True), fused_norm.record() as report:
         ours = gradients(torch.compile(model, backend="fused_norm"), args)
         assert_contract(ours, gradients(model, args), gradients(model, in_float64(args)))
-    assert [site.absorbed for site in report.sites] == [set(), {"add"}, {"add"}]
+    assert [(site.fused, "add" in site.absorbed) for site in report.sites] == [
+        (True, False),
+        (True, True),
+        (True, True),
+    ]

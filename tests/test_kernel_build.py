@@ -3,13 +3,16 @@
 import re
 
 import pytest
+from gemm_cases import CASES
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from kernel_cases import BF16, FP32, HALF, SPECS, spec
 
 from fused_norm.kernels.chips import CHIPS
 from fused_norm.kernels.row_config import WARP, choose_config, exceeded_limit
-from fused_norm.ops.row_launcher import load_row_kernel
+from fused_norm.ops.building import Kernel
+from fused_norm.ops.gemm_norm_launcher import final_reduce_kernel
+from fused_norm.ops.row_launcher import row_kernel
 
 HOPPER = CHIPS["sm_90"]
 
@@ -17,7 +20,7 @@ HOPPER = CHIPS["sm_90"]
 @pytest.mark.parametrize("name", SPECS)
 def test_it_compiles_and_loads(name):
     assert exceeded_limit(SPECS[name], HOPPER) is None
-    assert callable(load_row_kernel(SPECS[name], HOPPER, choose_config(SPECS[name], HOPPER)))
+    assert callable(row_kernel(SPECS[name], HOPPER).load())
 
 
 @pytest.mark.parametrize(("name", "uses_cluster"), [("whole block", False), ("fp32", False), ("cluster of 8", True)])
@@ -53,3 +56,25 @@ def test_every_config_covers_its_row_and_can_launch(width, dtype, stream):
     assert row.alignment % config.vector == 0
     assert config.steps(width) * config.vector * config.threads_per_row * config.cluster >= width
     assert config.row_in_shared or config.steps(width) * config.vector <= 32
+
+
+@pytest.mark.parametrize("name", ["tiny", "stage_one_ragged", "addend", "qkv", "gelu_gated"])
+def test_the_gemm_compiles_to_tma_and_wgmma(name, tmp_path):
+    import cutlass.cute as cute
+
+    from fused_norm.kernels.gemm import Gemm
+
+    gemm, config = CASES[name]
+    kernel = Gemm(gemm, config, HOPPER)
+    options = f"--enable-tvm-ffi --gpu-arch sm_90a --keep-ptx --dump-dir {tmp_path}"
+    cute.compile(kernel, *kernel.example_arguments(), options=options)
+    ptx = next(tmp_path.glob("*.ptx")).read_text()
+    assert f"wgmma.mma_async.sync.aligned.m64n{config.tile_width}k16" in ptx and "cp.async.bulk.tensor" in ptx
+    assert ("multicast" in ptx) == (config.cluster > 1)
+    assert "atom." not in ptx and ".local" not in ptx
+    assert config.stages(HOPPER) >= 4
+
+
+def test_the_gemms_companions_compile():
+    assert callable(final_reduce_kernel(5, True, HOPPER).load())
+    assert callable(Kernel("pointwise.Pointwise", ("gelu", True, BF16, 776), HOPPER).load())

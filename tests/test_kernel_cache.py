@@ -8,8 +8,7 @@ from kernel_cases import spec
 
 from fused_norm.kernels import cache
 from fused_norm.kernels.chips import CHIPS
-from fused_norm.kernels.row_config import choose_config
-from fused_norm.ops.row_launcher import load_row_kernel, row_launcher
+from fused_norm.ops.row_launcher import row_kernel, row_launcher
 
 
 @pytest.fixture(autouse=True)
@@ -23,7 +22,7 @@ def compiles(row=None):
     """Whether a process that starts now has to compile the kernel."""
     row, chip, before = row or spec(64), CHIPS["sm_90"], cache.counters.compiled
     cache.load_kernel.cache_clear()
-    assert callable(load_row_kernel(row, chip, choose_config(row, chip)))
+    assert callable(row_kernel(row, chip).load())
     return cache.counters.compiled > before
 
 

@@ -25,9 +25,9 @@ def test_the_table_groups_repeated_layers():
 fused-norm: 6 of 7 norms fused
 count  module                             kind      fused     source                reason
 1      layers.0.input_layernorm           rms_norm  no        modeling_llama.py:NN  not faster: Inductor computes its input (embedding) in the norm's kernel
-3      layers.*.post_attention_layernorm  rms_norm  add+norm  modeling_llama.py:NN
-2      layers.*.input_layernorm           rms_norm  add+norm  modeling_llama.py:NN
-1      norm                               rms_norm  add+norm  modeling_llama.py:NN""",
+3      layers.*.post_attention_layernorm  rms_norm  add+norm  modeling_llama.py:NN  not faster: our GEMM would not beat cuBLAS at 16 rows
+2      layers.*.input_layernorm           rms_norm  add+norm  modeling_llama.py:NN  not faster: our GEMM would not beat cuBLAS at 16 rows
+1      norm                               rms_norm  add+norm  modeling_llama.py:NN  not faster: our GEMM would not beat cuBLAS at 16 rows""",
     )
     assert str(Report()) == "fused-norm: no norms in the graphs that were compiled"
 
@@ -188,7 +188,7 @@ def test_the_environment_variables(tmp_path):
     _, log = run_python(
         code, cwd=tmp_path, FUSED_NORM_DUMP="dumps", TORCH_LOGS="+fused_norm", TORCH_COMPILE_DEBUG=1, TORCH_TRACE=tmp_path / "trace"
     )  # fmt: skip
-    assert "add_norm at rsqrt: rewriting" in log
+    assert "AddNorm at rsqrt: rewriting" in log
     assert "fused, absorbing ['add']" in log
     assert_dump(tmp_path / "dumps" / "graph_0")
     assert_dump(next((tmp_path / "torch_compile_debug").rglob("fused_norm/graph_0")))

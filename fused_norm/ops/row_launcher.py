@@ -5,7 +5,6 @@ scalars. It goes by addresses alone, and writes its outputs densely.
 """
 
 import functools
-import logging
 from collections.abc import Callable
 from typing import Any
 
@@ -13,43 +12,26 @@ import torch
 from torch import Tensor
 
 from fused_norm import compat
-from fused_norm.kernels import cache
-from fused_norm.kernels.chips import CHIPS, Chip
+from fused_norm.kernels.chips import Chip
 from fused_norm.kernels.row_config import ACCESS_BYTES, RowConfig, RowSpec, choose_config
-from fused_norm.ops.target import summarize
-
-log = logging.getLogger(__name__)
+from fused_norm.ops.building import Kernel, usable_chip
 
 Launcher = Callable[..., None]
 
 
-def row_launcher(spec: RowSpec, chip: str | None) -> Launcher:
-    """The kernel for `chip`; the reference when emulating, and when a cached graph's kernel no longer builds."""
+def row_kernel(spec: RowSpec, chip: Chip, config: RowConfig | None = None) -> Kernel:
+    return Kernel("row_norm.RowNorm", (spec, config or choose_config(spec, chip)), chip)
+
+
+def row_launcher(spec: RowSpec, chip_name: str | None) -> Launcher:
+    chip = usable_chip(chip_name, lambda chip: [row_kernel(spec, chip)])
     if chip is None:
         return functools.partial(run_reference, spec)
-    if problem := build_problem(spec, CHIPS[chip]):
-        log.warning("%s; until then its much slower reference runs", problem)
-        return functools.partial(run_reference, spec)
-    return kernel_launcher(spec, CHIPS[chip], choose_config(spec, CHIPS[chip]))
-
-
-@functools.cache
-def build_problem(spec: RowSpec, chip: Chip) -> str | None:
-    """Builds the kernel, or says why it cannot be built. A failure is not tried again for every layer."""
-    try:
-        load_row_kernel(spec, chip, choose_config(spec, chip))
-    except Exception as error:
-        remedy = "reinstall nvidia-cutlass-dsl and clear Inductor's cache"
-        return f"the CuTe DSL cannot build the kernel ({summarize(error)}): {remedy}"
-    return None
-
-
-def load_row_kernel(spec: RowSpec, chip: Chip, config: RowConfig) -> Callable[..., None]:
-    return cache.load_kernel("row_norm.RowNorm", (spec, config), chip.arch)
+    return kernel_launcher(spec, chip, choose_config(spec, chip))
 
 
 def kernel_launcher(spec: RowSpec, chip: Chip, config: RowConfig) -> Launcher:
-    kernel = load_row_kernel(spec, chip, config)
+    kernel = row_kernel(spec, chip, config).load()
     current_stream = compat.raw_stream_getter()
     stride_mask = config.vector - 1
     x_mask, residual_mask, weight_mask, bias_mask = (
@@ -62,7 +44,7 @@ def kernel_launcher(spec: RowSpec, chip: Chip, config: RowConfig) -> Launcher:
         residual: Tensor | None,
         weight: Tensor | None,
         bias: Tensor | None,
-        y: Tensor,
+        y: Tensor | None,
         h: Tensor | None,
         rstd: Tensor | None,
         mean: Tensor | None,
@@ -94,7 +76,7 @@ def kernel_launcher(spec: RowSpec, chip: Chip, config: RowConfig) -> Launcher:
             residual_at,
             weight_at,
             bias_at,
-            y.data_ptr(),
+            0 if y is None else y.data_ptr(),
             0 if h is None else h.data_ptr(),
             0 if rstd is None else rstd.data_ptr(),
             0 if mean is None else mean.data_ptr(),
@@ -102,7 +84,7 @@ def kernel_launcher(spec: RowSpec, chip: Chip, config: RowConfig) -> Launcher:
             x_stride,
             residual_stride,
             *scalars,
-            current_stream(y.get_device()),
+            current_stream(x.get_device()),
         )
 
     return launch
@@ -114,7 +96,7 @@ def run_reference(
     residual: Tensor | None,
     weight: Tensor | None,
     bias: Tensor | None,
-    y: Tensor,
+    y: Tensor | None,
     h: Tensor | None,
     rstd: Tensor | None,
     mean: Tensor | None,
@@ -143,7 +125,7 @@ def run_reference(
         row_mean = values.mean(1, keepdim=True)
         write(mean, row_mean)
         values = values - row_mean
-    moment = values.square().mean(1, keepdim=True)
+    moment = values.square().sum(1, keepdim=True) * (spec.moment_scale or 1 / width)
     row_rstd = torch.rsqrt(moment.clamp_min(eps) if spec.eps_is_floor else moment + eps)
     write(rstd, row_rstd)
     values = values * row_rstd

@@ -1,14 +1,15 @@
 """`fused_norm::_row_norm`: [add ->] RMSNorm or LayerNorm. It exists only between our pass and our lowering."""
 
 import math
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from fused_norm.kernels.row_config import RowSpec
+from fused_norm.ops.definition import define, times
 from fused_norm.ops.row_launcher import row_launcher
-from fused_norm.ops.shapes import Size, hint, row_order, row_stride
+from fused_norm.ops.shapes import Size, alignment, hint, row_order, row_stride
 
 OUTPUTS = ("y", "h", "rstd", "mean")
 
@@ -20,7 +21,7 @@ class RowNormCall(NamedTuple):
     residual: Tensor | None
     weight: Tensor | None
     bias: Tensor | None
-    y_dtype: torch.dtype
+    y_dtype: torch.dtype | None
     eps: float
     h_dtype: torch.dtype | None = None
     dims: int = 1
@@ -33,12 +34,6 @@ class RowNormCall(NamedTuple):
     # Python floats that Dynamo left dynamic, as 0-d CPU tensors. Each multiplies its namesake.
     eps_factor: Tensor | None = None
     x_scale_factor: Tensor | None = None
-
-    @classmethod
-    def traced(cls, args: Any, kwargs: Any) -> Self:
-        """From a node's arguments, with the fake tensors that they stand for."""
-        args, kwargs = torch.fx.map_arg((args, kwargs), lambda node: node.meta["val"])
-        return cls(*args, **kwargs)
 
     @property
     def rows(self) -> Size:
@@ -66,7 +61,6 @@ class RowNormCall(NamedTuple):
         }
 
     def spec(self) -> RowSpec:
-        """Offsets and strides count as they are in the call being compiled; the launcher checks later calls."""
         width = math.prod(map(hint, self.x.shape[-self.dims :]))
         inputs = {"x": self.x, "residual": self.residual, "weight": self.weight, "bias": self.bias}
         offsets = [tensor.storage_offset() for tensor in inputs.values() if tensor is not None]
@@ -80,32 +74,13 @@ class RowNormCall(NamedTuple):
             eps_is_floor=self.eps_is_floor,
             save_rstd=self.save_rstd,
             save_mean=self.save_mean,
-            alignment=math.gcd(8, width, *(hint(size) or 0 for size in (*offsets, *self.row_strides()))),
+            alignment=alignment([width, *offsets, *self.row_strides()]),
         )
 
 
-_library = torch.library.Library("fused_norm", "FRAGMENT")
-_library.define(
-    "_row_norm(Tensor x, Tensor? residual, Tensor? weight, Tensor? bias, ScalarType y_dtype, float eps, "
-    "ScalarType? h_dtype=None, int dims=1, bool centered=False, bool eps_is_floor=False, float x_scale=1.0, "
-    "float weight_offset=0.0, bool save_rstd=False, bool save_mean=False, Tensor? eps_factor=None, "
-    "Tensor? x_scale_factor=None) -> Tensor[]"
-)
-row_norm = torch.ops.fused_norm._row_norm.default
+def _interpret(call: RowNormCall, outputs: dict[str, Tensor]) -> None:
+    scalars = times(call.eps, call.eps_factor), times(call.x_scale, call.x_scale_factor), call.weight_offset
+    row_launcher(call.spec(), None)(*call[:4], *map(outputs.get, OUTPUTS), call.rows, *call.row_strides(), *scalars)
 
 
-@torch.library.register_fake(row_norm, lib=_library)
-def _fake(*args: Any) -> list[Tensor]:
-    return list(RowNormCall(*args).empty_outputs().values())
-
-
-@torch.library.impl("fused_norm::_row_norm", "CompositeExplicitAutograd", lib=_library)
-def _interpreted(*args: Any) -> list[Tensor]:
-    """For tools that run the rewritten graph without Inductor."""
-    call = RowNormCall(*args)
-    outputs = call.empty_outputs()
-    eps = call.eps * (1.0 if call.eps_factor is None else call.eps_factor.item())
-    x_scale = call.x_scale * (1.0 if call.x_scale_factor is None else call.x_scale_factor.item())
-    buffers = *call[:4], *map(outputs.get, OUTPUTS)
-    row_launcher(call.spec(), chip=None)(*buffers, call.rows, *call.row_strides(), eps, x_scale, call.weight_offset)
-    return list(outputs.values())
+row_norm = define("_row_norm", RowNormCall, _interpret)

@@ -1,10 +1,13 @@
 """Questions about sizes and strides that may be symbolic. None of them adds a guard."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
 from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+from fused_norm.kernels.row_config import FULL_ALIGNMENT
 
 Size = int | torch.SymInt
 
@@ -28,6 +31,11 @@ def equal(a: Size, b: Size) -> bool:
 
 def same_shape(a: Sequence[Size], b: Sequence[Size]) -> bool:
     return len(a) == len(b) and all(map(equal, a, b))
+
+
+def alignment(steps: Iterable[Size]) -> int:
+    """What offsets and strides share in the call being compiled, in elements. Launchers check later calls."""
+    return math.gcd(FULL_ALIGNMENT, *(hint(step) or 0 for step in steps))
 
 
 def row_order(x: torch.Tensor, dims: int) -> list[int]:
@@ -56,3 +64,8 @@ def _extent(x: torch.Tensor, dims: Sequence[int], step: Size) -> Size | None:
             return None
         step = step * x.shape[dim]
     return step
+
+
+def depth_is_contiguous(weight: torch.Tensor) -> bool:
+    """Of `mm`'s second operand."""
+    return equal(weight.stride(0), 1)

@@ -2,23 +2,28 @@
 
 import json
 import logging
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from torch.fx import Graph
+from torch.fx import Graph, GraphModule, Node
 
 from fused_norm import compat, config
 from fused_norm.kernels import cache
 from fused_norm.ops.target import dsl_problem, find_target, summarize
 from fused_norm.passes import dump
+from fused_norm.passes.autotuning import MeasuredCosts
+from fused_norm.passes.freezing import fold_norm_weights
 from fused_norm.passes.origins import Origins
 from fused_norm.passes.snapshot import Snapshot
-from fused_norm.patterns import RULES, editing
+from fused_norm.patterns import RULES, SWITCHES, editing
+from fused_norm.patterns.costs import Costs
+from fused_norm.patterns.gemm_norm import GemmNorm
 from fused_norm.patterns.nodes import value
-from fused_norm.patterns.norm import NearMiss, Norm, recognise, root_power
-from fused_norm.patterns.rule import Context
+from fused_norm.patterns.norm import NearMiss, Norm, recognise, recognise_statistic, root_power
+from fused_norm.patterns.row_fusion import RowFusion
+from fused_norm.patterns.rule import Context, Rule
 from fused_norm.patterns.traffic import Traffic
 from fused_norm.report import Report, Site
 
@@ -44,7 +49,7 @@ class FusionPass(compat.CustomGraphPass):
     input_alignments: tuple[int, ...]
     builds_kernels: bool = True
     rules_off: frozenset[str] = field(
-        default_factory=lambda: frozenset(rule.name for rule in RULES if not getattr(config, rule.name))
+        default_factory=lambda: frozenset(name for name in SWITCHES if not getattr(config, name))
     )
 
     def uuid(self) -> Any:
@@ -67,6 +72,11 @@ class FusionPass(compat.CustomGraphPass):
         compat.leave_note(_NOTE_PREFIX, json.dumps(decisions))
         if before is not None:
             dump.dump(before, dump.render(graph), Report(self._sites(decisions)))
+
+    def fold_frozen_weights(self, gm: GraphModule) -> None:
+        if not _unsupported_setting():
+            traffic = None if config.force else Traffic(gm.graph)
+            fold_norm_weights(gm, lambda norm: self._context(norm, traffic, may_measure=False))
 
     def take_sites(self) -> list[Site]:
         """The sites of the graphs compiled, or loaded from the cache, since the last call."""
@@ -101,34 +111,62 @@ class FusionPass(compat.CustomGraphPass):
         decisions = []
         # One at a time, because a rewrite replaces nodes that the next norm reads.
         for root in list(filter(root_power, graph.nodes)):
-            origin, found = self.origins.number(root), recognise(root)
-            if isinstance(found, NearMiss):
-                decisions.append(Decision(origin, "near_miss", None, found.difference))
-            elif found is not None:
-                outcome = (None, veto) if veto else self._apply_first_rule(found, traffic)
-                decisions.append(Decision(origin, found.kind, *outcome))
+            origin = self.origins.number(root)
+            if found := recognise(root):
+                decisions.append(Decision(origin, *self._decide(root, found, traffic, veto)))
         if any(decision.absorbed is not None for decision in decisions):
             compat.stable_topological_sort(graph)
             graph.lint()
         return decisions
 
-    def _apply_first_rule(self, norm: Norm, traffic: Traffic | None) -> tuple[list[str] | None, str | None]:
-        target = find_target(value(norm.input).device, config.emulate)
+    def _decide(
+        self, root: Node, found: Norm | NearMiss, traffic: Traffic | None, veto: str | None
+    ) -> tuple[str, list[str] | None, str | None]:
+        if isinstance(found, Norm):
+            context = veto or self._context(found, traffic)
+            outcome = (None, context) if isinstance(context, str) else self._apply_rules(found, RULES, context)
+            return found.kind, *outcome
+        statistic = None if veto else recognise_statistic(root)
+        if statistic and not isinstance(context := self._context(statistic, traffic), str):
+            absorbed, reason = self._apply_rules(statistic, [GemmNorm], context)
+            if absorbed:
+                return statistic.kind, absorbed, reason
+            if reason:
+                return "near_miss", None, f"{found.difference}; its statistic does not join its GEMM: {reason}"
+        return "near_miss", None, found.difference
+
+    def _context(self, norm: Norm, traffic: Traffic | None, may_measure: bool = True) -> Context | str:
+        device, settings = value(norm.input).device, compat.inductor_config
+        target = find_target(device, config.emulate)
         if isinstance(target, str):
-            return None, target
-        cuda_graphs = compat.inductor_config.triton.cudagraphs
-        context = Context(target, traffic, self.dynamic_symbols, cuda_graphs, self.builds_kernels)
-        first_reason = None
-        for rule in RULES:
-            if (match := rule.match(norm)) is None:
+            return target
+        autotunes = (settings.max_autotune or settings.max_autotune_gemm) and not settings.deterministic
+        measures = may_measure and autotunes and traffic and self.builds_kernels and not target.emulated
+        costs = MeasuredCosts(target.chip, device) if measures else Costs()
+        cuda_graphs = settings.triton.cudagraphs
+        return Context(target, traffic, costs, self.dynamic_symbols, self.rules_off, cuda_graphs, self.builds_kernels)
+
+    def _apply_rules(
+        self, norm: Norm, rules: Sequence[type[Rule]], context: Context
+    ) -> tuple[list[str] | None, str | None]:
+        absorbed: set[str] | None = None
+        reasons: list[str] = []
+        norms_reason = None
+        for rule in rules:
+            if (match := rule.match(norm, context)) is None:
                 continue
-            reason = f"fused_norm.config.{rule.name} is off" if rule.name in self.rules_off else match.check(context)
-            log.debug("%s at %s: %s", rule.name, norm.root.name, reason or "rewriting")
+            reason = context.check(match)
+            log.debug("%s at %s: %s", rule.__name__, norm.root.name, reason or "rewriting")
             if reason is None:
-                match.rewrite()
-                return sorted(rule.absorbed), first_reason or rule.remark
-            first_reason = first_reason or reason
-        return None, first_reason
+                absorbed = match.rewrite() | (absorbed or set())
+                if rule.replaces_norm:
+                    return sorted(absorbed), next(iter(reasons), rule.remark)
+            else:
+                reasons.append(reason)
+                norms_reason = norms_reason or (reason if issubclass(rule, RowFusion) else None)
+        if absorbed is None:
+            return None, norms_reason or next(iter(reasons), None)
+        return sorted(absorbed), f"the norm itself stays with Inductor: {norms_reason}"
 
 
 def _unsupported_setting() -> str | None:

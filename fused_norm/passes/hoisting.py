@@ -9,7 +9,7 @@ import functools
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from fused_norm.passes.lowering import Launch
+from fused_norm.passes.launch import Launch
 
 _LARGE_BYTES = 4 * 2**20  # below this, a saved launch is worth more than the memory
 _BYTES_HELD_PER_BYTE_SAVED = 8

@@ -64,6 +64,8 @@ def _compile_fx(
         if options.get("is_backward"):
             with inductor_config.patch({_HOOK: users_hook}):
                 return inner_compile(*args, **options)
+        if inductor_config.freezing:
+            fusion.fold_frozen_weights(args[0])
         with V.set_choices_handler(NoHoistingPastLaunches(V.choices)):
             return inner_compile(*args, **options)
 

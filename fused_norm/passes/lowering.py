@@ -1,121 +1,83 @@
-"""Lowers our ops to direct launches that write into buffers which Inductor planned."""
+"""Lowers each of our ops to a `Launch`."""
 
-import hashlib
-from collections.abc import Sequence
+import dataclasses
+from collections.abc import Callable, Iterator
 from typing import Any
 
-import sympy
 import torch
 
 from fused_norm import compat
 from fused_norm.compat import V, ir
-from fused_norm.ops.row_norm import OUTPUTS, RowNormCall, row_norm
+from fused_norm.ops import gemm_norm, norm_gemm, row_norm
+from fused_norm.ops.definition import from_nodes
+from fused_norm.ops.gemm_norm import GemmNormCall
+from fused_norm.ops.gemm_norm_launcher import gemm_norm_launcher
+from fused_norm.ops.norm_gemm import NormGemmCall
+from fused_norm.ops.norm_gemm_launcher import norm_gemm_launcher
+from fused_norm.ops.row_launcher import row_launcher
+from fused_norm.ops.row_norm import RowNormCall
 from fused_norm.ops.target import chip_name
+from fused_norm.passes.launch import Launch, expression
+
+Describe = Callable[[Any, Any], tuple[Any, list[Any]]]
 
 
-class Launch(ir.ExternKernel):
-    """One line of generated code: `launcher(*arguments)`.
+def _lowers(op: Any, call_type: type[Any], make_launcher: Callable[..., Any]) -> Callable[[Describe], None]:
+    """For a function that gives what `make_launcher` is made from, and the launch's arguments.
 
-    `launcher` is an expression that the generated module evaluates once, after `imports`, since only its source
-    survives in Inductor's cache. An argument is an input's IR node, the name of one of `outputs`, a size, a number,
-    `None`, or `(number, factor)` for a product with a 0-d CPU tensor.
+    It gets the call twice: with fake tensors, and with Inductor's buffers in their places.
     """
 
-    def __init__(self, imports: str, launcher: str, arguments: Sequence[Any], outputs: dict[str, torch.Tensor]) -> None:
-        inputs = [leaf for leaf in compat.tree_leaves(list(arguments)) if isinstance(leaf, ir.IRNode)]
-        first, *others = outputs
-        super().__init__(None, _layout(outputs[first]), self.unwrap_storage(inputs))
-        self.name = V.graph.register_buffer(self)
-        V.graph.register_operation(self)
-        self.imports, self.launcher, self.arguments = imports, launcher, arguments
-        self.buffers = {first: self} | {name: _FurtherOutput(_layout(outputs[name]), self) for name in others}
+    def register(describe: Describe) -> None:
+        @compat.register_lowering(op)
+        def lower(*args: Any, **kwargs: Any) -> list[Any]:
+            node = V.graph.current_node
+            call = from_nodes(call_type, node.args, node.kwargs)
+            plan, arguments = describe(call, call_type(*map(_as_traced, call_type(*args, **kwargs), call)))
+            chip = chip_name(call[0].device) if call[0].is_cuda else None
+            names = ", ".join(sorted({*_class_names(plan), make_launcher.__name__}))
+            launch = Launch(
+                f"from {make_launcher.__module__} import {names}",
+                f"{make_launcher.__name__}({plan!r}, {chip!r})",
+                arguments,
+                dict(zip(call.output_dtypes(), node.meta["val"], strict=True)),
+            )
+            return [ir.TensorBox.create(buffer) for buffer in launch.get_outputs()]
 
-    def get_outputs(self) -> list[ir.Buffer]:
-        return list(self.buffers.values())
-
-    def should_allocate(self) -> bool:
-        return True
-
-    def codegen(self, wrapper: Any) -> None:
-        name = f"fused_norm_{hashlib.sha256(self.launcher.encode()).hexdigest()[:8]}"
-        module = compat.root_wrapper(wrapper)
-        module.add_import_once(self.imports)
-        module.add_import_once(f"{name} = {self.launcher}")
-        inputs = iter(self.inputs)
-
-        def render(argument: Any) -> str:
-            if isinstance(argument, ir.IRNode):
-                return next(inputs).codegen_reference()  # type: ignore[union-attr]
-            if isinstance(argument, str):
-                return self.buffers[argument].codegen_reference() if argument in self.buffers else "None"
-            if isinstance(argument, tuple):
-                number, factor = argument
-                return repr(number) if factor is None else f"{number!r} * {render(factor)}.item()"
-            if isinstance(argument, sympy.Expr):
-                return wrapper.codegen_python_sizevar(argument)
-            return repr(argument)
-
-        # The scheduler drops an output whose readers turned out to be dead, but the kernel still writes it.
-        unread = [buffer for buffer in self.get_outputs() if buffer.get_name() in V.graph.removed_buffers]
-        for buffer in unread:
-            V.graph.removed_buffers.discard(buffer.get_name())
-            wrapper.codegen_allocation(buffer)
-        self.codegen_comment(wrapper, name)
-        wrapper.writeline(f"{name}({', '.join(map(render, self.arguments))})")
-        for buffer in unread:
-            wrapper.codegen_free(buffer)
+    return register
 
 
-class _FurtherOutput(ir.InputsKernel):
-    """A buffer that `launch` writes. It is no operation: the base class only tells Inductor that it lies in memory."""
-
-    def __init__(self, layout: ir.Layout, launch: Launch) -> None:
-        super().__init__(name=None, layout=layout, inputs=launch.inputs)
-        self.launch = launch
-        self.name = V.graph.register_buffer(self)
-
-    def get_defining_op(self) -> Launch:
-        return self.launch
-
-    def get_operation_name(self) -> str:
-        return self.launch.get_operation_name()
-
-    def should_allocate(self) -> bool:
-        return True
+def _class_names(plan: Any) -> Iterator[str]:
+    if dataclasses.is_dataclass(plan):
+        yield type(plan).__name__
+        for member in vars(plan).values():
+            yield from _class_names(member)
 
 
-def _expression(size: Any) -> sympy.Expr:
-    return size.node.expr if isinstance(size, torch.SymInt) else sympy.Integer(size)
-
-
-def _layout(tensor: torch.Tensor) -> ir.FixedLayout:
-    sizes, strides = (list(map(_expression, each)) for each in (tensor.shape, tensor.stride()))
-    return ir.FixedLayout(tensor.device, tensor.dtype, sizes, strides)
-
-
-def _as_traced(node: Any, fake: torch.Tensor | None) -> Any:
+def _as_traced(lowered: Any, fake: Any) -> Any:
     """Puts an input in memory with the strides that the guards saw."""
-    if fake is None:
-        return None
-    return ir.ExternKernel.require_exact_strides(ir.ExternKernel.realize_input(node), fake.stride())
+    if isinstance(fake, list | tuple):
+        return list(map(_as_traced, lowered, fake))
+    if not isinstance(fake, torch.Tensor):
+        return lowered
+    return ir.ExternKernel.require_exact_strides(ir.ExternKernel.realize_input(lowered), fake.stride())
 
 
-@compat.register_lowering(row_norm)
-def _lower_row_norm(*args: Any, **kwargs: Any) -> list[Any]:
-    node = V.graph.current_node
-    call, lowered = RowNormCall.traced(node.args, node.kwargs), RowNormCall(*args, **kwargs)
-    chip = chip_name(call.x.device) if call.x.is_cuda else None
-    launch = Launch(
-        "from fused_norm.ops.row_launcher import RowSpec, row_launcher",
-        f"row_launcher({call.spec()!r}, {chip!r})",
-        [
-            *map(_as_traced, lowered[:4], call[:4]),
-            *OUTPUTS,
-            *map(_expression, (call.rows, *call.row_strides())),
-            (call.eps, _as_traced(lowered.eps_factor, call.eps_factor)),
-            (call.x_scale, _as_traced(lowered.x_scale_factor, call.x_scale_factor)),
-            call.weight_offset,
-        ],
-        dict(zip(call.output_dtypes(), node.meta["val"], strict=True)),
-    )
-    return [ir.TensorBox.create(buffer) for buffer in launch.get_outputs()]
+@_lowers(row_norm.row_norm, RowNormCall, row_launcher)
+def _row_norm(call: RowNormCall, buffers: RowNormCall) -> tuple[Any, list[Any]]:
+    sizes = map(expression, (call.rows, *call.row_strides()))
+    scalars = (call.eps, buffers.eps_factor), (call.x_scale, buffers.x_scale_factor), call.weight_offset
+    return call.spec(), [*buffers[:4], *row_norm.OUTPUTS, *sizes, *scalars]
+
+
+@_lowers(gemm_norm.gemm_norm, GemmNormCall, gemm_norm_launcher)
+def _gemm_norm(call: GemmNormCall, buffers: GemmNormCall) -> tuple[Any, list[Any]]:
+    scalars = (call.eps, buffers.eps_factor), (call.x_scale, buffers.x_scale_factor), call.weight_offset
+    stride = expression(call.residual_stride)
+    return call.plan(), [*buffers[:6], *gemm_norm.OUTPUTS, stride, call.alpha, call.beta, *scalars]
+
+
+@_lowers(norm_gemm.norm_gemm, NormGemmCall, norm_gemm_launcher)
+def _norm_gemm(call: NormGemmCall, buffers: NormGemmCall) -> tuple[Any, list[Any]]:
+    scalars = call.alpha, call.beta, (call.eps, buffers.eps_factor)
+    return call.plan(), [*buffers[:3], buffers.h, buffers.statistics, list(call.output_dtypes()), *scalars]

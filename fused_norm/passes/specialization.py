@@ -10,7 +10,7 @@ from torch.fx import GraphModule, Node
 
 from fused_norm import compat
 from fused_norm.kernels.row_config import DTYPES
-from fused_norm.ops.shapes import hint, symbols
+from fused_norm.ops.shapes import alignment, hint, symbols
 
 _ADDS = operator.add, operator.iadd, torch.add, "add", "add_"
 _ROOTS = torch.rsqrt, torch.sqrt, torch.pow, operator.pow, "rsqrt", "rsqrt_", "sqrt", "sqrt_", "pow"
@@ -33,7 +33,7 @@ def _alignment(tensor: torch.Tensor) -> int:
     sizes, strides = ([hint(each) or 0 for each in sizes] for sizes in (tensor.shape, tensor.stride()))
     is_dense = 1 + sum((size - 1) * stride for size, stride in zip(sizes, strides, strict=True)) == math.prod(sizes)
     steps = [] if is_dense else [stride for stride in strides if stride != 1]  # dense strides follow from the sizes
-    return math.gcd(8, hint(tensor.storage_offset()) or 0, *steps)
+    return alignment([tensor.storage_offset(), *steps])
 
 
 def specialize_eps(gm: GraphModule) -> None:

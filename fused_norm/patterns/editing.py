@@ -1,13 +1,15 @@
 """Edits to a graph that keep its metadata and its aliasing right."""
 
-from collections.abc import Collection, Iterable
+import operator
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
 import torch
 from torch.fx import Node
 
 from fused_norm import compat
-from fused_norm.patterns.nodes import CAST, aten, is_tensor, is_view, operand, readers_through_views, value
+from fused_norm.ops.definition import from_nodes
+from fused_norm.patterns.nodes import CAST, ancestors, aten, is_tensor, is_view, operand, readers_through_views, value
 
 _MUTATIONS = "fused_norm_mutations"
 _INHERITED = "stack_trace", "nn_module_stack", "source_fn_stack", "from_node", "custom", "seq_nr", "partitioner_tag"
@@ -23,6 +25,29 @@ def call(op: Any, source: Node, *args: Any) -> Node:
     node = source.graph.call_function(op, (source, *args))
     with value(source).fake_mode:
         return annotate(node, _evaluate(node), like=source)
+
+
+def call_ours(op: Any, call_type: type[Any], args: Any, options: dict[str, Any], like: Node) -> dict[str, Node]:
+    """Adds one of our ops at the graph's insertion point, and returns its outputs by name."""
+    graph, arguments = like.graph, from_nodes(call_type, args, options)
+    with arguments[0].fake_mode:
+        outputs = arguments.empty_outputs()
+    options = {name: list(option) if isinstance(option, tuple) else option for name, option in options.items()}
+    node = annotate(graph.call_function(op, args, options), list(outputs.values()), like)
+    return {
+        name: annotate(graph.call_function(operator.getitem, (node, index)), output, like)
+        for index, (name, output) in enumerate(outputs.items())
+    }
+
+
+def unflatten_rows(node: Node, leading: Sequence[Any] | None, dims: int = 1) -> Node:
+    if leading is None:
+        return node
+    return call(aten.reshape.default, node, [*leading, *(int(size) for size in value(node).shape[-dims:])])
+
+
+def depends_on(nodes: Iterable[Node], others: Iterable[Node]) -> bool:
+    return not ancestors(nodes, stop=lambda node: False).keys().isdisjoint(others)
 
 
 def _evaluate(node: Any) -> Any:

@@ -9,6 +9,7 @@ from torch.fx import Node
 
 from fused_norm.compat import OpOverload
 from fused_norm.kernels.row_config import DTYPES
+from fused_norm.ops.shapes import same_shape
 
 aten = torch.ops.aten
 
@@ -68,6 +69,11 @@ def is_view(node: Node) -> bool:
     if node.target is operator.getitem:
         return is_view(operand(node))
     return isinstance(node.target, OpOverload) and node.target.is_view
+
+
+def keeps_rows(arg: Any, dims: int = 1) -> TypeGuard[Node]:
+    """A reshape that leaves the last `dims` dimensions as they are."""
+    return is_op(arg, *RESHAPE) and same_shape(value(arg).shape[-dims:], value(operand(arg)).shape[-dims:])
 
 
 def strip(arg: Any, transparent: Callable[[Any], bool] = is_cast) -> Any:

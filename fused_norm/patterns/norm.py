@@ -30,16 +30,21 @@ class Norm:
     centered: bool
     eps: Scalar
     eps_is_floor: bool
-    outputs: tuple[Node, ...]  # equal in value and dtype
+    outputs: tuple[Node, ...]  # equal in value and dtype; none for a statistic alone
     rstds: tuple[Node, ...]  # the nodes that hold the statistics in fp32
     means: tuple[Node, ...]
     weight: Node | None = None
     weight_offset: float = 0.0
     bias: Node | None = None
+    moment_scale: float | None = None  # in place of 1 / width
 
     @property
     def kind(self) -> str:
-        return "layer_norm" if self.centered else "rms_norm"
+        return "layer_norm" if self.centered else "rms_norm" if self.outputs else "statistic"
+
+    @property
+    def results(self) -> tuple[Node, ...]:
+        return self.outputs or self.rstds
 
 
 @dataclass(frozen=True)
@@ -69,6 +74,22 @@ def recognise(root: Node) -> Norm | NearMiss | None:
         if product.inverse and (nearest is None or product.progress > nearest.progress):
             nearest = product
     return NearMiss(nearest.shortfall) if nearest else None
+
+
+def recognise_statistic(root: Node) -> Norm | None:
+    """`rsqrt(scale * sum(input^2) + eps)` over the last dimension, whatever is done with it."""
+    moment, rstd = match_moment(operand(root)), root
+    if moment is None or moment.difference or moment.centered or len(moment.axes) != 1:
+        return None
+    if root_power(root) == 0.5:
+        rstd, *others = readers(root)
+        if others or not is_op(rstd, aten.reciprocal.default):
+            return None
+    leading = value(moment.input).shape[:-1]
+    if not any(same_shape(value(rstd).shape, shape) for shape in (leading, (*leading, 1))):
+        return None
+    scale = 1 / moment.divisor
+    return Norm(root, moment.input, 1, False, moment.eps, moment.eps_is_floor, (), (rstd,), (), moment_scale=scale)
 
 
 @dataclass(frozen=True)

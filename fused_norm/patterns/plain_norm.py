@@ -5,14 +5,14 @@ from typing import ClassVar, Self
 
 from fused_norm.patterns.norm import Norm
 from fused_norm.patterns.row_fusion import RowFusion
+from fused_norm.patterns.rule import Context
 
 
 @dataclass(frozen=True)
 class PlainNorm(RowFusion):
-    name: ClassVar[str] = "plain_norm"
-    absorbed: ClassVar[frozenset[str]] = frozenset()
+    switches: ClassVar[tuple[str, ...]] = ("plain_norm",)
     remark: ClassVar[str | None] = "no residual add feeds it"
 
     @classmethod
-    def match(cls, norm: Norm) -> Self:
-        return cls(norm, norm.input)
+    def match(cls, norm: Norm, context: Context) -> Self:
+        return cls(context, norm, norm.input)

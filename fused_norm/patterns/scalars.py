@@ -9,7 +9,20 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from fused_norm.patterns.nodes import ADD, CAST, DIV, MUL, SUB, aten, is_op, is_tensor, operand, strip, value
+from fused_norm.patterns.nodes import (
+    ADD,
+    CAST,
+    DIV,
+    MUL,
+    SUB,
+    aten,
+    is_op,
+    is_tensor,
+    is_widening,
+    operand,
+    strip,
+    value,
+)
 
 _ARITHMETIC: dict[Any, Any] = {
     **dict.fromkeys(ADD, operator.add),
@@ -95,3 +108,18 @@ def _as_stored(number: float, dtype: torch.dtype) -> float | None:
     """A narrower tensor would round the number, and is left to Inductor."""
     exact_integer = dtype in (torch.int32, torch.int64) and number.is_integer()
     return number if exact_integer or dtype in (torch.float32, torch.float64) else None
+
+
+def match_scaled(node: Any) -> tuple[Node, Scalar] | None:
+    """A branch times a scalar."""
+    if not is_op(node, *MUL, *DIV) or node.kwargs:
+        return None
+    if is_op(node, *DIV):
+        divisor = constant(operand(node, 1))
+        return (
+            (strip(operand(node), is_widening), Scalar(1 / divisor)) if divisor and is_tensor(operand(node)) else None
+        )
+    for branch, other in (node.args, node.args[::-1]):
+        if is_tensor(branch) and value(branch).ndim and (scale := scalar(other)) is not None:
+            return strip(branch, is_widening), scale
+    return None

@@ -11,6 +11,7 @@ import torch
 from torch.fx import Graph, Node
 
 from fused_norm import compat
+from fused_norm.ops.row_norm import row_norm
 from fused_norm.patterns.nodes import CAST, is_view, op_name, operand, readers, readers_through_views, strip
 
 _LIBRARY_CALLS = {
@@ -38,7 +39,7 @@ class Traffic:
     def stage(self, node: Node) -> int:
         if node not in self._stages:
             earlier = max(map(self.stage, node.all_input_nodes), default=0)
-            self._stages[node] = earlier + (_is_opaque(node) and not _is_ours(node))
+            self._stages[node] = earlier + (_is_opaque(node) and node.target is not row_norm)
         return self._stages[node]
 
     def lost_fusion(
@@ -56,9 +57,11 @@ class Traffic:
         for node in (*outputs, *site, *rows):
             if neighbour := self._neighbour(node, site, stage):
                 return f"Inductor computes what follows ({op_name(neighbour)}) in the norm's kernel"
-        if not any(_needs_memory(reader) for node in outputs for reader in readers_through_views(node)):
-            return "Inductor never stores this norm's output"
         return None
+
+    @staticmethod
+    def must_be_stored(node: Node) -> bool:
+        return any(map(_needs_memory, readers_through_views(node)))
 
     def _is_read_earlier(self, node: Node, site: Collection[Node], stage: int) -> bool:
         """The start of a residual stream, such as an embedding: the kernel that read it before can also store it."""
@@ -82,10 +85,6 @@ class Traffic:
                 return first
             pending += [(first, reader) for reader in following]
         return None
-
-
-def _is_ours(node: Node) -> bool:
-    return getattr(node.target, "namespace", None) == "fused_norm"
 
 
 def _is_opaque(node: Node) -> bool:

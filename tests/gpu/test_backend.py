@@ -3,17 +3,10 @@
 import pytest
 import torch
 import transformers
-from helpers import add_rms, assert_contract, in_float64, row_inputs, run_python, tokens
+from helpers import add_rms, assert_contract, in_float64, kernels_run_by, row_inputs, run_python, tokens
 from torch._dynamo.utils import counters
 
 import fused_norm
-
-
-def kernels_run_by(fn):
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
-        fn()
-        torch.cuda.synchronize()
-    return [event.name for event in profile.events() if event.device_type == torch.autograd.DeviceType.CUDA]
 
 
 def test_every_add_norm_of_smollm2_runs_our_kernel():

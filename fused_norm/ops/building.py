@@ -1,0 +1,46 @@
+"""Builds kernels, and says why where that fails."""
+
+import functools
+import logging
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+from fused_norm.kernels import cache
+from fused_norm.kernels.chips import CHIPS, Chip
+from fused_norm.ops.target import summarize
+
+log = logging.getLogger(__name__)
+
+
+class Kernel(NamedTuple):
+    class_name: str
+    parameters: tuple[Any, ...]
+    chip: Chip
+
+    def load(self) -> Callable[..., None]:
+        return cache.load_kernel(self.class_name, self.parameters, self.chip.arch)
+
+
+@functools.cache
+def build_problem(kernel: Kernel) -> str | None:
+    """Builds the kernel, or says why it cannot be built. A failure is not tried again for every layer."""
+    try:
+        kernel.load()
+    except Exception as error:
+        remedy = "reinstall nvidia-cutlass-dsl and clear Inductor's cache"
+        return f"the CuTe DSL cannot build the kernel ({summarize(error)}): {remedy}"
+    return None
+
+
+def first_build_problem(kernels: Iterable[Kernel]) -> str | None:
+    return next(filter(None, map(build_problem, kernels)), None)
+
+
+def usable_chip(name: str | None, kernels: Callable[[Chip], Iterable[Kernel]]) -> Chip | None:
+    """`None` asks for the references: when emulating, and when a cached graph's kernel no longer builds."""
+    if name is None:
+        return None
+    if problem := first_build_problem(kernels(CHIPS[name])):
+        log.warning("%s; until then its much slower reference runs", problem)
+        return None
+    return CHIPS[name]

@@ -1,0 +1,154 @@
+"""Runs one GEMM kernel, or its reference, on tensors."""
+
+import bisect
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fused_norm import compat
+from fused_norm.kernels.chips import Chip
+from fused_norm.kernels.gemm_config import MOST_WEIGHTS, VECTOR, GemmConfig, GemmSpec
+from fused_norm.kernels.row_config import ACCESS_BYTES
+from fused_norm.ops.building import Kernel
+
+ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "silu": F.silu,
+    "gelu": F.gelu,
+    "gelu_tanh": functools.partial(F.gelu, approximate="tanh"),
+}
+
+
+class GemmOperands(NamedTuple):
+    """Matrices are as `torch.mm` takes them, and outputs are dense. `kernels/gemm_parts.py` has the algebra."""
+
+    a: Tensor
+    weights: Sequence[Tensor]
+    biases: Sequence[Tensor] = ()
+    outputs: Sequence[Tensor] = ()
+    residual: Tensor | None = None
+    gamma: Tensor | None = None
+    scaled: Tensor | None = None
+    statistics: Tensor | None = None
+    alpha: float = 1.0
+    beta: float = 1.0
+    branch_scale: float = 1.0
+    gamma_offset: float = 0.0
+    moment_scale: float = 1.0
+    eps: float = 0.0
+
+
+def gemm_kernel(spec: GemmSpec, config: GemmConfig, chip: Chip) -> Kernel:
+    return Kernel("gemm.Gemm", (spec, config, chip), chip)
+
+
+def gemm_launcher(spec: GemmSpec, config: GemmConfig, chip: Chip | None) -> Callable[[GemmOperands], None]:
+    """The kernel for `chip`, or else the reference."""
+    if chip is None:
+        return functools.partial(run_reference, spec, config)
+    kernel = gemm_kernel(spec, config, chip).load()
+    current_stream = compat.raw_stream_getter()
+    weight_axis = 1 if spec.depth_is_contiguous else 0
+
+    def launch(operands: GemmOperands) -> None:
+        a = aligned(operands.a)
+        weights = [aligned(weight, weight_axis) for weight in operands.weights]
+        biases = [aligned(bias) for bias in operands.biases]
+        residual, gamma, device = aligned(operands.residual), aligned(operands.gamma), a.get_device()
+        arguments = (
+            a.data_ptr(),
+            _padded([weight.data_ptr() for weight in weights]),
+            _padded([bias.data_ptr() for bias in biases]),
+            _padded([output.data_ptr() for output in operands.outputs]),
+            *map(address, (residual, gamma, operands.scaled, operands.statistics)),
+            a.stride(0),
+            _padded([weight.stride(weight_axis) for weight in weights]),
+            biases[0].stride(0) if spec.addend else 0,
+            0 if residual is None else residual.stride(0),
+            a.shape[0],
+            _multiprocessors(device),
+            *operands[-6:],
+        )
+        kernel(arguments, current_stream(device))
+
+    return launch
+
+
+def runs_kernel(kernel_rows: Sequence[int], rows: int) -> bool:
+    """`kernel_rows` are the row counts at which our GEMM takes over from cuBLAS and hands back, in turn."""
+    return bisect.bisect(kernel_rows, rows) % 2 == 1
+
+
+def may_fall_back(kernel_rows: Sequence[int]) -> bool:
+    return list(kernel_rows) != [0]
+
+
+def library_gemm(
+    a: Tensor, weight: Tensor, bias: Tensor | None, alpha: float, beta: float, out: Tensor | None
+) -> Tensor:
+    if bias is not None:
+        return torch.addmm(bias, a, weight, alpha=alpha, beta=beta, out=out)
+    if alpha != 1:
+        return torch.addmm(weight[0], a, weight, alpha=alpha, beta=0, out=out)  # reads nothing of its first operand
+    return torch.mm(a, weight, out=out)
+
+
+def aligned(tensor: Any, strided_axis: int = 0) -> Any:
+    """Guards saw only the first call's offsets and strides. A copy keeps the kernel, and so the bits."""
+    if tensor is None:
+        return None
+    if tensor.data_ptr() % ACCESS_BYTES == 0 and (tensor.ndim == 1 or tensor.stride(strided_axis) % VECTOR == 0):
+        return tensor
+    if strided_axis:
+        return aligned(tensor.T).T
+    return tensor.clone(memory_format=torch.contiguous_format)
+
+
+def address(tensor: Tensor | None) -> int:
+    return 0 if tensor is None else tensor.data_ptr()
+
+
+def _padded(values: list[int]) -> tuple[int, ...]:
+    return (*values, 0, 0, 0)[:MOST_WEIGHTS]
+
+
+@functools.cache
+def _multiprocessors(device: int) -> int:
+    return torch.cuda.get_device_properties(device).multi_processor_count
+
+
+def run_reference(spec: GemmSpec, config: GemmConfig, operands: GemmOperands) -> None:
+    """The kernel's algebra and roundings in plain PyTorch."""
+    row_scale: Any = operands.alpha
+    if operands.statistics is not None and not spec.sums_squares:
+        rstd = operands.statistics
+        if spec.partials:
+            rstd = reference_rstd(rstd, operands.moment_scale, operands.eps, spec.eps_is_floor)
+        row_scale = rstd * operands.alpha
+
+    results = [(operands.a.float() @ weight.float()) * row_scale for weight in operands.weights]
+    if operands.biases:
+        results = [each + operands.beta * bias.float() for each, bias in zip(results, operands.biases, strict=True)]
+    results = [result.to(spec.dtype).float() for result in results]
+    if spec.activation:
+        activation = ACTIVATIONS[spec.activation]
+        results = [activation(results[0]) * results[1]] if spec.gated else [activation(each) for each in results]
+    if operands.residual is not None:
+        results = [torch.add(operands.residual.float(), results[0], alpha=operands.branch_scale)]
+    for output, result in zip(operands.outputs, results, strict=False):
+        output.copy_(result)
+
+    h = results[0]
+    if operands.statistics is not None and spec.sums_squares:
+        tiles = h.square().split(config.tile_width, dim=1)
+        operands.statistics.copy_(torch.stack([tile.sum(1) for tile in tiles], dim=1))
+    if operands.scaled is not None:
+        operands.scaled.copy_(h if operands.gamma is None else h * (operands.gamma.float() + operands.gamma_offset))
+
+
+def reference_rstd(partials: Tensor, scale: float, eps: float, eps_is_floor: bool) -> Tensor:
+    moment = partials.sum(1, keepdim=True) * scale
+    return torch.rsqrt(moment.clamp_min(eps) if eps_is_floor else moment + eps)

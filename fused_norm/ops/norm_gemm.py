@@ -1,0 +1,81 @@
+"""`fused_norm::_norm_gemm`: the projections of a norm's output. It exists only between our pass and our lowering."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from fused_norm.kernels.gemm_config import GemmConfig, GemmSpec
+from fused_norm.ops.definition import define, times
+from fused_norm.ops.norm_gemm_launcher import NormGemmPlan, norm_gemm_launcher
+from fused_norm.ops.shapes import depth_is_contiguous, hint
+
+
+class NormGemmCall(NamedTuple):
+    """`activation(alpha * y @ weight + beta * bias)` for each weight, or with `gated` the first times the second.
+
+    Within `kernel_rows`, a deferred `y`, or `h` in its place, is completed by `rstd` or by `partials`.
+    Outside them, cuBLAS runs.
+    """
+
+    y: Tensor
+    weights: Sequence[Tensor]
+    biases: Sequence[Tensor]
+    tiling: Sequence[int] = (256, 2)
+    kernel_rows: Sequence[int] = (0,)
+    alpha: float = 1.0
+    beta: float = 1.0
+    activation: str | None = None
+    gated: bool = False
+    merged: Sequence[int] = ()  # for a gated pair within one weight: their width, and where each starts
+    h: Tensor | None = None
+    rstd: Tensor | None = None
+    partials: Tensor | None = None
+    eps: float = 0.0
+    eps_is_floor: bool = False
+    eps_factor: Tensor | None = None
+
+    @property
+    def widths(self) -> tuple[int, ...]:
+        if self.merged:
+            return (self.merged[0],)
+        return tuple(hint(weight.shape[1]) for weight in self.weights[:: 2 if self.gated else 1])
+
+    def output_dtypes(self) -> dict[str, torch.dtype]:
+        return {f"out{index}": self.y.dtype for index in range(len(self.widths))}
+
+    def empty_outputs(self) -> dict[str, Tensor]:
+        widths = zip(self.output_dtypes(), self.widths, strict=True)
+        return {name: self.y.new_empty((self.y.shape[0], width)) for name, width in widths}
+
+    def spec(self) -> GemmSpec:
+        return GemmSpec(
+            self.y.dtype,
+            hint(self.weights[0].shape[0]),
+            self.widths,
+            depth_is_contiguous(self.weights[0]),
+            partials=0 if self.partials is None else self.partials.shape[1],
+            reads_rstd=self.rstd is not None,
+            eps_is_floor=self.eps_is_floor,
+            has_alpha=self.alpha != 1,
+            bias=bool(self.biases),
+            activation=self.activation,
+            gated=self.gated,
+            output=self.y.dtype,
+        )
+
+    def plan(self) -> NormGemmPlan:
+        return NormGemmPlan(self.spec(), GemmConfig(*self.tiling), tuple(self.kernel_rows), tuple(self.merged[1:]))
+
+    @property
+    def statistics(self) -> Tensor | None:
+        return self.partials if self.rstd is None else self.rstd
+
+
+def _interpret(call: NormGemmCall, outputs: dict[str, Tensor]) -> None:
+    scalars = call.alpha, call.beta, times(call.eps, call.eps_factor)
+    norm_gemm_launcher(call.plan(), None)(*call[:3], call.h, call.statistics, list(outputs.values()), *scalars)
+
+
+norm_gemm = define("_norm_gemm", NormGemmCall, _interpret)

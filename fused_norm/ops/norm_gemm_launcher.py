@@ -1,0 +1,102 @@
+"""What generated code calls for `_norm_gemm`: one launch of our GEMM, or cuBLAS and a pointwise kernel."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from fused_norm import compat
+from fused_norm.kernels.chips import Chip
+from fused_norm.kernels.gemm_config import GemmConfig, GemmSpec
+from fused_norm.ops.building import Kernel, usable_chip
+from fused_norm.ops.gemm_launcher import (
+    ACTIVATIONS,
+    GemmOperands,
+    gemm_kernel,
+    gemm_launcher,
+    library_gemm,
+    may_fall_back,
+    runs_kernel,
+)
+from fused_norm.ops.row_launcher import Launcher
+
+
+@dataclass(frozen=True)
+class NormGemmPlan:
+    gemm: GemmSpec
+    config: GemmConfig
+    kernel_rows: tuple[int, ...]
+    starts: tuple[int, ...]  # of a gated pair within one weight
+
+    @property
+    def activates_apart(self) -> bool:
+        return self.gemm.activation is not None and may_fall_back(self.kernel_rows)
+
+    def kernels(self, chip: Chip) -> Iterator[Kernel]:
+        yield gemm_kernel(self.gemm, self.config, chip)
+        if self.activates_apart:
+            yield _activation_kernel(self.gemm, chip)
+
+
+def norm_gemm_launcher(plan: NormGemmPlan, chip_name: str | None) -> Launcher:
+    chip, spec = usable_chip(chip_name, plan.kernels), plan.gemm
+    gemm = gemm_launcher(spec, plan.config, chip)
+    activate: Any = activation_launcher(spec, chip) if plan.activates_apart else None
+    width = spec.widths[0]
+
+    def launch(
+        y: Tensor,
+        weights: Sequence[Tensor],
+        biases: Sequence[Tensor],
+        h: Tensor | None,
+        statistics: Tensor | None,
+        outputs: Sequence[Tensor],
+        alpha: float,
+        beta: float,
+        eps: float,
+    ) -> None:
+        rows = y.shape[0]
+        if rows == 0:
+            return
+        if runs_kernel(plan.kernel_rows, rows):
+            if plan.starts:
+                weights = [weights[0].narrow(1, start, width) for start in plan.starts]
+                biases = [bias.narrow(0, start, width) for bias in biases for start in plan.starts]
+            scalars: Any = {"alpha": alpha, "beta": beta, "moment_scale": 1 / spec.depth, "eps": eps}
+            gemm(GemmOperands(y if h is None else h, weights, biases, outputs, statistics=statistics, **scalars))
+            return
+        products = [
+            library_gemm(
+                y, weight, biases[index] if biases else None, alpha, beta, None if activate else outputs[index]
+            )
+            for index, weight in enumerate(weights)
+        ]
+        if activate:
+            activate(products[0], products[-1], *plan.starts or (0, 0), outputs[0])
+
+    return launch
+
+
+def _activation_kernel(spec: GemmSpec, chip: Chip) -> Kernel:
+    return Kernel("pointwise.Pointwise", (spec.activation, spec.gated, spec.dtype, *spec.widths), chip)
+
+
+def activation_launcher(spec: GemmSpec, chip: Chip | None) -> Launcher:
+    """Reads `x` and `factor` from the given columns on. They are dense, and equally wide."""
+    (width,), item_size = spec.widths, spec.dtype.itemsize
+
+    def reference(x: Tensor, factor: Tensor, x_start: int, factor_start: int, out: Tensor) -> None:
+        assert spec.activation is not None
+        activated = ACTIVATIONS[spec.activation](x.narrow(1, x_start, width).float())
+        out.copy_(activated * factor.narrow(1, factor_start, width) if spec.gated else activated)
+
+    if chip is None:
+        return reference
+    kernel, current_stream = _activation_kernel(spec, chip).load(), compat.raw_stream_getter()
+
+    def launch(x: Tensor, factor: Tensor, x_start: int, factor_start: int, out: Tensor) -> None:
+        x_at, factor_at = x.data_ptr() + x_start * item_size, factor.data_ptr() + factor_start * item_size
+        kernel(x_at, factor_at, out.data_ptr(), *x.shape, current_stream(x.get_device()))
+
+    return launch

@@ -1,0 +1,116 @@
+"""GEMM -> [add ->] RMSNorm -> GEMMs: the norm has no kernel of its own.
+
+rstd is one number a row, so it commutes with the second product:
+
+    (h * rstd * gamma) @ weight = rstd * ((h * gamma) @ weight)
+"""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, ClassVar, Self
+
+import torch
+
+from fused_norm.ops.gemm_norm import GemmNormCall
+from fused_norm.patterns.costs import Choice, Stage, choose, not_faster, tiled_for
+from fused_norm.patterns.gemm_norm import GemmNorm
+from fused_norm.patterns.next_gemm import NextGemm
+from fused_norm.patterns.nodes import value
+from fused_norm.patterns.norm import Norm
+from fused_norm.patterns.projections import Readers
+from fused_norm.patterns.rule import Context
+
+
+@dataclass(frozen=True)
+class GemmChain:
+    replaces_norm: ClassVar[bool] = True
+    remark: ClassVar[str | None] = None
+
+    producer: GemmNorm
+    readers: Readers
+
+    @classmethod
+    def match(cls, norm: Norm, context: Context) -> Self | None:
+        if norm.centered or not (producer := GemmNorm.match(norm, context)):
+            return None
+        readers = Readers.of(norm, context)
+        return cls(replace(producer, deferred=True), readers) if readers.projections else None
+
+    @property
+    def switches(self) -> tuple[str, ...]:
+        return *self.producer.switches, *NextGemm.switches
+
+    def check(self) -> str | None:
+        reasons = (projection.check(self.producer.context) for projection in self.readers.projections)
+        return (
+            self.producer.check_site()
+            or next(filter(None, reasons), None)
+            or self._check_deferral()
+            or self.readers.check_cycle()
+            or self._check_profit()
+            or self._check_build()
+        )
+
+    def rewrite(self) -> set[str]:
+        (config, *configs), _, kernel_rows = self._choice
+        call, norm = self.first_call, self.producer.rows.norm
+        outputs = self.producer.insert(config, kernel_rows)
+        deferred: dict[str, Any] = {"h": outputs["h"] if call.h_stands_for_y else None}
+        if call.reduces:
+            deferred |= {"rstd": outputs["rstd"]}
+        else:
+            deferred |= {"partials": outputs["partials"], "eps_is_floor": norm.eps_is_floor}
+            deferred |= {"eps": norm.eps.number, "eps_factor": norm.eps.factor}
+        for projection, config in zip(self.readers.projections, configs, strict=True):
+            projection.insert(config, kernel_rows, **deferred)
+        return self.producer.absorbed.union(*(projection.absorbed for projection in self.readers.projections))
+
+    @cached_property
+    def first_call(self) -> GemmNormCall:
+        producer = self.producer
+        return producer.call(producer.context.costs.fastest(producer.stage.spec, tiled_for(producer.row_count)), (0,))
+
+    @cached_property
+    def _stages(self) -> list[Stage]:
+        call = self.first_call
+        scale = {"reads_rstd": True} if call.reduces else {"partials": call.partials, "eps_is_floor": call.eps_is_floor}
+        return [projection.stage(**scale) for projection in self.readers.projections]
+
+    @cached_property
+    def _choice(self) -> Choice:
+        context = self.producer.context
+        stages = [self.producer.stage, *self._stages]
+        return choose(stages, self.producer.row_count, context.costs, forced=context.traffic is None)
+
+    def _check_deferral(self) -> str | None:
+        norm, call = self.producer.rows.norm, self.first_call
+        if not self.readers.are_all:
+            return "its output has to be stored, since more than GEMMs read it"
+        if norm.bias:
+            return "its bias does not commute with the next GEMM"
+        if call.y_dtype != call.a.dtype:
+            return "the GEMMs before and after it have different dtypes"
+        if call.y_dtype == torch.float16 and (norm.weight or value(norm.input).dtype != torch.float16):
+            return "in float16, a value that is not yet divided by the norm could overflow"
+        return None
+
+    def _check_profit(self) -> str | None:
+        producer = self.producer
+        if producer.context.traffic is None:
+            return None
+        if self._choice.gain <= 0:
+            return not_faster(producer.row_count)
+        first_side = replace(producer, deferred=False)
+        apart = sum(choice.gain for choice in NextGemm(producer.context, self.readers).choices.values())
+        apart += 0 if first_side.check_site() else max(first_side.choice.gain, 0)
+        return "not faster: one of the GEMMs around it is better left to cuBLAS" if apart > self._choice.gain else None
+
+    def _check_build(self) -> str | None:
+        (config, *configs), _, kernel_rows = self._choice
+        context = self.producer.context
+        plans = [
+            replace(projection.call(config, kernel_rows).plan(), gemm=stage.spec)
+            for projection, stage, config in zip(self.readers.projections, self._stages, configs, strict=True)
+        ]
+        kernels = (kernel for plan in plans for kernel in plan.kernels(context.target.chip))
+        return self.producer.check_build(config, kernel_rows) or context.build_problem(kernels)

@@ -1,0 +1,195 @@
+"""h = scale * (a @ weight + bias) + residual; then its norm, or only its statistic: the add joins the GEMM."""
+
+from dataclasses import astuple, dataclass, replace
+from functools import cached_property
+from typing import Any, ClassVar, Self
+
+from torch.fx import Node
+
+from fused_norm.kernels.gemm_config import VECTOR, GemmConfig
+from fused_norm.ops.definition import from_nodes, without_defaults
+from fused_norm.ops.gemm_norm import GemmNormCall, gemm_norm
+from fused_norm.patterns import editing
+from fused_norm.patterns.add_norm import AddNorm
+from fused_norm.patterns.costs import Choice, Stage, choose, not_faster
+from fused_norm.patterns.linear import Linear, leading_sizes
+from fused_norm.patterns.nodes import aten, keeps_rows, operand, readers, strip, value
+from fused_norm.patterns.norm import Norm
+from fused_norm.patterns.plain_norm import PlainNorm
+from fused_norm.patterns.row_fusion import RowFusion
+from fused_norm.patterns.row_profit import check_profit
+from fused_norm.patterns.rule import Context
+from fused_norm.patterns.scalars import Scalar
+
+
+@dataclass(frozen=True)
+class GemmNorm:
+    replaces_norm: ClassVar[bool] = True
+    remark: ClassVar[str | None] = None
+
+    rows: RowFusion  # what runs after cuBLAS, where our GEMM would lose
+    linear: Linear
+    deferred: bool = False  # leaves rstd to the GEMMs that follow
+
+    @classmethod
+    def match(cls, norm: Norm, context: Context) -> Self | None:
+        if norm.dims != 1:
+            return None
+        candidates: list[RowFusion] = [PlainNorm.match(norm, context)]
+        if (added := AddNorm.match(norm, context)) and added.residual:
+            candidates.append(added)
+            if added.x_scale == Scalar(1.0):
+                candidates.append(replace(added, x=added.residual, residual=added.x))
+        matches = [cls(rows, linear) for rows in candidates if (linear := Linear.ending_at(strip(rows.x, keeps_rows)))]
+        return min(matches, key=lambda match: match._product_escapes(), default=None)
+
+    @property
+    def switches(self) -> tuple[str, ...]:
+        return "gemm_norm", *self.rows.switches
+
+    def check(self) -> str | None:
+        if reason := self.check_site():
+            return reason
+        if self.context.traffic and self.choice.gain <= 0:
+            return not_faster(self.row_count)
+        return self.check_build(self.choice.configs[0], self.choice.kernel_rows)
+
+    def rewrite(self) -> set[str]:
+        self.insert(self.choice.configs[0], self.choice.kernel_rows)
+        return self.absorbed
+
+    @property
+    def context(self) -> Context:
+        return self.rows.context
+
+    @property
+    def absorbed(self) -> set[str]:
+        return {"gemm", "add"} if self.rows.residual else {"gemm"}
+
+    @property
+    def row_count(self) -> Any:
+        return value(self.linear.a).shape[0]
+
+    def check_site(self) -> str | None:
+        """All but the GEMM's own cost and its build."""
+        return (
+            self.linear.check(self.context)
+            or self.rows.check_guards()
+            or self._check_operands()
+            or editing.crossed_boundary([*self._steps, *self.rows.site])
+            or check_profit(self.rows, self._steps)
+        )
+
+    def check_build(self, config: GemmConfig, kernel_rows: tuple[int, ...]) -> str | None:
+        return self.context.build_problem(self.call(config, kernel_rows).plan().kernels(self.context.target.chip))
+
+    @cached_property
+    def choice(self) -> Choice:
+        return choose([self.stage], self.row_count, self.context.costs, forced=self.context.traffic is None)
+
+    @cached_property
+    def stage(self) -> Stage:
+        call, row_spec = self.call(GemmConfig(256), (0,)), self.rows.call.spec()
+
+        def row_bytes(*dtypes: Any) -> int:
+            return call.width * sum(dtype.itemsize for dtype in dtypes if dtype)
+
+        stock_pass = row_bytes(row_spec.x, row_spec.residual, row_spec.h, row_spec.y)
+        own_pass = (
+            4 * (call.partials + 1) * call.reduces
+            if call.spec().sums_squares
+            else row_bytes(call.h_dtype, call.y_dtype)
+        )
+        return Stage(
+            call.spec(), (call.width,), stock_pass, own_pass, replaced={*self._steps, *self.rows.site, *self._stream}
+        )
+
+    def call(self, config: GemmConfig, kernel_rows: tuple[int, ...]) -> GemmNormCall:
+        return from_nodes(GemmNormCall, self._operands, self._options(config, kernel_rows))
+
+    def insert(self, config: GemmConfig, kernel_rows: tuple[int, ...]) -> dict[str, Node]:
+        """Rewrites the site, and returns the op's outputs."""
+        rows = self.rows
+        self.linear.specialize()
+        rows.specialize()
+        replaced = rows.replaced | {"h": self._stream}
+        own_leading = leading_sizes(self._steps[-1])
+        norm_leading = operand(rows.reshape, 1)[:-1] if rows.reshape else own_leading
+        leading: dict[str, Any] = dict.fromkeys(replaced, norm_leading)
+        leading["h"] = own_leading if rows.residual else leading_sizes(self.linear.result)
+        last = rows.norm.results[0]
+        with last.graph.inserting_before(last):
+            options = self._options(config, kernel_rows)
+            outputs = editing.call_ours(gemm_norm, GemmNormCall, self._operands, options, like=last)
+            for name, old_nodes in replaced.items():
+                if old_nodes:
+                    editing.substitute(old_nodes, self._shaped(outputs[name], leading[name], like=old_nodes[0]))
+        editing.erase_unused([*self._steps, *rows.site, *self._stream])
+        return outputs
+
+    def _shaped(self, matrix: Node, leading: list[Any] | None, like: Node) -> Node:
+        shaped = editing.unflatten_rows(matrix, leading)
+        return editing.call(aten.squeeze.dim, shaped, -1) if value(like).ndim < value(shaped).ndim else shaped
+
+    @cached_property
+    def _steps(self) -> list[Node]:
+        """From the product to the row fusion's x."""
+        views = [self.rows.x]
+        while views[0] is not self.linear.result:
+            views.insert(0, operand(views[0]))
+        return [*self.linear.steps, *views[1:]]
+
+    def _product_escapes(self) -> bool:
+        """With an add, the product itself is never stored."""
+        rows = self.rows
+
+        def only_feeds_sum(node: Node) -> bool:
+            inside = node is not rows.residual and (node in rows.site or node in self._steps)
+            return node in rows.sums or (inside and all(map(only_feeds_sum, readers(node))))
+
+        return bool(rows.sums) and not only_feeds_sum(self.linear.result)
+
+    @cached_property
+    def _stream(self) -> list[Node]:
+        """The nodes that h replaces."""
+        if self.rows.residual:
+            return self.rows.replaced["h"]
+        views = self._steps[len(self.linear.steps) - 1 :]
+        is_shared = any(len(readers(view)) > 1 for view in views[:-1])
+        return [self.linear.result] if is_shared or self.rows.needed_sums(self.rows.x) else []
+
+    @property
+    def _sum_dtype(self) -> Any:
+        return value(self.rows.sums[0] if self.rows.sums else self.rows.x).dtype
+
+    def _check_operands(self) -> str | None:
+        rows = self.rows
+        if self._product_escapes():
+            return "the graph also needs its GEMM's output from before the add"
+        if rows.call.spec().alignment < VECTOR:
+            return "its residual, weight or bias is not aligned to 16 bytes"
+        if not self.deferred and rows.norm.outputs and (rows.call.h_dtype or self._sum_dtype) != self._sum_dtype:
+            return "the sum is normalised in a wider dtype than it is stored in"
+        if editing.depends_on(rows.late_inputs, self._steps):
+            return "its weight, bias or eps is computed from its GEMM's output"
+        return None
+
+    @property
+    def _operands(self) -> tuple[Node | None, ...]:
+        linear, rows = self.linear, self.rows
+        return linear.a, linear.weight, linear.bias, rows.residual, rows.norm.weight, rows.norm.bias
+
+    def _options(self, config: GemmConfig, kernel_rows: tuple[int, ...]) -> dict[str, Any]:
+        rows, linear = self.rows, self.linear
+        is_read_back = bool(rows.norm.outputs) and not self.deferred
+        h_dtype = rows.call.h_dtype or (self._sum_dtype if self._stream or is_read_back else None)
+        options = rows.options | {
+            "h_dtype": h_dtype,
+            "tiling": astuple(config),
+            "kernel_rows": kernel_rows,
+            "deferred": self.deferred,
+            "alpha": linear.alpha,
+            "beta": linear.beta if linear.bias else 1.0,
+            "moment_scale": rows.norm.moment_scale,
+        }
+        return without_defaults(GemmNormCall, options)

@@ -1,0 +1,137 @@
+"""A matrix product with the bias and the scalars that follow it, and whether our GEMM can take it."""
+
+from dataclasses import dataclass, replace
+from typing import Any, Self, TypeGuard
+
+import torch
+from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import guard_int
+
+from fused_norm.kernels.gemm_config import GEMM_DTYPES, MOST_ROWS, VECTOR
+from fused_norm.ops.shapes import alignment, depth_is_contiguous, equal, hint, same_shape, symbols
+from fused_norm.patterns import nodes
+from fused_norm.patterns.nodes import aten, is_op, is_tensor, keeps_rows, operand, readers, value
+from fused_norm.patterns.rule import DYNAMIC_WIDTH, Context
+from fused_norm.patterns.scalars import constant, match_scaled
+
+
+@dataclass(frozen=True)
+class Linear:
+    """`alpha * a @ weight + beta * bias`."""
+
+    a: Node
+    weight: Node
+    bias: Node | None  # a vector, or addmm's matrix
+    alpha: float
+    beta: float
+    steps: tuple[Node, ...]  # from the product to the result; each but the last is read only by the next
+
+    @property
+    def result(self) -> Node:
+        return self.steps[-1]
+
+    @property
+    def operands(self) -> list[Node]:
+        return [node for node in (self.a, self.weight, self.bias) if node]
+
+    @classmethod
+    def ending_at(cls, node: Any) -> Self | None:
+        if is_op(node, aten.mm.default):
+            return cls(operand(node, 0), operand(node, 1), None, 1.0, 1.0, (node,))
+        if is_op(node, aten.addmm.default):
+            alpha, beta = (constant(node.kwargs.get(name, 1)) for name in ("alpha", "beta"))
+            if not alpha or beta is None:  # cuBLAS skips a term whose coefficient is zero, NaNs and all
+                return None
+            return cls(operand(node, 1), operand(node, 2), operand(node, 0) if beta else None, alpha, beta, (node,))
+        if is_op(node, aten.add.Tensor) and not node.kwargs:
+            for term, bias in (node.args, node.args[::-1]):
+                if _is_bias(bias, node) and (inner := cls._feeding(term, node)) and inner.bias is None:
+                    return replace(inner, bias=bias, beta=1.0)
+        if (scaled := match_scaled(node)) and (scale := scaled[1]) and scale.factor is None:
+            inner = cls._feeding(scaled[0], node)
+            return inner and replace(inner, alpha=inner.alpha * scale.number, beta=inner.beta * scale.number)
+        return None
+
+    @classmethod
+    def starting_at(cls, product: Node) -> Self | None:
+        """With a bias that is added afterwards, but with no scalar."""
+        after = sole_reader(last_reshape(product))
+        return (is_op(after, aten.add.Tensor) and cls._extending(product, after)) or cls.ending_at(product)
+
+    @classmethod
+    def _extending(cls, product: Node, node: Node) -> Self | None:
+        linear = cls.ending_at(node)
+        return linear if linear and linear.steps[0] is product else None
+
+    @classmethod
+    def _feeding(cls, term: Any, reader: Node) -> Self | None:
+        """The product that reaches `reader`, and nothing else, as its operand `term`."""
+        if not is_tensor(term) or value(term).dtype != value(reader).dtype:
+            return None
+        if not same_shape(value(term).shape, value(reader).shape):
+            return None
+        between = [term, reader]
+        while sole_reader(between[0]) is between[1] and keeps_rows(between[0]):
+            between.insert(0, operand(between[0]))
+        inner = cls.ending_at(between[0]) if sole_reader(between[0]) is between[1] else None
+        return inner and replace(inner, steps=(*inner.steps, *between[1:]))
+
+    def check(self, context: Context) -> str | None:
+        a, weight = value(self.a), value(self.weight)
+        if a.dtype not in GEMM_DTYPES:
+            return f"its GEMM is in {str(a.dtype).removeprefix('torch.')}, and ours takes float16 and bfloat16"
+        if any(hint(size) is None for size in weight.shape) or symbols(weight.numel()) & context.dynamic_symbols:
+            return DYNAMIC_WIDTH
+        if 0 in (*map(hint, weight.shape), hint(a.shape[0])) or (hint(a.shape[0]) or 0) >= MOST_ROWS:
+            return f"its GEMM is empty, or has {MOST_ROWS} rows or more"
+        if alignment(weight.shape) < VECTOR:
+            depth, width = map(hint, weight.shape)
+            return f"its GEMM's weight is {width} x {depth}, and TMA needs multiples of {VECTOR}"
+        bias = value(self.bias) if self.bias else None
+        if bias is not None and not any(same_shape(bias.shape, value(self.steps[0]).shape[dim:]) for dim in (0, 1)):
+            return "its GEMM's bias is broadcast, or has more dimensions than it needs"
+        for name, tensor, axis in (
+            ("input", a, 1),
+            ("weight", weight, not depth_is_contiguous(weight)),
+            ("bias", bias, -1),
+        ):
+            if tensor is not None and not _is_aligned(tensor, int(axis)):
+                return f"its GEMM's {name} lacks the contiguous rows on 16-byte boundaries that TMA needs"
+        return None
+
+    def specialize(self) -> None:
+        for size in value(self.weight).shape:
+            guard_int(size)
+
+
+def sole_reader(node: Node) -> Node | None:
+    found = readers(node)
+    return found[0] if len(found) == 1 else None
+
+
+def last_reshape(node: Node) -> Node:
+    """Follows the reshapes of leading dimensions for as long as they are the only readers."""
+    while keeps_rows(following := sole_reader(node)):
+        node = following
+    return node
+
+
+def leading_sizes(node: Node) -> list[Any] | None:
+    """As arguments of a reshape, for a node that is computed from a product's rows. `None` if it is still a matrix."""
+    while not is_op(node, aten.mm.default, aten.addmm.default):
+        if is_op(node, *nodes.RESHAPE):
+            return list(operand(node, 1)[:-1])
+        node = max(node.all_input_nodes, key=lambda each: getattr(value(each), "ndim", 0))
+    return None
+
+
+def _is_bias(arg: Any, add: Node) -> TypeGuard[Node]:
+    is_vector = is_tensor(arg) and value(arg).dtype == value(add).dtype and value(add).ndim > 1
+    return is_vector and same_shape(value(arg).shape, value(add).shape[-1:])
+
+
+def _is_aligned(tensor: torch.Tensor, contiguous_axis: int) -> bool:
+    axis = contiguous_axis % tensor.ndim
+    steps = [tensor.stride(dim) for dim in range(tensor.ndim) if dim != axis and not equal(tensor.shape[dim], 1)]
+    overlaps = any((hint(step) or 0) < hint(tensor.shape[axis]) for step in steps)
+    return equal(tensor.stride(axis), 1) and not overlaps and alignment([tensor.storage_offset(), *steps]) == VECTOR

@@ -1,0 +1,211 @@
+"""The GEMMs that read a norm's output, with their activations, grouped into launches."""
+
+import operator
+from collections.abc import Iterator, Sequence
+from dataclasses import astuple, dataclass, replace
+from typing import Any
+
+from torch.fx import Node
+
+from fused_norm.kernels.gemm_config import MOST_WEIGHTS, VECTOR, GemmConfig
+from fused_norm.ops.definition import from_nodes, without_defaults
+from fused_norm.ops.norm_gemm import NormGemmCall, norm_gemm
+from fused_norm.ops.shapes import depth_is_contiguous, equal, hint, row_stride, same_shape
+from fused_norm.patterns import editing
+from fused_norm.patterns.activation import Activation, activations_of
+from fused_norm.patterns.costs import Stage
+from fused_norm.patterns.linear import Linear, last_reshape, leading_sizes
+from fused_norm.patterns.nodes import aten, is_op, is_tensor, keeps_rows, operand, readers, strip, value
+from fused_norm.patterns.norm import Norm
+from fused_norm.patterns.rule import Context
+
+_SLICES = aten.slice.Tensor, aten.split.Tensor, aten.split_with_sizes.default
+
+
+@dataclass(frozen=True)
+class Projection:
+    """One launch: plain products side by side, or one activation."""
+
+    linears: tuple[Linear, ...]
+    activation: Activation | None = None
+    x: Node | None = None  # what the activation is applied to
+    views: tuple[Node, ...] = ()  # between the products and the activation
+    merged: tuple[int, ...] = ()  # see `NormGemmCall`
+
+    @property
+    def results(self) -> list[Node]:
+        return [self.activation.output] if self.activation else [linear.result for linear in self.linears]
+
+    @property
+    def nodes(self) -> list[Node]:
+        steps = [step for linear in self.linears for step in linear.steps]
+        return [*steps, *self.views, *sorted(self.activation.nodes if self.activation else ())]
+
+    @property
+    def parameters(self) -> list[Node]:
+        return [node for linear in self.linears for node in linear.operands[1:]]
+
+    @property
+    def absorbed(self) -> set[str]:
+        return {"next_gemm", "activation"} if self.activation else {"next_gemm"}
+
+    def check(self, context: Context) -> str | None:
+        for linear in self.linears:
+            if reason := linear.check(context):
+                return reason.replace("its GEMM", "the next GEMM")
+            if linear.bias and value(linear.bias).ndim != 1:
+                return "the next GEMM adds a matrix, not a bias"
+        return editing.crossed_boundary(self.nodes)
+
+    def stage(self, **changes: Any) -> Stage:
+        spec = self.call(GemmConfig(256), (0,)).spec()
+        widths = tuple(hint(value(linear.weight).shape[1]) for linear in self.linears)
+        stock_pass = spec.widths[0] * spec.dtype.itemsize * (spec.weights_per_output + 1) if self.activation else 0
+        return Stage(replace(spec, **changes), widths, stock_pass, replaced=set(self.nodes))
+
+    def call(self, config: GemmConfig, kernel_rows: tuple[int, ...]) -> NormGemmCall:
+        return from_nodes(NormGemmCall, self._operands(), self._options(config, kernel_rows))
+
+    def insert(self, config: GemmConfig, kernel_rows: tuple[int, ...], **deferred: Any) -> None:
+        for linear in self.linears:
+            linear.specialize()
+        first = min(linear.steps[0] for linear in self.linears)
+        leading = [leading_sizes(node) for node in ([self.x] if self.x else self.results)]
+        views_of_y = [operand(linear.steps[0], -2) for linear in self.linears]
+        options = self._options(config, kernel_rows) | without_defaults(NormGemmCall, deferred)
+        with first.graph.inserting_before(first):
+            outputs = editing.call_ours(norm_gemm, NormGemmCall, self._operands(), options, like=first)
+            for result, output, sizes in zip(self.results, outputs.values(), leading, strict=True):
+                editing.substitute([result], editing.unflatten_rows(output, sizes))
+        editing.erase_unused([*self.nodes, *views_of_y])
+
+    def _operands(self) -> tuple[Any, ...]:
+        product = min(linear.steps[0] for linear in self.linears)
+        y = operand(product, -2)  # not `Linear.a`, which rewriting the norm may have replaced
+        weights = [operand(linear.steps[0], -1) for linear in self.linears]
+        return y, weights, [linear.bias for linear in self.linears if linear.bias]
+
+    def _options(self, config: GemmConfig, kernel_rows: tuple[int, ...]) -> dict[str, Any]:
+        linear, activation = self.linears[0], self.activation
+        options = {
+            "tiling": astuple(config),
+            "kernel_rows": kernel_rows,
+            "alpha": linear.alpha,
+            "beta": linear.beta if linear.bias else 1.0,
+            "activation": activation and activation.name,
+            "gated": bool(activation and activation.factor),
+            "merged": self.merged,
+        }
+        return without_defaults(NormGemmCall, options)
+
+
+@dataclass(frozen=True)
+class Readers:
+    projections: tuple[Projection, ...]
+    are_all: bool  # nothing else reads the norm's output
+
+    @classmethod
+    def of(cls, norm: Norm, context: Context) -> "Readers":
+        linears, are_all = [], True
+        for source, reader in _uses(norm.outputs if norm.dims == 1 else ()):
+            is_product = is_op(reader, aten.mm.default, aten.addmm.default) and reader.args.count(source) == 1
+            if is_product and operand(reader, -2) is source and (linear := Linear.starting_at(reader)):
+                linears.append(linear)
+            else:
+                are_all = False
+        return cls(tuple(_grouped(sorted(linears, key=lambda linear: linear.steps[0]), context)), are_all)
+
+    def check_cycle(self) -> str | None:
+        parameters = [node for projection in self.projections for node in projection.parameters]
+        if editing.depends_on(parameters, [node for projection in self.projections for node in projection.nodes]):
+            return "one of the next GEMMs has a weight or bias that is computed from another's output"
+        return None
+
+
+def _uses(sources: Sequence[Node]) -> Iterator[tuple[Node, Node]]:
+    for source in sources:
+        for reader in readers(source):
+            yield from _uses([reader]) if keeps_rows(reader) else [(source, reader)]
+
+
+def _grouped(linears: list[Linear], context: Context) -> Iterator[Projection]:
+    remaining = dict.fromkeys(linears)
+    for linear in linears:
+        if linear in remaining and (activated := _activated(linear, list(remaining), context)):
+            yield activated
+            for taken in activated.linears:
+                del remaining[taken]
+    alike: dict[Any, list[Linear]] = {}
+    for linear in remaining:
+        alike.setdefault(_kind(linear, context), []).append(linear)
+    for group in alike.values():
+        yield from (Projection(tuple(group[first:][:MOST_WEIGHTS])) for first in range(0, len(group), MOST_WEIGHTS))
+
+
+def _kind(linear: Linear, context: Context) -> tuple[Any, ...]:
+    """What products must have in common to share a launch. One that fails a guard stays apart."""
+    bias_rank = linear.bias and value(linear.bias).ndim
+    coefficients = linear.alpha, linear.beta if linear.bias else 1.0
+    return depth_is_contiguous(value(linear.weight)), bias_rank, coefficients, linear.check(context)
+
+
+def _activated(linear: Linear, others: list[Linear], context: Context) -> Projection | None:
+    def pays(activation: Activation) -> bool:
+        return context.traffic is None or context.traffic.must_be_stored(activation.output)
+
+    x, views = _views_of(linear.result)
+    for activation in filter(pays, activations_of(x)):
+        if activation.factor is None:
+            return Projection((linear,), activation, x, views)
+        for other in others:
+            factor, its_views = _views_of(other.result)
+            is_partner = factor is activation.factor and _kind(other, context) == _kind(linear, context)
+            if is_partner and _is_read_only_by(factor, activation):
+                return Projection((linear, other), activation, x, (*views, *its_views))
+
+    if len(halves := _column_slices(x)) == 2:
+        for (gate, gate_start), (factor, factor_start) in (halves.items(), reversed(halves.items())):
+            for activation in filter(pays, activations_of(gate)):
+                if activation.factor is factor and _is_read_only_by(factor, activation):
+                    between = (node for half in halves for node in _path(x, half))
+                    merged = hint(value(gate).shape[-1]), gate_start, factor_start
+                    return Projection((linear,), activation, gate, (*views, *between), merged)
+    return None
+
+
+def _views_of(result: Node) -> tuple[Node, tuple[Node, ...]]:
+    last = last_reshape(result)
+    return last, _path(result, last)
+
+
+def _path(start: Node, end: Node) -> tuple[Node, ...]:
+    """Along first operands, without `start`."""
+    return () if end is start else (*_path(start, operand(end)), end)
+
+
+def _is_read_only_by(factor: Node, activation: Activation) -> bool:
+    def is_inside(reader: Node) -> bool:
+        is_own_cast = strip(reader) is factor and reader is not factor
+        return reader in activation.nodes or (is_own_cast and all(map(is_inside, readers(reader))))
+
+    return all(map(is_inside, readers(factor)))
+
+
+def _column_slices(whole: Node) -> dict[Node, int]:
+    """Where each reader's columns start, if all readers take aligned slices of every row."""
+    parts = []
+    for reader in readers(whole):
+        if not is_op(reader, *_SLICES):
+            return {}
+        parts += [reader] if is_tensor(reader) else [each for each in readers(reader) if is_op(each, operator.getitem)]
+    starts = {}
+    for part in filter(readers, parts):
+        inner, outer = value(part), value(whole)
+        start = hint(inner.storage_offset() - outer.storage_offset())
+        stride = row_stride(inner, range(inner.ndim - 1))
+        takes_all_rows = same_shape(inner.shape[:-1], outer.shape[:-1]) and stride is not None
+        width = hint(inner.shape[-1])
+        if not takes_all_rows or not equal(inner.stride(-1), 1) or None in (start, width) or (start | width) % VECTOR:
+            return {}
+        starts[last_reshape(part)] = start
+    return starts

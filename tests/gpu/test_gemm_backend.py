@@ -1,0 +1,46 @@
+"""What only a GPU can show of the GEMM rules, under default settings."""
+
+import pytest
+import torch
+from helpers import assert_contract, block_inputs, in_float64, kernels_run_by, mlp_block
+
+import fused_norm
+from fused_norm.passes import autotuning
+
+SIZES = dict(depth=1024, width=1024, hidden=2048, device="cuda")
+
+
+def ours_among(names):
+    return [kind for name in names for kind in ("gemm", "row", "activation") if name.startswith(f"fused_norm_{kind}")]
+
+
+def test_a_large_block_is_two_launches():
+    compiled, args = torch.compile(mlp_block, backend="fused_norm"), block_inputs(4, 2048, **SIZES)
+    assert_contract(compiled(*args), mlp_block(*args), mlp_block(*in_float64(args)))
+    names = kernels_run_by(lambda: compiled(*args))
+    assert len(names) == 2 and ours_among(names) == ["gemm", "gemm"]
+
+
+@pytest.mark.parametrize("mode", ["default", "reduce-overhead"])
+def test_one_dynamic_graph_takes_cublas_for_few_rows_and_our_gemm_for_many(mode):
+    compiled = torch.compile(mlp_block, backend="fused_norm", dynamic=True, mode=mode)
+    with fused_norm.record() as report:
+        for rows, expected in [(5, ["row", "activation"]), (8192, ["gemm", "gemm"]), (40, ["row", "activation"])]:
+            args = block_inputs(rows, **SIZES)
+            for _ in range(3):
+                assert_contract(compiled(*args), mlp_block(*args), mlp_block(*in_float64(args)))
+            assert ours_among(kernels_run_by(lambda args=args: compiled(*args))) == expected
+    assert len(report.sites) == 1
+
+
+@pytest.mark.parametrize(("rows", "absorbs_gemm"), [(8192, True), (32, False)])
+def test_max_autotune_times_our_gemm_against_stock(rows, absorbs_gemm, monkeypatch):
+    monkeypatch.setattr(autotuning, "_measured", measured := {})
+    options = {"max_autotune": True, "max_autotune_gemm_backends": "ATEN", "fx_graph_cache": False}
+    args = block_inputs(rows, **SIZES)
+    with fused_norm.record() as report, torch._functorch.config.patch(enable_autograd_cache=False):
+        output = torch.compile(mlp_block, backend="fused_norm", options=options)(*args)
+    assert_contract(output, mlp_block(*args), mlp_block(*in_float64(args)))
+    (site,) = report.sites
+    assert ("gemm" in site.absorbed) == absorbs_gemm, (site, list(measured.values()))
+    assert len(measured) >= 7 and all(1 < time < 1000 for time in measured.values())

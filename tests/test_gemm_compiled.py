@@ -1,0 +1,131 @@
+"""The GEMM rules through all of Inductor: with real kernels on a GPU, emulated without one."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from helpers import DEVICE, add_rms, assert_contract, block_inputs, checked, compile_and_run, in_float64, mlp_block, rms
+from torch._dynamo.utils import counters
+from torch._inductor.utils import fresh_cache, run_and_get_code
+
+import fused_norm
+from fused_norm import compat
+from fused_norm.passes.autotuning import extract
+from fused_norm.patterns import costs
+from fused_norm.patterns.gemm_chain import GemmChain
+
+WHOLE = {"gemm", "add", "next_gemm", "activation"}
+
+
+def merged_block(a, w, r, gamma, w_merged, _):
+    y, h = add_rms(F.linear(a, w, gamma) * 0.5, r, gamma)
+    gate, up = F.linear(y, w_merged).chunk(2, -1)
+    return up * F.gelu(gate, approximate="tanh"), h
+
+
+def projections(a, w, r, gamma, w_q, w_k):
+    y = F.rms_norm(h := F.linear(a, w) + r, [128], eps=1e-6)
+    return F.linear(y, w_q), F.linear(y, w_k[:64]), h
+
+
+def norm_alone(a, w, r, gamma, *_):
+    return rms(F.linear(a, w) * 3, gamma)
+
+
+def statistic(a, w, r, *_):
+    return torch.rsqrt((F.linear(a, w) + r).float().square().sum(-1) * 0.37 + 0.5)
+
+
+@pytest.mark.parametrize("fn", [mlp_block, merged_block, projections, norm_alone, statistic])
+def test_both_routes_of_a_dynamic_graph(fn, monkeypatch):
+    monkeypatch.setattr(costs, "_winning_rows", lambda *_: (100, 200))
+    monkeypatch.setattr(costs.Costs, "stock", lambda *_: 1e6)
+    monkeypatch.setattr(torch, "mm", counted(torch.mm, library_calls := []))
+    monkeypatch.setattr(torch, "addmm", counted(torch.addmm, library_calls))
+    compiled = torch.compile(fn, backend="fused_norm", dynamic=True, options={"fx_graph_cache": False})
+    with fused_norm.config.patch(emulate="sm_90"), fused_norm.record() as report:
+        for rows in (33, 50, 99, 100):
+            args = block_inputs(2, rows, device=DEVICE)
+            library_calls.clear()
+            assert_contract(compiled(*args), fn(*args), fn(*in_float64(args)))
+            assert bool(library_calls) == (rows in (33, 100))
+    (site,) = report.sites
+    assert "gemm" in site.absorbed
+
+
+def counted(fn, calls):
+    return lambda *args, **kwargs: calls.append(fn) or fn(*args, **kwargs)
+
+
+def test_a_data_dependent_row_count_that_may_be_zero():
+    def selected(keep, a, w, r, *rest):
+        rows = keep.nonzero()[:, 0]
+        return mlp_block(a[rows], w, r[rows], *rest)
+
+    args, compiled = block_inputs(90, device=DEVICE), torch.compile(selected, backend="fused_norm", fullgraph=True)
+    with fused_norm.config.patch(emulate="sm_90", force=True), fused_norm.record() as report:
+        for count in (70, 0):
+            keep = torch.arange(90, device=DEVICE) < count
+            assert_contract(compiled(keep, *args), selected(keep, *args), selected(keep, *in_float64(args)))
+    assert report.sites[0].absorbed == WHOLE
+
+
+def test_an_output_that_nothing_reads():
+    def only_sizes(*args):
+        q, k, _ = projections(*args)
+        return q * k.shape[0]
+
+    checked(only_sizes, *block_inputs(70, device=DEVICE), runner=compile_and_run, force=True, dynamic=True)
+
+
+class Block(torch.nn.Module):
+    def __init__(self, dtype, gamma_scale=1.0):
+        super().__init__()
+        _, w, _, gamma, *weights = block_inputs(1, dtype=dtype, device=DEVICE)
+        self.w, self.gamma, self.gate, self.up = map(torch.nn.Parameter, (w, gamma * gamma_scale, *weights))
+
+    def forward(self, a, residual):
+        return mlp_block(a, self.w, residual, self.gamma, self.gate, self.up)
+
+
+def frozen(block):
+    a, _, residual, *_ = block_inputs(2, 45, dtype=block.w.dtype, device=DEVICE)
+    with torch._inductor.config.patch(freezing=True):
+        return checked(block, a, residual, runner=compile_and_run, force=True)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_freezing_folds_gamma_and_drops_the_second_store(dtype):
+    run, (code,) = run_and_get_code(frozen, Block(dtype))
+    assert run.site.absorbed == WHOLE
+    assert "sums_squares=True" in code and "stores_scaled=True" not in code
+
+
+def test_freezing_folds_the_right_weights_on_a_cache_hit():
+    with fresh_cache():
+        frozen(Block(torch.bfloat16))
+        hits = counters["inductor"]["fxgraph_cache_hit"]
+        assert frozen(Block(torch.bfloat16)).site.absorbed == WHOLE
+    assert counters["inductor"]["fxgraph_cache_hit"] == hits + 1
+
+
+def test_freezing_keeps_a_gamma_that_fp16_weights_cannot_hold():
+    block = Block(torch.float16, gamma_scale=1e-2)
+    block.gate.mul_(1e-3)
+    assert "could overflow" in frozen(block).site.reason
+
+
+def test_stock_compiles_a_section_from_within_the_pass(monkeypatch):
+    shapes = []
+
+    def check(chain, original=GemmChain.check):
+        for stage in (chain.producer.stage, chain.readers.projections[0].stage()):
+            with compat.outside_of_compilation():
+                section, inputs = extract(stage.replaced)
+                outputs = compat.compile_with_stock(section, inputs)(*inputs)
+            shapes.append([tuple(each.shape) for each in outputs])
+        return original(chain)
+
+    monkeypatch.setattr(GemmChain, "check", check)
+    args = block_inputs(2, 45, device=DEVICE)
+    run = checked(mlp_block, *args, runner=compile_and_run, force=True, options={"fx_graph_cache": False})
+    assert shapes == [[(2, 45, 128), (2, 45, 128)], [(2, 45, 192)]] and run.site.absorbed == WHOLE

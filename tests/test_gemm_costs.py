@@ -1,0 +1,68 @@
+"""Decisions under default settings, at sizes that are only traced."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from helpers import add_rms, block_inputs, mlp_block, rms
+
+import fused_norm
+from fused_norm.kernels.gemm_config import MOST_ROWS, GemmConfig, GemmSpec
+from fused_norm.ops.gemm_launcher import runs_kernel
+from fused_norm.patterns.costs import Costs, Stage, _winning_rows
+
+bf16 = torch.bfloat16
+
+
+def site_of(fn, rows, depth=2048, width=2048, hidden=8192):
+    (site,) = fused_norm.explain(fn, *block_inputs(rows, depth=depth, width=width, hidden=hidden, device="meta")).sites
+    return site
+
+
+@pytest.mark.parametrize(
+    ("rows", "absorbed", "reason"),
+    [
+        (8192, {"gemm", "add", "next_gemm", "activation"}, ""),
+        (512, {"add", "next_gemm", "activation"}, "better left to cuBLAS"),
+        (16, {"add"}, "would not beat cuBLAS at 16 rows"),
+    ],
+)
+def test_each_side_is_taken_where_it_pays(rows, absorbed, reason):
+    site = site_of(mlp_block, rows)
+    assert site.absorbed == absorbed and reason in (site.reason or "")
+
+
+def test_an_activation_that_inductor_fuses_onwards_is_left_to_it():
+    def scaled(*args):
+        out, h = mlp_block(*args)
+        return out / out.abs().amax(-1, keepdim=True), h
+
+    assert site_of(scaled, 8192).absorbed == {"gemm", "add", "next_gemm"}
+
+
+def test_a_norm_that_shares_its_kernel_keeps_its_gemm_and_gives_up_its_activation():
+    def sandwich(a, w, r, gamma, w_gate, w_up):
+        h = r + rms(F.linear(a, w), gamma)
+        return F.gelu(F.linear(rms(h, gamma), w_gate)), h
+
+    first, second = fused_norm.explain(
+        sandwich, *block_inputs(8192, depth=1024, width=1024, hidden=4096, device="meta")
+    ).sites
+    assert not first.fused
+    assert second.absorbed == {"next_gemm", "activation"} and "stays with Inductor" in second.reason
+
+
+def test_a_residual_that_inductor_would_not_store_is_not_stored_for_us():
+    site = site_of(lambda a, w, r, gamma, *_: add_rms(F.linear(a, w), r.tanh(), gamma), 8192)
+    assert not site.fused and "tanh" in site.reason
+
+
+def test_a_dynamic_graph_leaves_few_rows_to_cublas():
+    spec = GemmSpec(bf16, 2048, (2048,), residual=bf16, output=bf16, sums_squares=True, stores_scaled=True)
+    kernel_rows = _winning_rows((Stage(spec, (2048,), stock_pass=8 * 2048),), (GemmConfig(256),))
+    taken = [rows for rows in (1, 64, 512, 8192, 10**6, MOST_ROWS) if runs_kernel(kernel_rows, rows)]
+    assert taken == [8192, 10**6]
+
+
+@pytest.mark.parametrize(("rows", "width", "tile"), [(8192, 4096, 256), (16384, 576, 192), (1024, 2048, 128)])
+def test_the_tile_fits_the_shape(rows, width, tile):
+    assert Costs().fastest(GemmSpec(bf16, 2048, (width,), output=bf16), rows).tile_width == tile
