@@ -15,7 +15,7 @@ os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")  # the cases already
 
 import torch
 
-from benchmarks import compile_time, host, models, rows
+from benchmarks import chains, compile_time, host, models, perplexity, plot, rows
 from benchmarks.worker import measure
 
 PEER_SHAPES = [
@@ -34,9 +34,19 @@ SWEEP = [
     *[("rms", "bfloat16", width) for width in (128, 2048, 8192)],
     *[(form, "bfloat16", width) for form in ("add_layer", "rms") for width in (3, 8, 30, 4095)],
 ]
+LARGE_CHAINS = [(8192, 2048, 1024, 6144), (8192, 2048, 2048, 16384), (8192, 8192, 2048, 3072), (8192, 4096, 4096, 6144)]
+# The cost rule was fitted on none of these.
+CHAIN_SWEEP = [
+    ("qkv", 8192, 8192, 8192), ("plain", 5120, 5120, 1280), ("gated", 3584, 3584, 4736), ("qkv", 8192, 3072, 3072),
+    ("plain", 2560, 2560, 7680), ("gated", 1024, 1152, 6912), ("qkv", 4864, 896, 896), ("gated", 576, 576, 2048),
+    ("norm", 1280, 1280, 0), ("plain", 640, 640, 1920),
+]  # fmt: skip
 SUITES: dict[str, tuple[Callable[..., dict], list[tuple]]] = {
     "compile": (compile_time.pass_share, [(80,), (8,)]),
     "models": (models.whole_model, [(name, step) for step, names in MODEL_STEPS.items() for name in names]),
+    "perplexity": (perplexity.beside_stock, [("HuggingFaceTB/SmolLM2-135M-Instruct",)]),
+    "chains": (chains.beside_quack, LARGE_CHAINS),
+    "chain-sweep": (chains.sweep, [(*chain, shapes) for shapes in ("static", "dynamic") for chain in CHAIN_SWEEP]),
     "peers": (rows.beside_peers, PEER_SHAPES),
     "sweep": (rows.beside_stock, SWEEP),
     "host": (host.eight_sites, [(8, 4096)]),
@@ -47,6 +57,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("suites", nargs="*", metavar="SUITE", help=f"any of {', '.join(SUITES)} (default: all)")
     parser.add_argument("--json", type=Path, help="also append each result to this file as it arrives")
+    parser.add_argument("--plot", type=Path, help="draw the speed-ups of `chains` and `models` into this SVG file")
     parser.add_argument("--jobs", type=int, default=os.cpu_count(), help="cases that compile at once")
     parser.add_argument("--timeout", type=int, default=600, help="seconds for one case")
     args = parser.parse_args()
@@ -69,7 +80,10 @@ def main() -> int:
     results += [run(case) for case in cases if case[0] == "host"]  # host time needs the cores to itself
     for suite in SUITES:
         _print_table(suite, [result for result in results if result["suite"] == suite])
-    print(f"\n{torch.cuda.get_device_name()}, torch {torch.__version__}")
+    machine = f"{torch.cuda.get_device_name()}, torch {torch.__version__}"
+    print(f"\n{machine}")
+    if args.plot:
+        args.plot.write_text(plot.speed_ups(results, machine))
     return any("error" in result for result in results)
 
 

@@ -36,9 +36,9 @@ def plain_rms_norm(x: Tensor, residual: Tensor, weight: Tensor) -> Tensor:
 FORMS = {"add_rms": add_rms_norm, "add_layer": add_layer_norm, "rms": plain_rms_norm}
 
 
-def both_backends(fn: Callable[..., Any]) -> Contenders:
+def both_backends(fn: Callable[..., Any], dynamic: bool | None = False) -> Contenders:
     backends = {"inductor": "inductor", "ours": fused_norm.fused_norm_backend}
-    return {name: torch.compile(fn, backend=each, fullgraph=True, dynamic=False) for name, each in backends.items()}
+    return {name: torch.compile(fn, backend=each, fullgraph=True, dynamic=dynamic) for name, each in backends.items()}
 
 
 def input_sets(rows: int, width: int, dtype: torch.dtype = torch.bfloat16) -> tuple[list[tuple], int]:

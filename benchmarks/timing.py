@@ -19,9 +19,11 @@ def microseconds(contenders: Contenders, input_sets: Sequence[tuple], calls: int
             fn(*inputs)
     graphs = {name: _capture(fn, input_sets, calls) for name, fn in contenders.items()}
     samples: dict[str, list[float]] = {name: [] for name in graphs}
+    turns = deque(graphs.items())
     for _ in range(rounds):
-        for name, (graph, _) in graphs.items():
+        for name, (graph, _) in turns:
             samples[name].append(_replay_milliseconds(graph) * 1000 / calls)
+        turns.rotate()  # under a power limit, a contender's clock depends on what ran before it
     return {name: round(statistics.median(times), 2) for name, times in samples.items()}
 
 

@@ -1,0 +1,40 @@
+"""A pretrained model's perplexity on real prose: the Python language reference, which ships with the interpreter."""
+
+from functools import partial
+from pydoc_data.topics import topics
+
+import torch
+import torch.nn.functional as F
+import transformers
+
+import fused_norm
+from benchmarks import card
+from benchmarks.rows import both_backends
+from benchmarks.timing import microseconds
+
+BATCHES, SHAPE = 4, (4, 2048)
+
+
+@torch.no_grad()
+def beside_stock(checkpoint: str) -> dict:
+    torch._inductor.config.compile_threads = 4
+    text = " ".join(" ".join(topics.values()).split())
+    tokens = transformers.AutoTokenizer.from_pretrained(checkpoint)(text, return_tensors="pt").input_ids[0]
+    batches = tokens[: BATCHES * SHAPE[0] * SHAPE[1]].view(BATCHES, *SHAPE).cuda()
+    model = transformers.AutoModelForCausalLM.from_pretrained(checkpoint, dtype=torch.bfloat16).cuda().eval()
+    contenders = {name: partial(each, use_cache=False) for name, each in both_backends(model).items()}
+
+    def perplexity(run: partial) -> float:
+        losses = [
+            F.cross_entropy(run(ids).logits[:, :-1].flatten(0, 1).float(), ids[:, 1:].flatten()) for ids in batches
+        ]
+        return round(torch.stack(losses).mean().exp().item(), 4)
+
+    with card.exclusive(), fused_norm.record() as report:
+        results = {name: perplexity(run) for name, run in (contenders | {"eager": model}).items()}
+        times = microseconds(contenders, [(batches[0],)], calls=1)
+    return results | {
+        "ours/inductor": round(results["ours"] / results["inductor"], 5),
+        "speed-up": round(times["inductor"] / times["ours"], 3),
+        "inside GEMMs": f"{sum({'gemm', 'next_gemm'} <= site.absorbed for site in report.sites)}/{len(report.sites)}",
+    }
