@@ -10,15 +10,16 @@ from dataclasses import asdict, dataclass, field
 from typing import Self
 
 FORMAT_VERSION = 1
+_PARTS = "gemm", "add", "norm", "next_gemm", "activation"  # in the order in which they run
 
 
 @dataclass(kw_only=True)
 class Site:
     """One norm in a forward graph."""
 
-    kind: str  # "rms_norm", "layer_norm", or "near_miss" for what only resembles a norm
+    kind: str  # "rms_norm", "layer_norm", "statistic", or "near_miss" for what only resembles a norm
     fused: bool
-    absorbed: set[str]  # what else the kernel took over
+    absorbed: set[str]  # what else our kernels took over, even if the norm itself is not fused
     reason: str | None  # why it was not fused, or why no more was absorbed
     module: str  # as in `named_modules()`; empty outside any submodule
     source: str  # "file:line"
@@ -45,9 +46,8 @@ class Report:
             return "fused-norm: no norms in the graphs that were compiled"
         groups: dict[tuple[str, ...], Counter[str]] = {}
         for site in self.sites:
-            outcome = "+".join([*sorted(site.absorbed), "norm"]) if site.fused else "no"
             any_layer = re.sub(r"\b\d+\b", "*", site.module)
-            key = any_layer, site.kind, outcome, os.path.basename(site.source), site.reason or ""
+            key = any_layer, site.kind, _outcome(site), os.path.basename(site.source), site.reason or ""
             groups.setdefault(key, Counter())[site.module] += 1
         rows = [("count", "module", "kind", "fused", "source", "reason")]
         for (any_layer, *rest), modules in groups.items():
@@ -57,6 +57,12 @@ class Report:
         lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
         fused, norms = sum(site.fused for site in self.sites), sum(site.kind != "near_miss" for site in self.sites)
         return "\n".join([f"fused-norm: {fused} of {norms} norms fused", *lines])
+
+
+def _outcome(site: Site) -> str:
+    parts = site.absorbed | {"norm"} if site.fused else site.absorbed
+    joined = "+".join([*(part for part in _PARTS if part in parts), *sorted(parts.difference(_PARTS))])
+    return joined if site.fused else f"only {joined}" if parts else "no"
 
 
 _recording: dict[int, Report] = {}

@@ -48,7 +48,8 @@ def test_a_norm_that_shares_its_kernel_keeps_its_gemm_and_gives_up_its_activatio
         sandwich, *block_inputs(8192, depth=1024, width=1024, hidden=4096, device="meta")
     ).sites
     assert not first.fused
-    assert second.absorbed == {"next_gemm", "activation"} and "stays with Inductor" in second.reason
+    assert (second.fused, second.absorbed) == (False, {"next_gemm", "activation"}) and "its input" in second.reason
+    assert "only next_gemm+activation" in str(fused_norm.Report([second]))
 
 
 def test_a_residual_that_inductor_would_not_store_is_not_stored_for_us():

@@ -56,8 +56,7 @@ def test_ties_fuse(name):
 @pytest.mark.parametrize("dynamic", [False, True])
 def test_models(family, adds, dynamic):
     run = trace(decoder(family, residual_multiplier=0.22), tokens(2, 16), dynamic=dynamic)
-    assert run.count("add") == adds
-    assert all("stays with Inductor" in site.reason for site in run.sites if site.fused and "add" not in site.absorbed)
+    assert run.count() == run.count("add") == adds
     assert all(site.fused or site.reason.startswith("not faster") or "broadcast" in site.reason for site in run.sites)
 
 

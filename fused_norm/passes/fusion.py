@@ -2,10 +2,10 @@
 
 import json
 import logging
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from torch.fx import Graph, GraphModule, Node
 
@@ -22,8 +22,7 @@ from fused_norm.patterns.costs import Costs
 from fused_norm.patterns.gemm_norm import GemmNorm
 from fused_norm.patterns.nodes import value
 from fused_norm.patterns.norm import NearMiss, Norm, recognise, recognise_statistic, root_power
-from fused_norm.patterns.row_fusion import RowFusion
-from fused_norm.patterns.rule import Context, Rule
+from fused_norm.patterns.rule import Context, Outcome, apply
 from fused_norm.patterns.traffic import Traffic
 from fused_norm.report import Report, Site
 
@@ -31,14 +30,7 @@ log = logging.getLogger(__name__)
 
 _NOTE_PREFIX = "fused_norm.decisions:"
 
-
-class Decision(NamedTuple):
-    """A site as it is kept in Inductor's cache."""
-
-    origin: int | None
-    kind: str
-    absorbed: list[str] | None  # `None` where it was not fused
-    reason: str | None
+Decision = tuple[int | None, Outcome]  # a site as it is kept in Inductor's cache, with the number of its origin
 
 
 @dataclass(frozen=True, eq=False)
@@ -81,15 +73,14 @@ class FusionPass(compat.CustomGraphPass):
     def take_sites(self) -> list[Site]:
         """The sites of the graphs compiled, or loaded from the cache, since the last call."""
         notes = compat.take_notes(_NOTE_PREFIX)
-        return self._sites(Decision(*decision) for note in notes for decision in json.loads(note))
+        return self._sites(decision for note in notes for decision in json.loads(note))
 
     def _sites(self, decisions: Iterable[Decision]) -> list[Site]:
         sites = []
-        for origin, kind, absorbed, reason in decisions:
+        for origin, (kind, fused, absorbed, reason) in decisions:
             module, source = self.origins.describe(origin)
-            fused = absorbed is not None
             sites.append(
-                Site(kind=kind, fused=fused, absorbed=set(absorbed or ()), reason=reason, module=module, source=source)
+                Site(kind=kind, fused=fused, absorbed=set(absorbed), reason=reason, module=module, source=source)
             )
         return sites
 
@@ -113,27 +104,23 @@ class FusionPass(compat.CustomGraphPass):
         for root in list(filter(root_power, graph.nodes)):
             origin = self.origins.number(root)
             if found := recognise(root):
-                decisions.append(Decision(origin, *self._decide(root, found, traffic, veto)))
-        if any(decision.absorbed is not None for decision in decisions):
+                decisions.append((origin, self._decide(root, found, traffic, veto)))
+        if any(outcome.fused or outcome.absorbed for _, outcome in decisions):
             compat.stable_topological_sort(graph)
             graph.lint()
         return decisions
 
-    def _decide(
-        self, root: Node, found: Norm | NearMiss, traffic: Traffic | None, veto: str | None
-    ) -> tuple[str, list[str] | None, str | None]:
+    def _decide(self, root: Node, found: Norm | NearMiss, traffic: Traffic | None, veto: str | None) -> Outcome:
         if isinstance(found, Norm):
             context = veto or self._context(found, traffic)
-            outcome = (None, context) if isinstance(context, str) else self._apply_rules(found, RULES, context)
-            return found.kind, *outcome
+            return Outcome(found.kind, reason=context) if isinstance(context, str) else apply(RULES, found, context)
+        reason = found.difference
         statistic = None if veto else recognise_statistic(root)
         if statistic and not isinstance(context := self._context(statistic, traffic), str):
-            absorbed, reason = self._apply_rules(statistic, [GemmNorm], context)
-            if absorbed:
-                return statistic.kind, absorbed, reason
-            if reason:
-                return "near_miss", None, f"{found.difference}; its statistic does not join its GEMM: {reason}"
-        return "near_miss", None, found.difference
+            if (outcome := apply([GemmNorm], statistic, context)).fused:
+                return outcome
+            reason += f"; its statistic does not join its GEMM: {outcome.reason}" if outcome.reason else ""
+        return Outcome("near_miss", reason=reason)
 
     def _context(self, norm: Norm, traffic: Traffic | None, may_measure: bool = True) -> Context | str:
         device, settings = value(norm.input).device, compat.inductor_config
@@ -145,28 +132,6 @@ class FusionPass(compat.CustomGraphPass):
         costs = MeasuredCosts(target.chip, device) if measures else Costs()
         cuda_graphs = settings.triton.cudagraphs
         return Context(target, traffic, costs, self.dynamic_symbols, self.rules_off, cuda_graphs, self.builds_kernels)
-
-    def _apply_rules(
-        self, norm: Norm, rules: Sequence[type[Rule]], context: Context
-    ) -> tuple[list[str] | None, str | None]:
-        absorbed: set[str] | None = None
-        reasons: list[str] = []
-        norms_reason = None
-        for rule in rules:
-            if (match := rule.match(norm, context)) is None:
-                continue
-            reason = context.check(match)
-            log.debug("%s at %s: %s", rule.__name__, norm.root.name, reason or "rewriting")
-            if reason is None:
-                absorbed = match.rewrite() | (absorbed or set())
-                if rule.replaces_norm:
-                    return sorted(absorbed), next(iter(reasons), rule.remark)
-            else:
-                reasons.append(reason)
-                norms_reason = norms_reason or (reason if issubclass(rule, RowFusion) else None)
-        if absorbed is None:
-            return None, norms_reason or next(iter(reasons), None)
-        return sorted(absorbed), f"the norm itself stays with Inductor: {norms_reason}"
 
 
 def _unsupported_setting() -> str | None:

@@ -86,7 +86,8 @@ def _uses_gpu(gm: torch.nn.Module, example_inputs: Sequence[Any]) -> bool:
 
 def _announce(sites: list[report.Site]) -> None:
     for site in sites:
-        outcome = f"fused, absorbing {sorted(site.absorbed)}" if site.fused else "not fused"
+        outcome = "fused" if site.fused else "not fused"
+        outcome += f", absorbing {sorted(site.absorbed)}" if site.fused or site.absorbed else ""
         reason = f": {site.reason}" if site.reason else ""
         log.info("%s %s at %s %s%s", site.kind, site.module, site.source, outcome, reason)
     compat.trace_artifact("fused_norm_report", "json", report.Report(sites).to_json)

@@ -23,6 +23,7 @@ from fused_norm.patterns.rule import Context
 
 @dataclass(frozen=True)
 class GemmChain:
+    has_gemm: ClassVar[bool] = True
     replaces_norm: ClassVar[bool] = True
     remark: ClassVar[str | None] = None
 

@@ -24,6 +24,7 @@ from fused_norm.patterns.scalars import Scalar
 
 @dataclass(frozen=True)
 class GemmNorm:
+    has_gemm: ClassVar[bool] = True
     replaces_norm: ClassVar[bool] = True
     remark: ClassVar[str | None] = None
 

@@ -14,6 +14,7 @@ from fused_norm.patterns.rule import Context
 @dataclass(frozen=True)
 class NextGemm:
     switches: ClassVar[tuple[str, ...]] = ("next_gemm",)
+    has_gemm: ClassVar[bool] = True
     replaces_norm: ClassVar[bool] = False
     remark: ClassVar[str | None] = None
 

@@ -25,6 +25,7 @@ from fused_norm.patterns.scalars import Scalar
 @dataclass(frozen=True)
 class RowFusion:
     switches: ClassVar[tuple[str, ...]]
+    has_gemm: ClassVar[bool] = False
     replaces_norm: ClassVar[bool] = True
 
     context: Context

@@ -1,14 +1,17 @@
 """What a rule is, and what it may ask."""
 
-from collections.abc import Iterable
+import logging
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import ClassVar, Protocol, Self
+from typing import ClassVar, NamedTuple, Protocol, Self
 
 from fused_norm.ops.building import Kernel, first_build_problem
 from fused_norm.ops.target import Target
 from fused_norm.patterns.costs import Costs
 from fused_norm.patterns.norm import Norm
 from fused_norm.patterns.traffic import Traffic
+
+log = logging.getLogger(__name__)
 
 DYNAMIC_WIDTH = "a kernel has one width, and this one is marked dynamic or Dynamo is close to its recompile_limit"
 
@@ -32,7 +35,8 @@ class Context:
 
 
 class Rule(Protocol):
-    replaces_norm: ClassVar[bool]  # if not, later rules still get their turn
+    has_gemm: ClassVar[bool]
+    replaces_norm: ClassVar[bool]
     remark: ClassVar[str | None]  # why no more was absorbed, when no earlier rule matched
 
     @classmethod
@@ -48,3 +52,30 @@ class Rule(Protocol):
 
     def rewrite(self) -> set[str]:
         """Cannot fail, and returns what it absorbed. May leave the graph out of topological order."""
+
+
+class Outcome(NamedTuple):
+    kind: str
+    fused: bool = False  # the norm itself
+    absorbed: Sequence[str] = ()
+    reason: str | None = None
+
+
+def apply(rules: Iterable[type[Rule]], norm: Norm, context: Context) -> Outcome:
+    """Rewrites by the first rule that passes. One that leaves the norm in place lets the next try too."""
+    absorbed: set[str] = set()
+    reasons = []
+    for rule in rules:
+        if (match := rule.match(norm, context)) is None:
+            continue
+        reason = context.check(match)
+        log.debug("%s at %s: %s", rule.__name__, norm.root.name, reason or "rewriting")
+        if reason:
+            reasons.append((reason, rule.has_gemm))
+            continue
+        absorbed |= match.rewrite()
+        if rule.replaces_norm:
+            return Outcome(norm.kind, True, sorted(absorbed), reasons[0][0] if reasons else rule.remark)
+    # What kept even the row kernel away says more than what kept a GEMM away.
+    reason, _ = min(reasons, key=lambda pair: pair[1], default=(None, False))
+    return Outcome(norm.kind, False, sorted(absorbed), reason)
