@@ -1,6 +1,7 @@
 """GPU time from CUDA-graph replays, with the contenders taking turns."""
 
 import functools
+import random
 import statistics
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -19,11 +20,10 @@ def microseconds(contenders: Contenders, input_sets: Sequence[tuple], calls: int
             fn(*inputs)
     graphs = {name: _capture(fn, input_sets, calls) for name, fn in contenders.items()}
     samples: dict[str, list[float]] = {name: [] for name in graphs}
-    turns = deque(graphs.items())
+    order = random.Random(0)  # at the power limit, a contender's clock depends on what ran before it
     for _ in range(rounds):
-        for name, (graph, _) in turns:
-            samples[name].append(_replay_milliseconds(graph) * 1000 / calls)
-        turns.rotate()  # under a power limit, a contender's clock depends on what ran before it
+        for name in order.sample(list(graphs), len(graphs)):
+            samples[name].append(_replay_milliseconds(graphs[name][0]) * 1000 / calls)
     return {name: round(statistics.median(times), 2) for name, times in samples.items()}
 
 

@@ -98,8 +98,13 @@ def compile_with_stock(gm: GraphModule, example_inputs: Sequence[Any]) -> Any:
 
 
 def microseconds(fn: Callable[[], Any], device: torch.device) -> float:
+    """Under a CUDA graph, or the host's time would count for small sizes."""
     with torch.cuda.device(device):
-        return 1000 * benchmarker.benchmark_gpu(fn)
+        fn()
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph, stream=torch.cuda.Stream(), capture_error_mode="thread_local"):
+            fn()
+        return 1000 * benchmarker.benchmark_gpu(graph.replay)
 
 
 def is_frozen(tensor: Any) -> bool:

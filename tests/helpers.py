@@ -53,6 +53,16 @@ def mlp_block(a, w_out, residual, gamma, w_gate, w_up):
     return F.silu(F.linear(y, w_gate)) * F.linear(y, w_up), h
 
 
+def padded_block(a, w_out, residual, gamma, w_gate, w_up, kept=slice(-3)):
+    """`mlp_block` as Inductor leaves it where it timed three more rows as faster."""
+
+    def linear(x, w):
+        return F.linear(F.pad(x, (0, 0, 0, 3)), w)[kept]
+
+    y, h = add_rms(linear(a, w_out), residual, gamma)
+    return F.silu(linear(y, w_gate)) * linear(y, w_up), h
+
+
 def block_inputs(*leading, depth=64, width=128, hidden=192, **kwargs):
     first = rand(*leading, depth, **kwargs), weight(width, depth, **kwargs), rand(*leading, width, **kwargs)
     return *first, rand(width, **kwargs), weight(hidden, width, **kwargs), weight(hidden, width, **kwargs)

@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import add_rms, block_inputs, mlp_block, rms
+from helpers import add_rms, block_inputs, mlp_block, padded_block, rms
 
 import fused_norm
 from fused_norm.kernels.gemm_config import MOST_ROWS, GemmConfig, GemmSpec
@@ -55,6 +55,11 @@ def test_a_norm_that_shares_its_kernel_keeps_its_gemm_and_gives_up_its_activatio
 def test_a_residual_that_inductor_would_not_store_is_not_stored_for_us():
     site = site_of(lambda a, w, r, gamma, *_: add_rms(F.linear(a, w), r.tanh(), gamma), 8192)
     assert not site.fused and "tanh" in site.reason
+
+
+def test_rows_that_inductor_padded_stay_fusible():
+    args = block_inputs(8191, depth=2048, width=2048, hidden=8192, device="meta")
+    assert fused_norm.explain(padded_block, *args).sites[0].reason is None
 
 
 def test_a_dynamic_graph_leaves_few_rows_to_cublas():

@@ -4,7 +4,20 @@ import pytest
 import torch
 import torch.nn.functional as F
 from expecttest import assert_expected_inline
-from helpers import add_rms, block_inputs, checked, decoder, listing, mlp_block, rand, rms, tokens, trace, weight
+from helpers import (
+    add_rms,
+    block_inputs,
+    checked,
+    decoder,
+    listing,
+    mlp_block,
+    padded_block,
+    rand,
+    rms,
+    tokens,
+    trace,
+    weight,
+)
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -173,6 +186,12 @@ def test_an_output_that_a_router_reads_is_stored_once():
 
     run = forced(site, *block_inputs(20))
     assert run.site.absorbed == WHOLE and "has to be stored" in run.site.reason and not is_deferred(run)
+
+
+@pytest.mark.parametrize(("kept", "absorbed"), [(slice(-3), WHOLE), (slice(3, None), {"add"})])
+def test_padded_rows_are_seen_through_only_if_they_are_cut_off_again(kept, absorbed):
+    run = forced(lambda *args: padded_block(*args, kept), *block_inputs(21))
+    assert run.site.absorbed == absorbed and bool(calls(run, "constant_pad_nd")) == (absorbed != WHOLE)
 
 
 def test_only_the_second_side():

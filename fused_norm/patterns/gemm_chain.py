@@ -35,7 +35,11 @@ class GemmChain:
         if norm.centered or not (producer := GemmNorm.match(norm, context)):
             return None
         readers = Readers.of(norm, context)
-        return cls(replace(producer, deferred=True), readers) if readers.projections else None
+        return (
+            cls(replace(producer, deferred=True, next_paddings=readers.paddings), readers)
+            if readers.projections
+            else None
+        )
 
     @property
     def switches(self) -> tuple[str, ...]:
@@ -101,7 +105,7 @@ class GemmChain:
             return None
         if self._choice.gain <= 0:
             return not_faster(producer.row_count)
-        first_side = replace(producer, deferred=False)
+        first_side = replace(producer, deferred=False, next_paddings=())
         apart = sum(choice.gain for choice in NextGemm(producer.context, self.readers).choices.values())
         apart += 0 if first_side.check_site() else max(first_side.choice.gain, 0)
         return "not faster: one of the GEMMs around it is better left to cuBLAS" if apart > self._choice.gain else None

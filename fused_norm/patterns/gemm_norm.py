@@ -31,6 +31,7 @@ class GemmNorm:
     rows: RowFusion  # what runs after cuBLAS, where our GEMM would lose
     linear: Linear
     deferred: bool = False  # leaves rstd to the GEMMs that follow
+    next_paddings: tuple[Node, ...] = ()  # of y, which those GEMMs absorb
 
     @classmethod
     def match(cls, norm: Norm, context: Context) -> Self | None:
@@ -78,7 +79,7 @@ class GemmNorm:
             or self.rows.check_guards()
             or self._check_operands()
             or editing.crossed_boundary([*self._steps, *self.rows.site])
-            or check_profit(self.rows, self._steps)
+            or check_profit(self.rows, self._steps, self.next_paddings)
         )
 
     def check_build(self, config: GemmConfig, kernel_rows: tuple[int, ...]) -> str | None:
@@ -101,9 +102,7 @@ class GemmNorm:
             if call.spec().sums_squares
             else row_bytes(call.h_dtype, call.y_dtype)
         )
-        return Stage(
-            call.spec(), (call.width,), stock_pass, own_pass, replaced={*self._steps, *self.rows.site, *self._stream}
-        )
+        return Stage(call.spec(), (call.width,), stock_pass, own_pass, replaced=set(self._nodes))
 
     def call(self, config: GemmConfig, kernel_rows: tuple[int, ...]) -> GemmNormCall:
         return from_nodes(GemmNormCall, self._operands, self._options(config, kernel_rows))
@@ -125,7 +124,7 @@ class GemmNorm:
             for name, old_nodes in replaced.items():
                 if old_nodes:
                     editing.substitute(old_nodes, self._shaped(outputs[name], leading[name], like=old_nodes[0]))
-        editing.erase_unused([*self._steps, *rows.site, *self._stream])
+        editing.erase_unused(self._nodes)
         return outputs
 
     def _shaped(self, matrix: Node, leading: list[Any] | None, like: Node) -> Node:
@@ -139,6 +138,10 @@ class GemmNorm:
         while views[0] is not self.linear.result:
             views.insert(0, operand(views[0]))
         return [*self.linear.steps, *views[1:]]
+
+    @cached_property
+    def _nodes(self) -> list[Node]:
+        return [*self.linear.nodes, *self._steps, *self.rows.site, *self._stream]
 
     def _product_escapes(self) -> bool:
         """With an add, the product itself is never stored."""

@@ -9,10 +9,11 @@ from torch.fx.experimental.symbolic_shapes import guard_int
 
 from fused_norm.kernels.gemm_config import GEMM_DTYPES, MOST_ROWS, VECTOR
 from fused_norm.ops.shapes import alignment, depth_is_contiguous, equal, hint, same_shape, symbols
-from fused_norm.patterns import nodes
-from fused_norm.patterns.nodes import aten, is_op, is_tensor, keeps_rows, operand, readers, value
+from fused_norm.patterns.nodes import RESHAPE, aten, is_op, is_tensor, keeps_rows, operand, pads_rows, readers, value
 from fused_norm.patterns.rule import DYNAMIC_WIDTH, Context
 from fused_norm.patterns.scalars import constant, match_scaled
+
+PRODUCTS = aten.mm.default, aten.addmm.default
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,16 @@ class Linear:
     alpha: float
     beta: float
     steps: tuple[Node, ...]  # from the product to the result; each but the last is read only by the next
+    padding: Node | None = None  # of `a`, with rows that the second step cuts off again
+
+    @property
+    def nodes(self) -> list[Node]:
+        return [node for node in (self.padding, *self.steps) if node]
+
+    @property
+    def current_a(self) -> Node:
+        """Rewriting the norm that `a` comes from may have replaced it."""
+        return operand(self.padding) if self.padding else operand(self.steps[0], -2)
 
     @property
     def result(self) -> Node:
@@ -43,6 +54,8 @@ class Linear:
             if not alpha or beta is None:  # cuBLAS skips a term whose coefficient is zero, NaNs and all
                 return None
             return cls(operand(node, 1), operand(node, 2), operand(node, 0) if beta else None, alpha, beta, (node,))
+        if is_op(node, aten.slice.Tensor):
+            return cls._unpadded(node)
         if is_op(node, aten.add.Tensor) and not node.kwargs:
             for term, bias in (node.args, node.args[::-1]):
                 if _is_bias(bias, node) and (inner := cls._feeding(term, node)) and inner.bias is None:
@@ -55,13 +68,23 @@ class Linear:
     @classmethod
     def starting_at(cls, product: Node) -> Self | None:
         """With a bias that is added afterwards, but with no scalar."""
-        after = sole_reader(last_reshape(product))
-        return (is_op(after, aten.add.Tensor) and cls._extending(product, after)) or cls.ending_at(product)
+        cut = sole_reader(product)
+        linear = (is_op(cut, aten.slice.Tensor) and cls._unpadded(cut)) or cls.ending_at(product)
+        add = linear and sole_reader(last_reshape(linear.result))
+        with_bias = cls.ending_at(add) if is_op(add, aten.add.Tensor) else None
+        return with_bias if with_bias and with_bias.steps[0] is product else linear
 
     @classmethod
-    def _extending(cls, product: Node, node: Node) -> Self | None:
-        linear = cls.ending_at(node)
-        return linear if linear and linear.steps[0] is product else None
+    def _unpadded(cls, cut: Node) -> Self | None:
+        product = operand(cut)
+        padded = cls.ending_at(product) if is_op(product, *PRODUCTS) and sole_reader(product) is cut else None
+        if not padded or not pads_rows(padded.a) or (padded.bias and value(padded.bias).ndim != 1):
+            return None
+        a, kept = operand(padded.a), value(cut)
+        if not same_shape(kept.shape, (value(a).shape[0], value(product).shape[1])):
+            return None
+        is_prefix = equal(kept.storage_offset(), 0) and same_shape(kept.stride(), value(product).stride())
+        return replace(padded, a=a, steps=(product, cut), padding=padded.a) if is_prefix else None
 
     @classmethod
     def _feeding(cls, term: Any, reader: Node) -> Self | None:
@@ -118,8 +141,8 @@ def last_reshape(node: Node) -> Node:
 
 def leading_sizes(node: Node) -> list[Any] | None:
     """As arguments of a reshape, for a node that is computed from a product's rows. `None` if it is still a matrix."""
-    while not is_op(node, aten.mm.default, aten.addmm.default):
-        if is_op(node, *nodes.RESHAPE):
+    while not is_op(node, *PRODUCTS):
+        if is_op(node, *RESHAPE):
             return list(operand(node, 1)[:-1])
         node = max(node.all_input_nodes, key=lambda each: getattr(value(each), "ndim", 0))
     return None

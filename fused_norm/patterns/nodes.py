@@ -76,6 +76,14 @@ def keeps_rows(arg: Any, dims: int = 1) -> TypeGuard[Node]:
     return is_op(arg, *RESHAPE) and same_shape(value(arg).shape[-dims:], value(operand(arg)).shape[-dims:])
 
 
+def pads_rows(arg: Any) -> TypeGuard[Node]:
+    """Rows appended to a matrix. Inductor adds some before a product where it timed that as faster."""
+    if not is_op(arg, aten.constant_pad_nd.default) or value(arg).ndim != 2:
+        return False
+    *others, appended = operand(arg, 1)
+    return others == [0, 0, 0] and isinstance(appended, int) and appended > 0
+
+
 def strip(arg: Any, transparent: Callable[[Any], bool] = is_cast) -> Any:
     while transparent(arg):
         arg = operand(arg)

@@ -14,8 +14,8 @@ from fused_norm.ops.shapes import depth_is_contiguous, equal, hint, row_stride, 
 from fused_norm.patterns import editing
 from fused_norm.patterns.activation import Activation, activations_of
 from fused_norm.patterns.costs import Stage
-from fused_norm.patterns.linear import Linear, last_reshape, leading_sizes
-from fused_norm.patterns.nodes import aten, is_op, is_tensor, keeps_rows, operand, readers, strip, value
+from fused_norm.patterns.linear import PRODUCTS, Linear, last_reshape, leading_sizes
+from fused_norm.patterns.nodes import aten, is_op, is_tensor, keeps_rows, operand, pads_rows, readers, strip, value
 from fused_norm.patterns.norm import Norm
 from fused_norm.patterns.rule import Context
 
@@ -38,7 +38,7 @@ class Projection:
 
     @property
     def nodes(self) -> list[Node]:
-        steps = [step for linear in self.linears for step in linear.steps]
+        steps = [node for linear in self.linears for node in linear.nodes]
         return [*steps, *self.views, *sorted(self.activation.nodes if self.activation else ())]
 
     @property
@@ -71,7 +71,7 @@ class Projection:
             linear.specialize()
         first = min(linear.steps[0] for linear in self.linears)
         leading = [leading_sizes(node) for node in ([self.x] if self.x else self.results)]
-        views_of_y = [operand(linear.steps[0], -2) for linear in self.linears]
+        views_of_y = [linear.current_a for linear in self.linears]
         options = self._options(config, kernel_rows) | without_defaults(NormGemmCall, deferred)
         with first.graph.inserting_before(first):
             outputs = editing.call_ours(norm_gemm, NormGemmCall, self._operands(), options, like=first)
@@ -80,8 +80,7 @@ class Projection:
         editing.erase_unused([*self.nodes, *views_of_y])
 
     def _operands(self) -> tuple[Any, ...]:
-        product = min(linear.steps[0] for linear in self.linears)
-        y = operand(product, -2)  # not `Linear.a`, which rewriting the norm may have replaced
+        y = min(self.linears, key=lambda linear: linear.steps[0]).current_a
         weights = [operand(linear.steps[0], -1) for linear in self.linears]
         return y, weights, [linear.bias for linear in self.linears if linear.bias]
 
@@ -108,12 +107,16 @@ class Readers:
     def of(cls, norm: Norm, context: Context) -> "Readers":
         linears, are_all = [], True
         for source, reader in _uses(norm.outputs if norm.dims == 1 else ()):
-            is_product = is_op(reader, aten.mm.default, aten.addmm.default) and reader.args.count(source) == 1
-            if is_product and operand(reader, -2) is source and (linear := Linear.starting_at(reader)):
+            linear = Linear.starting_at(reader) if is_op(reader, *PRODUCTS) else None
+            if linear and linear.a is source and linear.operands.count(source) == 1:
                 linears.append(linear)
             else:
                 are_all = False
         return cls(tuple(_grouped(sorted(linears, key=lambda linear: linear.steps[0]), context)), are_all)
+
+    @property
+    def paddings(self) -> tuple[Node, ...]:
+        return tuple(linear.padding for each in self.projections for linear in each.linears if linear.padding)
 
     def check_cycle(self) -> str | None:
         parameters = [node for projection in self.projections for node in projection.parameters]
@@ -125,7 +128,10 @@ class Readers:
 def _uses(sources: Sequence[Node]) -> Iterator[tuple[Node, Node]]:
     for source in sources:
         for reader in readers(source):
-            yield from _uses([reader]) if keeps_rows(reader) else [(source, reader)]
+            if keeps_rows(reader):
+                yield from _uses([reader])
+            else:
+                yield from ((source, each) for each in (readers(reader) if pads_rows(reader) else [reader]))
 
 
 def _grouped(linears: list[Linear], context: Context) -> Iterator[Projection]:

@@ -14,7 +14,9 @@ if TYPE_CHECKING:
     from fused_norm.patterns.row_fusion import RowFusion
 
 
-def check_profit(fusion: "RowFusion", product_steps: Sequence[Node] = ()) -> str | None:
+def check_profit(
+    fusion: "RowFusion", product_steps: Sequence[Node] = (), absorbed_readers: Sequence[Node] = ()
+) -> str | None:
     """`product_steps` lead from a GEMM to the fusion's x, where they are absorbed too."""
     traffic, norm = fusion.context.traffic, fusion.norm
     if traffic is None:
@@ -22,7 +24,7 @@ def check_profit(fusion: "RowFusion", product_steps: Sequence[Node] = ()) -> str
     rows = [node for node in (next(iter(product_steps), fusion.x), fusion.residual) if node]
     vectors = [node for node in (norm.weight, norm.bias) if node]
     stored = {node for replaced in fusion.replaced.values() for node in replaced}
-    site = fusion.site | dict.fromkeys([*fusion.replaced["h"], *product_steps[1:]])
+    site = fusion.site | dict.fromkeys([*fusion.replaced["h"], *product_steps[1:], *absorbed_readers])
     reason = traffic.lost_fusion(site, rows, vectors, norm.results)
     if reason is None and norm.outputs and not any(map(traffic.must_be_stored, norm.outputs)):
         reason = "Inductor never stores this norm's output"

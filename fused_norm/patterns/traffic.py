@@ -12,7 +12,7 @@ from torch.fx import Graph, Node
 
 from fused_norm import compat
 from fused_norm.ops.row_norm import row_norm
-from fused_norm.patterns.nodes import CAST, is_view, op_name, operand, readers, readers_through_views, strip
+from fused_norm.patterns.nodes import CAST, is_view, op_name, operand, pads_rows, readers, readers_through_views, strip
 
 _LIBRARY_CALLS = {
     "mm",
@@ -59,9 +59,9 @@ class Traffic:
                 return f"Inductor computes what follows ({op_name(neighbour)}) in the norm's kernel"
         return None
 
-    @staticmethod
-    def must_be_stored(node: Node) -> bool:
-        return any(map(_needs_memory, readers_through_views(node)))
+    def must_be_stored(self, node: Node) -> bool:
+        following = readers_through_views(node)
+        return any(self.must_be_stored(each) if pads_rows(each) else _needs_memory(each) for each in following)
 
     def _is_read_earlier(self, node: Node, site: Collection[Node], stage: int) -> bool:
         """The start of a residual stream, such as an embedding: the kernel that read it before can also store it."""
