@@ -1,0 +1,107 @@
+"""Times our GEMM, cuBLAS and the row kernel, and prints the coefficients of `patterns/cost_rule.py`."""
+
+import multiprocessing
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import torch
+
+from benchmarks.timing import microseconds
+from fused_norm.kernels.chips import CHIPS
+from fused_norm.kernels.gemm_config import GemmSpec, configs_for
+from fused_norm.kernels.row_config import RowSpec
+from fused_norm.ops.building import build_problem
+from fused_norm.ops.gemm_launcher import GemmOperands, gemm_kernel, gemm_launcher
+from fused_norm.ops.gemm_samples import sample_operands
+from fused_norm.ops.row_launcher import row_launcher
+from fused_norm.patterns import cost_rule
+
+BF16, HOPPER = torch.bfloat16, CHIPS["sm_90"]
+ROWS = 256, 512, 1024, 1536, 2048, 3072, 4096, 6144, 8192, 16384
+MOST_FLOPS = 6e11
+
+_first = partial(GemmSpec, BF16, residual=BF16, output=BF16, sums_squares=True, gamma=BF16, stores_scaled=True)
+_FIRST = (2048, 1024), (2048, 2048), (8192, 2048), (4096, 4096), (1536, 576), (512, 768), (3072, 1536)
+_PLAIN = (1024, 2048, 1024, 1024), (2048, 2048, 512, 512), (576, 576, 192, 192), (4096, 6144), (768, 2304)
+_GATED = (1024, 3072), (2048, 8192), (576, 1536), (4096, 5632)
+
+
+def _second(depth: int, *widths: int, **activation: str | bool) -> GemmSpec:
+    return GemmSpec(BF16, depth, widths, partials=-(-depth // 256), output=BF16, **activation)
+
+
+SPECS = [
+    *(_first(depth, (width,)) for depth, width in _FIRST),
+    *(_second(*shape) for shape in _PLAIN),
+    *(_second(*shape, activation="silu", gated=True) for shape in _GATED),
+]
+Samples = list[tuple[Callable[[Sequence], float], float]]  # a prediction from coefficients, and the measured time
+
+
+def main() -> None:
+    kernels = [gemm_kernel(spec, config, HOPPER) for spec in SPECS for config in configs_for(spec)]
+    with multiprocessing.get_context("fork").Pool() as pool:
+        pool.map(build_problem, kernels, chunksize=1)
+    samples: dict[str, Samples] = {"_KERNEL": [], "_LIBRARY": [], "_PASS": []}
+    for spec in SPECS:
+        for rows in ROWS:
+            if 2 * rows * spec.depth * sum(spec.widths) * spec.weights_per_output < MOST_FLOPS:
+                _measure(spec, rows, samples)
+    for name, each in samples.items():
+        coefficients, error = fit(each, getattr(cost_rule, name))
+        print(f"{name} = {', '.join(f'{value:.3g}' for value in coefficients)}  # mean error {error:.1%}")
+
+
+def _measure(spec: GemmSpec, rows: int, samples: dict[str, Samples]) -> None:
+    def rotating(launch: Callable, sets: list[GemmOperands]) -> Callable:
+        return lambda index: launch(sets[index])
+
+    contenders = {}
+    for config in configs_for(spec):
+        sets = [sample_operands(spec, config, rows, "cuda") for _ in range(3)]
+        contenders[config] = rotating(gemm_launcher(spec, config, HOPPER), sets)
+    contenders["library"] = rotating(lambda each: each.a @ each.weights[0], sets)
+    width = spec.widths[0]
+    if spec.residual:
+        add_norm = row_launcher(RowSpec(width, *[BF16] * 5), HOPPER.name)
+
+        def then_norm(each: GemmOperands) -> None:
+            inputs = each.a @ each.weights[0], each.residual, each.gamma, None
+            add_norm(*inputs, each.scaled, each.outputs[0], None, None, rows, width, width, 1e-6, 1.0, 0.0)
+
+        contenders["with norm"] = rotating(then_norm, sets)
+    times = microseconds(contenders, [(0,), (1,), (2,)], calls=6, rounds=5)
+    samples["_KERNEL"] += [
+        (partial(cost_rule.kernel_time, spec, each, rows), times[each]) for each in configs_for(spec)
+    ]
+    samples["_LIBRARY"].append((partial(cost_rule.library_time, rows, spec.depth, width), times["library"]))
+    if spec.residual:
+        after_library = partial(_after, times["library"], partial(cost_rule.pass_time, 8 * rows * width))
+        samples["_PASS"].append((after_library, times["with norm"]))
+
+
+def _after(earlier: float, predict: Callable[[Sequence], float], coefficients: Sequence) -> float:
+    return earlier + predict(coefficients)
+
+
+def fit(samples: Samples, start: Sequence[float]) -> tuple[list[float], float]:
+    """Least relative error, with outliers counting linearly. Fitting logarithms keeps the coefficients positive."""
+    logarithms = torch.tensor(start, dtype=torch.float64).log().requires_grad_()
+    optimizer = torch.optim.LBFGS([logarithms], max_iter=50, line_search_fn="strong_wolfe")
+
+    def errors() -> torch.Tensor:
+        coefficients = logarithms.exp().unbind()
+        return torch.stack([torch.as_tensor(predict(coefficients) / time).double().log() for predict, time in samples])
+
+    def loss() -> torch.Tensor:
+        optimizer.zero_grad()
+        total = (errors().square() + 0.03**2).sqrt().sum()
+        total.backward()
+        return total
+
+    optimizer.step(loss)
+    return logarithms.exp().tolist(), errors().abs().mean().item()
+
+
+if __name__ == "__main__":
+    main()
