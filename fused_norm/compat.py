@@ -121,6 +121,14 @@ def add_frozen(gm: GraphModule, tensor: torch.Tensor, like: Node) -> Node:
     return following.prev
 
 
+def drop_unread_frozen(gm: GraphModule) -> None:
+    read = {node.target for node in gm.graph.find_nodes(op="get_attr")}
+    for name, tensor in list(gm.named_buffers(recurse=False, remove_duplicate=False)):
+        if is_frozen(tensor) and name not in read:
+            delattr(gm, name)
+    gm.recompile()
+
+
 def stock_backend(mode: str | None, options: dict[str, Any]) -> Any:
     """What `torch.compile` itself builds from these arguments, with its checks and its errors."""
     return torch._TorchCompileInductorWrapper(mode, options, None)
@@ -232,9 +240,18 @@ def symbols_marked_dynamic() -> set[str]:
     return symbols
 
 
-def is_near_recompile_limit() -> bool:
+def is_duck_sized(size: torch.SymInt) -> bool:
+    return size.node.expr in size.node.shape_env.val_to_var.values()
+
+
+def earlier_compiles() -> int:
+    """Of the frame being compiled."""
     compile_id = CompileContext.current_compile_id()
-    return bool(compile_id and (compile_id.frame_compile_id or 0) >= torch._dynamo.config.recompile_limit // 2)
+    return (compile_id.frame_compile_id or 0) if compile_id else 0
+
+
+def is_near_recompile_limit() -> bool:
+    return bool(CompileContext.current_compile_id()) and earlier_compiles() >= torch._dynamo.config.recompile_limit // 2
 
 
 def restart_with_constant_floats(values: Sequence[Any]) -> None:

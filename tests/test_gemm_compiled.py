@@ -9,6 +9,7 @@ from torch._inductor.utils import fresh_cache, run_and_get_code
 
 import fused_norm
 from fused_norm import compat
+from fused_norm.passes import freezing
 from fused_norm.passes.autotuning import extract
 from fused_norm.patterns import costs
 from fused_norm.patterns.gemm_chain import GemmChain
@@ -50,6 +51,14 @@ def test_both_routes_of_a_dynamic_graph(fn, monkeypatch):
             assert bool(library_calls) == (rows in (33, 100))
     (site,) = report.sites
     assert "gemm" in site.absorbed
+
+
+def test_weights_stay_fusible_after_a_recompile_for_one_row():
+    compiled = torch.compile(mlp_block, backend="fused_norm", dynamic=True)
+    with fused_norm.config.patch(emulate="sm_90", force=True), fused_norm.record() as report:
+        for rows in (1, 70, 90):
+            compiled(*block_inputs(rows, device=DEVICE))
+    assert [site.absorbed for site in report.sites] == [WHOLE, WHOLE]
 
 
 def counted(fn, calls):
@@ -112,6 +121,15 @@ def test_freezing_keeps_a_gamma_that_fp16_weights_cannot_hold():
     block = Block(torch.float16, gamma_scale=1e-2)
     block.gate.mul_(1e-3)
     assert "could overflow" in frozen(block).site.reason
+
+
+def test_freezing_goes_on_without_folding_when_memory_runs_out(monkeypatch):
+    def fail(*_):
+        raise torch.OutOfMemoryError
+
+    monkeypatch.setattr(freezing, "_scaled", fail)
+    run, (code,) = run_and_get_code(frozen, Block(torch.bfloat16))
+    assert run.site.absorbed == WHOLE and "stores_scaled=True" in code
 
 
 def test_stock_compiles_a_section_from_within_the_pass(monkeypatch):

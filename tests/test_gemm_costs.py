@@ -1,11 +1,14 @@
 """Decisions under default settings, at sizes that are only traced."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 import torch.nn.functional as F
 from helpers import add_rms, block_inputs, mlp_block, padded_block, rms
 
 import fused_norm
+from fused_norm.kernels.chips import CHIPS
 from fused_norm.kernels.gemm_config import MOST_ROWS, GemmConfig, GemmSpec
 from fused_norm.ops.gemm_launcher import runs_kernel
 from fused_norm.patterns.costs import Costs, Stage, _winning_rows
@@ -60,6 +63,12 @@ def test_a_residual_that_inductor_would_not_store_is_not_stored_for_us():
 def test_rows_that_inductor_padded_stay_fusible():
     args = block_inputs(8191, depth=2048, width=2048, hidden=8192, device="meta")
     assert fused_norm.explain(padded_block, *args).sites[0].reason is None
+
+
+def test_the_fitted_rule_is_not_trusted_on_another_number_of_sms(monkeypatch):
+    monkeypatch.setitem(CHIPS, "sm_90", replace(CHIPS["sm_90"], multiprocessors=78))
+    site = site_of(mlp_block, 8192)
+    assert site.absorbed == {"add"} and "this GPU has 78" in site.reason
 
 
 def test_a_dynamic_graph_leaves_few_rows_to_cublas():

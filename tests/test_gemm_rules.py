@@ -9,6 +9,7 @@ from helpers import (
     block_inputs,
     checked,
     decoder,
+    interpreting_backend,
     listing,
     mlp_block,
     padded_block,
@@ -20,6 +21,8 @@ from helpers import (
 )
 from hypothesis import given, settings
 from hypothesis import strategies as st
+
+import fused_norm
 
 CHAIN = {"gemm", "add", "next_gemm"}
 WHOLE = CHAIN | {"activation"}
@@ -325,3 +328,34 @@ def test_random_chains_keep_the_contract(
     run = forced(site, a, w, r.float() if wide_stream else r, *rest, rand(width, dtype=dtype), dynamic=dynamic)
     assert ("gemm" in run.site.absorbed) == ("x" not in returned)
     assert ("activation" in run.site.absorbed) == bool(activation)
+
+
+def test_a_gate_at_a_dynamic_offset_is_not_baked_in():
+    def site(a, w, r, gamma, w_merged, _, start):
+        x = F.linear(first_side(a, w, r, gamma)[0], w_merged)
+        return F.silu(x.narrow(-1, start, 48)) * x[:, 96:144]
+
+    assert forced(site, *block_inputs(20), 40, dynamic=True).site.absorbed == CHAIN
+
+
+def test_wide_heads_do_not_share_a_launch():
+    def site(a, w, r, gamma, *heads):
+        y, _ = first_side(a, w, r, gamma)
+        return [F.linear(y, head).float().logsumexp(-1) for head in heads]
+
+    run = trace(site, *block_inputs(20, hidden=512), force=True)
+    assert [len(call.args[1]) for call in calls(run, "_norm_gemm")] == [1, 1]
+
+
+@pytest.mark.parametrize("is_computed", [False, True])
+def test_a_second_operand_that_grows_with_the_rows_does_not_recompile_for_each(is_computed):
+    def pooled(probabilities, values, r, gamma):
+        return add_rms(probabilities @ (values.tanh() if is_computed else values), r, gamma)
+
+    graphs = []
+    compiled = torch.compile(pooled, backend=interpreting_backend(graphs), dynamic=True)
+    with fused_norm.config.patch(emulate="sm_90", force=True), fused_norm.record() as report:
+        for rows in (24, 32, 40, 48):
+            compiled(rand(rows, rows), rand(rows, 128), rand(rows, 128), rand(128))
+    assert len(graphs) == 2
+    assert report.sites[-1].absorbed == {"add"} and "sizes that vary" in report.sites[-1].reason

@@ -9,6 +9,9 @@ class Chip:
     arch: str  # what the DSL compiles for
     shared_memory: int  # bytes a block may ask for
     max_cluster: int
+    multiprocessors: int  # of its largest part, which emulation stands for
 
 
-CHIPS = {chip.name: chip for chip in [Chip("sm_90", "sm_90a", shared_memory=227 * 1024, max_cluster=8)]}
+CHIPS = {
+    chip.name: chip for chip in [Chip("sm_90", "sm_90a", shared_memory=227 * 1024, max_cluster=8, multiprocessors=132)]
+}

@@ -14,7 +14,9 @@ from fused_norm.kernels.chips import Chip
 from fused_norm.kernels.gemm_config import MOST_WEIGHTS, VECTOR, GemmConfig, GemmSpec
 from fused_norm.kernels.row_config import ACCESS_BYTES
 from fused_norm.ops.building import Kernel
+from fused_norm.ops.target import multiprocessors
 
+ALWAYS = (0,)  # as `kernel_rows`
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "silu": F.silu,
     "gelu": F.gelu,
@@ -69,8 +71,13 @@ def gemm_launcher(spec: GemmSpec, config: GemmConfig, chip: Chip | None) -> Call
             biases[0].stride(0) if spec.addend else 0,
             0 if residual is None else residual.stride(0),
             a.shape[0],
-            _multiprocessors(device),
-            *operands[-6:],
+            multiprocessors(device),
+            operands.alpha,
+            operands.beta,
+            operands.branch_scale,
+            operands.gamma_offset,
+            operands.moment_scale,
+            operands.eps,
         )
         kernel(arguments, current_stream(device))
 
@@ -83,7 +90,7 @@ def runs_kernel(kernel_rows: Sequence[int], rows: int) -> bool:
 
 
 def may_fall_back(kernel_rows: Sequence[int]) -> bool:
-    return list(kernel_rows) != [0]
+    return tuple(kernel_rows) != ALWAYS
 
 
 def library_gemm(
@@ -113,11 +120,6 @@ def address(tensor: Tensor | None) -> int:
 
 def _padded(values: list[int]) -> tuple[int, ...]:
     return (*values, 0, 0, 0)[:MOST_WEIGHTS]
-
-
-@functools.cache
-def _multiprocessors(device: int) -> int:
-    return torch.cuda.get_device_properties(device).multi_processor_count
 
 
 def run_reference(spec: GemmSpec, config: GemmConfig, operands: GemmOperands) -> None:

@@ -10,6 +10,7 @@ from torch import Tensor
 from fused_norm.kernels.gemm_config import MOST_FOLDED_PARTIALS, GemmConfig, GemmSpec
 from fused_norm.kernels.row_config import RowSpec
 from fused_norm.ops.definition import define, times
+from fused_norm.ops.gemm_launcher import ALWAYS
 from fused_norm.ops.gemm_norm_launcher import GemmNormPlan, gemm_norm_launcher
 from fused_norm.ops.shapes import depth_is_contiguous, hint, row_stride
 
@@ -36,7 +37,7 @@ class GemmNormCall(NamedTuple):
     h_dtype: torch.dtype | None
     eps: float
     tiling: Sequence[int] = (256, 2)
-    kernel_rows: Sequence[int] = (0,)
+    kernel_rows: Sequence[int] = ALWAYS
     deferred: bool = False
     alpha: float = 1.0
     beta: float = 1.0

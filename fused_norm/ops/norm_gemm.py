@@ -8,6 +8,7 @@ from torch import Tensor
 
 from fused_norm.kernels.gemm_config import GemmConfig, GemmSpec
 from fused_norm.ops.definition import define, times
+from fused_norm.ops.gemm_launcher import ALWAYS
 from fused_norm.ops.norm_gemm_launcher import NormGemmPlan, norm_gemm_launcher
 from fused_norm.ops.shapes import depth_is_contiguous, hint
 
@@ -23,7 +24,7 @@ class NormGemmCall(NamedTuple):
     weights: Sequence[Tensor]
     biases: Sequence[Tensor]
     tiling: Sequence[int] = (256, 2)
-    kernel_rows: Sequence[int] = (0,)
+    kernel_rows: Sequence[int] = ALWAYS
     alpha: float = 1.0
     beta: float = 1.0
     activation: str | None = None

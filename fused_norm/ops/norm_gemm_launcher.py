@@ -1,5 +1,6 @@
 """What generated code calls for `_norm_gemm`: one launch of our GEMM, or cuBLAS and a pointwise kernel."""
 
+import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -66,11 +67,10 @@ def norm_gemm_launcher(plan: NormGemmPlan, chip_name: str | None) -> Launcher:
             scalars: Any = {"alpha": alpha, "beta": beta, "moment_scale": 1 / spec.depth, "eps": eps}
             gemm(GemmOperands(y if h is None else h, weights, biases, outputs, statistics=statistics, **scalars))
             return
+        # An activation works in place on its first product, unless that is twice as wide.
         products = [
-            library_gemm(
-                y, weight, biases[index] if biases else None, alpha, beta, None if activate else outputs[index]
-            )
-            for index, weight in enumerate(weights)
+            library_gemm(y, weight, bias, alpha, beta, out)
+            for weight, bias, out in itertools.zip_longest(weights, biases, () if plan.starts else outputs)
         ]
         if activate:
             activate(products[0], products[-1], *plan.starts or (0, 0), outputs[0])

@@ -13,7 +13,15 @@ from fused_norm.kernels.chips import CHIPS, Chip
 @dataclass(frozen=True)
 class Target:
     chip: Chip
-    emulated: bool
+    device: torch.device
+
+    @property
+    def emulated(self) -> bool:
+        return self.device.type == "cpu"
+
+    @property
+    def multiprocessors(self) -> int:
+        return self.chip.multiprocessors if self.emulated else multiprocessors(self.device.index)
 
 
 def find_target(device: torch.device, emulate: str | None) -> Target | str:
@@ -31,7 +39,12 @@ def find_target(device: torch.device, emulate: str | None) -> Target | str:
         return f"there are no kernels for {name}, only for {', '.join(CHIPS)}"
     if device.type == "cuda" and (problem := dsl_problem()):
         return problem
-    return Target(CHIPS[name], emulated=device.type == "cpu")
+    return Target(CHIPS[name], device)
+
+
+@functools.cache
+def multiprocessors(device_index: int) -> int:
+    return torch.cuda.get_device_properties(device_index).multi_processor_count
 
 
 def chip_name(device: torch.device) -> str:

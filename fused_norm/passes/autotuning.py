@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Hashable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch.fx import Graph, GraphModule, Node
@@ -22,6 +22,8 @@ _measured: dict[Hashable, float] = {}  # layers repeat their shapes
 
 @dataclass(frozen=True)
 class MeasuredCosts(Costs):
+    are_measured: ClassVar[bool] = True
+
     chip: Chip
     device: torch.device
 

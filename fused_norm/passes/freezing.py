@@ -18,6 +18,9 @@ from fused_norm.patterns.nodes import MUL, RESHAPE_LIKE, is_cast, is_op, is_tens
 from fused_norm.patterns.norm import Norm, recognise, root_power
 from fused_norm.patterns.rule import Context
 
+_WIDEST = 16  # times the norm's width. Beyond it, as for a vocabulary, the store is not worth a copy of the weights.
+_COLUMNS_AT_ONCE = 2048
+
 
 def fold_norm_weights(gm: GraphModule, context_of: Callable[[Norm], Context | str]) -> None:
     for root in list(filter(root_power, gm.graph.nodes)):
@@ -28,36 +31,39 @@ def fold_norm_weights(gm: GraphModule, context_of: Callable[[Norm], Context | st
             chain = GemmChain.match(replace(norm, weight=None), context)
             if chain and context.check(chain) is None and chain.first_call.h_stands_for_y:
                 _fold(gm, norm, chain)
-    gm.recompile()
 
 
 def _fold(gm: GraphModule, norm: Norm, chain: GemmChain) -> None:
-    def is_gamma(arg: Any) -> bool:
-        return strip(arg, lambda node: is_cast(node) or is_op(node, *RESHAPE_LIKE)) is norm.weight
-
     site = chain.producer.rows.site
-    products = [
-        node for node in site if is_op(node, *MUL) and all(map(is_tensor, node.args)) and any(map(is_gamma, node.args))
-    ]
     linears = [linear for projection in chain.readers.projections for linear in projection.linears]
-    if len(products) != 1 or not _only_reaches(products[0], norm.outputs, site):
+    weights = [_frozen(gm, linear.weight) for linear in linears]
+    if any(weight is None for weight in weights) or not (found := _product_with_gamma(norm, site)):
+        return
+    if sum(weight.shape[1] / weight.shape[0] for weight in weights) > _WIDEST:
         return
     with compat.outside_of_compilation():
-        folded = [_scaled(_frozen(gm, linear.weight), _frozen(gm, norm.weight)) for linear in linears]
+        folded = [_scaled(weight, _frozen(gm, norm.weight)) for weight in weights]
     if any(weight is None for weight in folded):
         return
     for linear, weight in zip(linears, folded, strict=True):
         with gm.graph.inserting_before(linear.steps[0]):
             linear.steps[0].replace_input_with(linear.weight, compat.add_frozen(gm, weight, like=linear.weight))
-    (product,) = products
+    product, without_gamma = found
     with gm.graph.inserting_before(product):
-        editing.substitute([product], next(arg for arg in product.all_input_nodes if not is_gamma(arg)))
+        editing.substitute([product], without_gamma)
     editing.erase_unused([*site, *(linear.weight for linear in linears)])
-    for linear in linears:
-        if not gm.graph.find_nodes(op="get_attr", target=linear.weight.target) and hasattr(
-            gm, str(linear.weight.target)
-        ):
-            delattr(gm, str(linear.weight.target))
+
+
+def _product_with_gamma(norm: Norm, site: dict[Node, None]) -> tuple[Node, Node] | None:
+    """The one multiplication by gamma and its other operand, if only the norm's output depends on it."""
+    found = [
+        (node, other)
+        for node in site
+        if is_op(node, *MUL)
+        for gamma, other in (node.args, node.args[::-1])
+        if is_tensor(other) and strip(gamma, lambda each: is_cast(each) or is_op(each, *RESHAPE_LIKE)) is norm.weight
+    ]
+    return found[0] if len(found) == 1 and _only_reaches(found[0][0], norm.outputs, site) else None
 
 
 def _only_reaches(node: Node, outputs: tuple[Node, ...], site: dict[Node, None]) -> bool:
@@ -69,11 +75,12 @@ def _frozen(gm: GraphModule, node: Node | None) -> Any:
     return tensor if compat.is_frozen(tensor) else None
 
 
-def _scaled(weight: torch.Tensor | None, gamma: torch.Tensor) -> Any:
+def _scaled(weight: torch.Tensor, gamma: torch.Tensor) -> Any:
     """`None` where the product would overflow or lose digits, which float16 can."""
-    if weight is None:
-        return None
-    exact = weight.float() * gamma.float().reshape(-1, 1)
-    rounded = torch.empty_strided(weight.shape, weight.stride(), dtype=weight.dtype, device=weight.device).copy_(exact)
-    error = (rounded - exact).norm(dim=0)
-    return rounded if bool((error <= torch.finfo(weight.dtype).eps / 2 * exact.norm(dim=0)).all()) else None
+    rounded = torch.empty_strided(weight.shape, weight.stride(), dtype=weight.dtype, device=weight.device)
+    for source, destination in zip(weight.split(_COLUMNS_AT_ONCE, 1), rounded.split(_COLUMNS_AT_ONCE, 1), strict=True):
+        exact = source.float() * gamma.float().reshape(-1, 1)
+        error = (destination.copy_(exact) - exact).norm(dim=0)
+        if not (error <= torch.finfo(weight.dtype).eps / 2 * exact.norm(dim=0)).all():
+            return None
+    return rounded

@@ -38,6 +38,7 @@ class FusionPass(compat.CustomGraphPass):
     origins: Origins
     uses_gpu: bool
     dynamic_symbols: frozenset[str]
+    changing_symbols: frozenset[str]
     input_alignments: tuple[int, ...]
     builds_kernels: bool = True
     rules_off: frozenset[str] = field(
@@ -52,6 +53,7 @@ class FusionPass(compat.CustomGraphPass):
             (dsl_problem() or cache.toolchain()) if self.uses_gpu else None,
             self.origins.digest,
             sorted(self.dynamic_symbols),
+            sorted(self.changing_symbols),
             self.input_alignments,
             sorted(self.rules_off),
             config.emulate,
@@ -66,9 +68,16 @@ class FusionPass(compat.CustomGraphPass):
             dump.dump(before, dump.render(graph), Report(self._sites(decisions)))
 
     def fold_frozen_weights(self, gm: GraphModule) -> None:
-        if not _unsupported_setting():
+        if _unsupported_setting():
+            return
+        snapshot = Snapshot(gm.graph)
+        try:
             traffic = None if config.force else Traffic(gm.graph)
             fold_norm_weights(gm, lambda norm: self._context(norm, traffic, may_measure=False))
+        except Exception:  # folding copies weights, so memory can run out
+            log.warning("norm weights could not be folded, and are applied as without freezing", exc_info=True)
+            snapshot.restore()
+        compat.drop_unread_frozen(gm)
 
     def take_sites(self) -> list[Site]:
         """The sites of the graphs compiled, or loaded from the cache, since the last call."""
@@ -131,7 +140,16 @@ class FusionPass(compat.CustomGraphPass):
         measures = may_measure and autotunes and traffic and self.builds_kernels and not target.emulated
         costs = MeasuredCosts(target.chip, device) if measures else Costs()
         cuda_graphs = settings.triton.cudagraphs
-        return Context(target, traffic, costs, self.dynamic_symbols, self.rules_off, cuda_graphs, self.builds_kernels)
+        return Context(
+            target,
+            traffic,
+            costs,
+            self.dynamic_symbols,
+            self.changing_symbols,
+            self.rules_off,
+            cuda_graphs,
+            self.builds_kernels,
+        )
 
 
 def _unsupported_setting() -> str | None:

@@ -56,6 +56,7 @@ def _compile_fx(
         Origins(model_),
         uses_gpu=uses_gpu,
         dynamic_symbols=specialization.dynamic_symbols(example_inputs_),
+        changing_symbols=specialization.changing_symbols(example_inputs_),
         input_alignments=specialization.input_alignments(example_inputs_),
         builds_kernels=builds_kernels.get(),
     )

@@ -23,6 +23,12 @@ def dynamic_symbols(example_inputs: Sequence[Any]) -> frozenset[str]:
     return frozenset(compat.symbols_marked_dynamic())
 
 
+def changing_symbols(example_inputs: Sequence[Any]) -> frozenset[str]:
+    """Dynamo lets equal sizes share a symbol until it has seen one of them change."""
+    sizes = [each for each in example_inputs if isinstance(each, torch.SymInt) and compat.earlier_compiles()]
+    return frozenset().union(*(symbols(size) for size in sizes if not compat.is_duck_sized(size)))
+
+
 def input_alignments(example_inputs: Sequence[Any]) -> tuple[int, ...]:
     """Kernels are chosen for the offsets and symbolic strides of the first call, which Inductor's cache key lacks."""
     tensors = [each for each in example_inputs if isinstance(each, torch.Tensor) and each.dtype in DTYPES]

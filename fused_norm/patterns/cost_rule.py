@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from fused_norm.kernels.gemm_config import CONFIGS, TILE_DEPTH, TILE_ROWS, GemmConfig, GemmSpec
 
 FEWEST_ROWS = 256  # that the coefficients were fitted on
-_MULTIPROCESSORS = 132
+MULTIPROCESSORS = 132
 _KERNEL = 2.66, 1.78, 0.076, 0.454, 0.210, 0.204, 0.278  # for each of `kernel_terms`
 _LIBRARY = 2.76, 1.34, 0.395  # a launch, a GFLOP, a MB
 _PASS = 1.0, 0.285  # a launch, a MB
@@ -18,7 +18,7 @@ _PASS = 1.0, 0.285  # a launch, a MB
 def kernel_terms(spec: GemmSpec, config: GemmConfig, rows: int) -> list[float]:
     """A launch, the last tile's epilogue, megabytes, the most turns of a block, and the load that lowers the clock."""
     row_tiles = math.ceil(rows / (TILE_ROWS * config.cluster)) * config.cluster
-    waves = row_tiles * sum(config.column_tiles(spec)) / _MULTIPROCESSORS
+    waves = row_tiles * sum(config.column_tiles(spec)) / MULTIPROCESSORS
     turns = math.ceil(spec.depth / TILE_DEPTH) * config.tile_width / 256
     last_epilogue = config.output_width(spec) * _epilogue_bytes(spec) / 512
     load = [waves * turns if config == each else 0.0 for each in CONFIGS]

@@ -4,11 +4,12 @@ import functools
 import itertools
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 from torch.fx import Node
 
 from fused_norm.kernels.gemm_config import MOST_ROWS, TILE_ROWS, GemmConfig, GemmSpec, configs_for
+from fused_norm.ops.gemm_launcher import ALWAYS
 from fused_norm.ops.shapes import Size, hint, symbols
 from fused_norm.patterns import cost_rule
 
@@ -29,6 +30,8 @@ class Stage:
 
 class Costs:
     """Microseconds by the fitted rule. Ours are padded by about the fit's error, so that a near tie goes to stock."""
+
+    are_measured: ClassVar[bool] = False
 
     def stock(self, stage: Stage, rows: int) -> float:
         products = sum(cost_rule.library_time(rows, stage.spec.depth, width) for width in stage.library_widths)
@@ -60,7 +63,7 @@ def choose(stages: Sequence[Stage], rows: Size, costs: Costs, forced: bool) -> C
     costs = Costs() if symbols(rows) else costs  # stock can be timed only at the sizes of this call
     gain = sum(costs.gain(stage, config, tiled_for(rows)) for stage, config in zip(stages, configs, strict=True))
     if not symbols(rows):
-        return Choice(configs, gain, (0,))
+        return Choice(configs, gain, ALWAYS)
     without_nodes = tuple(replace(stage, replaced=()) for stage in stages)  # the cache must not keep graphs alive
     return Choice(configs, gain, (0, MOST_ROWS) if forced else _winning_rows(without_nodes, configs))
 

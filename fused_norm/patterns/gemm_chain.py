@@ -73,7 +73,7 @@ class GemmChain:
     @cached_property
     def first_call(self) -> GemmNormCall:
         producer = self.producer
-        return producer.call(producer.context.costs.fastest(producer.stage.spec, tiled_for(producer.row_count)), (0,))
+        return producer.call(producer.context.costs.fastest(producer.stage.spec, tiled_for(producer.row_count)))
 
     @cached_property
     def _stages(self) -> list[Stage]:

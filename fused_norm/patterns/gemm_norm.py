@@ -6,8 +6,9 @@ from typing import Any, ClassVar, Self
 
 from torch.fx import Node
 
-from fused_norm.kernels.gemm_config import VECTOR, GemmConfig
+from fused_norm.kernels.gemm_config import CONFIGS, VECTOR, GemmConfig
 from fused_norm.ops.definition import from_nodes, without_defaults
+from fused_norm.ops.gemm_launcher import ALWAYS
 from fused_norm.ops.gemm_norm import GemmNormCall, gemm_norm
 from fused_norm.patterns import editing
 from fused_norm.patterns.add_norm import AddNorm
@@ -91,7 +92,7 @@ class GemmNorm:
 
     @cached_property
     def stage(self) -> Stage:
-        call, row_spec = self.call(GemmConfig(256), (0,)), self.rows.call.spec()
+        call, row_spec = self.call(), self.rows.call.spec()
 
         def row_bytes(*dtypes: Any) -> int:
             return call.width * sum(dtype.itemsize for dtype in dtypes if dtype)
@@ -104,7 +105,7 @@ class GemmNorm:
         )
         return Stage(call.spec(), (call.width,), stock_pass, own_pass, replaced=set(self._nodes))
 
-    def call(self, config: GemmConfig, kernel_rows: tuple[int, ...]) -> GemmNormCall:
+    def call(self, config: GemmConfig = CONFIGS[0], kernel_rows: tuple[int, ...] = ALWAYS) -> GemmNormCall:
         return from_nodes(GemmNormCall, self._operands, self._options(config, kernel_rows))
 
     def insert(self, config: GemmConfig, kernel_rows: tuple[int, ...]) -> dict[str, Node]:

@@ -9,7 +9,18 @@ from torch.fx.experimental.symbolic_shapes import guard_int
 
 from fused_norm.kernels.gemm_config import GEMM_DTYPES, MOST_ROWS, VECTOR
 from fused_norm.ops.shapes import alignment, depth_is_contiguous, equal, hint, same_shape, symbols
-from fused_norm.patterns.nodes import RESHAPE, aten, is_op, is_tensor, keeps_rows, operand, pads_rows, readers, value
+from fused_norm.patterns import cost_rule
+from fused_norm.patterns.nodes import (
+    RESHAPE,
+    aten,
+    is_op,
+    is_tensor,
+    keeps_rows,
+    operand,
+    pads_rows,
+    readers,
+    value,
+)
 from fused_norm.patterns.rule import DYNAMIC_WIDTH, Context
 from fused_norm.patterns.scalars import constant, match_scaled
 
@@ -99,28 +110,46 @@ class Linear:
         inner = cls.ending_at(between[0]) if sole_reader(between[0]) is between[1] else None
         return inner and replace(inner, steps=(*inner.steps, *between[1:]))
 
-    def check(self, context: Context) -> str | None:
+    def check(self, context: Context, called: str = "its GEMM") -> str | None:
+        reason = self._check_sizes(context) or self._check_layout() or self._check_chip(context)
+        return reason and reason.format(gemm=called)
+
+    def _check_sizes(self, context: Context) -> str | None:
         a, weight = value(self.a), value(self.weight)
         if a.dtype not in GEMM_DTYPES:
-            return f"its GEMM is in {str(a.dtype).removeprefix('torch.')}, and ours takes float16 and bfloat16"
-        if any(hint(size) is None for size in weight.shape) or symbols(weight.numel()) & context.dynamic_symbols:
+            return f"{{gemm}} is in {str(a.dtype).removeprefix('torch.')}, and ours takes float16 and bfloat16"
+        sizes = symbols(weight.numel())
+        if any(hint(size) is None for size in weight.shape) or sizes & context.dynamic_symbols:
             return DYNAMIC_WIDTH
+        if sizes & context.changing_symbols:
+            return "{gemm}'s second operand has sizes that vary, and a kernel is built for one weight shape"
         if 0 in (*map(hint, weight.shape), hint(a.shape[0])) or (hint(a.shape[0]) or 0) >= MOST_ROWS:
-            return f"its GEMM is empty, or has {MOST_ROWS} rows or more"
+            return f"{{gemm}} is empty, or has {MOST_ROWS} rows or more"
         if alignment(weight.shape) < VECTOR:
             depth, width = map(hint, weight.shape)
-            return f"its GEMM's weight is {width} x {depth}, and TMA needs multiples of {VECTOR}"
-        bias = value(self.bias) if self.bias else None
-        if bias is not None and not any(same_shape(bias.shape, value(self.steps[0]).shape[dim:]) for dim in (0, 1)):
-            return "its GEMM's bias is broadcast, or has more dimensions than it needs"
-        for name, tensor, axis in (
-            ("input", a, 1),
-            ("weight", weight, not depth_is_contiguous(weight)),
-            ("bias", bias, -1),
-        ):
-            if tensor is not None and not _is_aligned(tensor, int(axis)):
-                return f"its GEMM's {name} lacks the contiguous rows on 16-byte boundaries that TMA needs"
+            return f"{{gemm}}'s weight is {width} x {depth}, and TMA needs multiples of {VECTOR}"
         return None
+
+    def _check_layout(self) -> str | None:
+        weight, product = value(self.weight), value(self.steps[0])
+        contiguous_axes = {"input": (value(self.a), 1), "weight": (weight, 0 if depth_is_contiguous(weight) else 1)}
+        if self.bias:
+            if not any(same_shape(value(self.bias).shape, product.shape[dim:]) for dim in (0, 1)):
+                return "{gemm}'s bias is broadcast, or has more dimensions than it needs"
+            contiguous_axes["bias"] = value(self.bias), -1
+        for name, (tensor, axis) in contiguous_axes.items():
+            if not _is_aligned(tensor, axis):
+                return f"{{gemm}}'s {name} lacks the contiguous rows on 16-byte boundaries that TMA needs"
+        return None
+
+    def _check_chip(self, context: Context) -> str | None:
+        is_measured = context.costs.are_measured and not symbols(value(self.a).shape[0])
+        if context.traffic is None or is_measured or context.target.multiprocessors == cost_rule.MULTIPROCESSORS:
+            return None
+        return (
+            f"not known to be faster: the GEMM's costs were fitted on {cost_rule.MULTIPROCESSORS} SMs and this GPU has "
+            f'{context.target.multiprocessors}; with static shapes, mode="max-autotune" measures them'
+        )
 
     def specialize(self) -> None:
         for size in value(self.weight).shape:

@@ -7,10 +7,11 @@ from typing import Any
 
 from torch.fx import Node
 
-from fused_norm.kernels.gemm_config import MOST_WEIGHTS, VECTOR, GemmConfig
+from fused_norm.kernels.gemm_config import CONFIGS, MOST_WEIGHTS, VECTOR, GemmConfig
 from fused_norm.ops.definition import from_nodes, without_defaults
+from fused_norm.ops.gemm_launcher import ALWAYS
 from fused_norm.ops.norm_gemm import NormGemmCall, norm_gemm
-from fused_norm.ops.shapes import depth_is_contiguous, equal, hint, row_stride, same_shape
+from fused_norm.ops.shapes import depth_is_contiguous, equal, hint, row_stride, same_shape, symbols
 from fused_norm.patterns import editing
 from fused_norm.patterns.activation import Activation, activations_of
 from fused_norm.patterns.costs import Stage
@@ -51,19 +52,19 @@ class Projection:
 
     def check(self, context: Context) -> str | None:
         for linear in self.linears:
-            if reason := linear.check(context):
-                return reason.replace("its GEMM", "the next GEMM")
+            if reason := linear.check(context, called="the next GEMM"):
+                return reason
             if linear.bias and value(linear.bias).ndim != 1:
                 return "the next GEMM adds a matrix, not a bias"
         return editing.crossed_boundary(self.nodes)
 
     def stage(self, **changes: Any) -> Stage:
-        spec = self.call(GemmConfig(256), (0,)).spec()
+        spec = self.call().spec()
         widths = tuple(hint(value(linear.weight).shape[1]) for linear in self.linears)
         stock_pass = spec.widths[0] * spec.dtype.itemsize * (spec.weights_per_output + 1) if self.activation else 0
         return Stage(replace(spec, **changes), widths, stock_pass, replaced=set(self.nodes))
 
-    def call(self, config: GemmConfig, kernel_rows: tuple[int, ...]) -> NormGemmCall:
+    def call(self, config: GemmConfig = CONFIGS[0], kernel_rows: tuple[int, ...] = ALWAYS) -> NormGemmCall:
         return from_nodes(NormGemmCall, self._operands(), self._options(config, kernel_rows))
 
     def insert(self, config: GemmConfig, kernel_rows: tuple[int, ...], **deferred: Any) -> None:
@@ -145,7 +146,16 @@ def _grouped(linears: list[Linear], context: Context) -> Iterator[Projection]:
     for linear in remaining:
         alike.setdefault(_kind(linear, context), []).append(linear)
     for group in alike.values():
-        yield from (Projection(tuple(group[first:][:MOST_WEIGHTS])) for first in range(0, len(group), MOST_WEIGHTS))
+        while group:
+            count = max(count for count in range(1, MOST_WEIGHTS + 1) if _holds_little_early(group[:count]))
+            yield Projection(tuple(group[:count]))
+            group = group[count:]
+
+
+def _holds_little_early(linears: list[Linear]) -> bool:
+    """A shared launch has all its outputs alive at once. Keys and values are anyway; several wide heads need not be."""
+    *narrower, _ = sorted(hint(value(linear.weight).shape[1]) or 0 for linear in linears)
+    return sum(narrower) <= 2 * (hint(value(linears[0].weight).shape[0]) or 0)
 
 
 def _kind(linear: Linear, context: Context) -> tuple[Any, ...]:
@@ -207,10 +217,12 @@ def _column_slices(whole: Node) -> dict[Node, int]:
     starts = {}
     for part in filter(readers, parts):
         inner, outer = value(part), value(whole)
-        start = hint(inner.storage_offset() - outer.storage_offset())
+        offset = inner.storage_offset() - outer.storage_offset()
+        if not symbols(offset) | symbols(inner.shape[-1]) <= symbols(outer.shape[-1]):
+            return {}  # only the weight's sizes are specialised
         stride = row_stride(inner, range(inner.ndim - 1))
         takes_all_rows = same_shape(inner.shape[:-1], outer.shape[:-1]) and stride is not None
-        width = hint(inner.shape[-1])
+        start, width = hint(offset), hint(inner.shape[-1])
         if not takes_all_rows or not equal(inner.stride(-1), 1) or None in (start, width) or (start | width) % VECTOR:
             return {}
         starts[last_reshape(part)] = start

@@ -22,6 +22,7 @@ class Context:
     traffic: Traffic | None  # `None` skips the profitability check
     costs: Costs
     dynamic_symbols: frozenset[str]  # sizes that must not be specialised
+    changing_symbols: frozenset[str]  # sizes that have differed between calls
     switches_off: frozenset[str]
     cuda_graphs: bool
     builds_kernels: bool
