@@ -61,8 +61,8 @@ def beside_quack(rows: int, depth: int, width: int, next_width: int) -> dict:
     for chain in quack.values():  # they compile at their first call and tune nothing
         chain(*sets[0])
     with card.exclusive():
-        times = microseconds(both_backends(projected) | quack, sets, calls=6, rounds=15)
-        plain = {name: microseconds(pair, sets, calls=6, rounds=14) for name, pair in pairs.items()}
+        times = microseconds(both_backends(projected) | quack, sets, calls=6, rounds=41)
+        plain = {name: microseconds(pair, sets, calls=6, rounds=21) for name, pair in pairs.items()}
     best = min(times[name] for name in quack)
     return {
         "ours": times["ours"],

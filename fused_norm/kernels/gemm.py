@@ -105,7 +105,7 @@ class Gemm:
         def compute_tile(index: Int32) -> None:
             drain = Drain(held, schedule.tile(held_index.get()), held_rows.get(), _LOOKAHEAD)
             parts = accumulator_parts(held.operands, schedule.tile(index))
-            multiplier.multiply([*drain.chores(), *(chore for part in parts for chore in part.chores())])
+            multiplier.multiply(drain.chores(parts))
             held.take(multiplier.accumulators, parts)
             held_index.set(index)
             held_rows.set(rows)

@@ -5,7 +5,7 @@ each warp passes its 16 rows through shared memory, a chunk at a time, which lea
 vectors of a row. Warps share nothing here, so they need no barrier.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -15,13 +15,16 @@ from cutlass import Float32, Int32
 from cutlass.cute.nvgpu.warp import StMatrix8x8x16bOp
 
 from fused_norm.kernels.gemm_config import CHUNK, VECTOR, WARP_ROWS
-from fused_norm.kernels.gemm_parts import LANES_PER_ROW, AccumulatorPart, Chore, Operands, Place, vector_parts
+from fused_norm.kernels.gemm_parts import LANES_PER_ROW, AccumulatorPart, Operands, Place, vector_parts
 from fused_norm.kernels.gemm_tiles import Tile
 from fused_norm.kernels.row_config import ACCESS_BYTES, WARP
 from fused_norm.kernels.tracing import load, vector_of
 
+Chore = Callable[[], None]
+
 _ROWS_AT_ONCE = WARP // LANES_PER_ROW
 _ROWS_PER_THREAD = WARP_ROWS // _ROWS_AT_ONCE
+_PREPARING_STEP = 2
 _BLOCKS_PER_CHUNK = CHUNK // 8
 
 
@@ -78,8 +81,20 @@ class Drain:
         self._lookahead = self._steps if lookahead is None else lookahead
         self._fetched: dict[int, list[Any]] = {}
 
-    def chores(self) -> list[Chore]:
-        return [self._start, *(partial(self._step, step) for step in range(self._steps))]
+    def chores(self, next_parts: Sequence[AccumulatorPart] = ()) -> list[Chore]:
+        """The next tile's parts load early, or their latency would fall at its end, where the tensor cores idle."""
+
+        def start() -> None:
+            self._start()
+            for part in next_parts:
+                part.fetch()
+
+        def step(index: int) -> None:
+            self._step(index)
+            for part in next_parts if index == _PREPARING_STEP else ():
+                part.prepare()
+
+        return [start, *(partial(step, index) for index in range(self._steps))]
 
     def _start(self) -> None:
         self._stage(0)

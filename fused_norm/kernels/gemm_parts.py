@@ -9,7 +9,7 @@ scaled = h * (gamma + gamma_offset)
 rstd is given, or is rsqrt(moment_scale * sum(partials[row]) + eps) from an earlier GEMM's partials.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -32,7 +32,6 @@ from fused_norm.kernels.tracing import (
     vector_of,
 )
 
-Chore = Callable[[], None]
 QUAD = 4  # lanes that share a row of accumulators
 LANES_PER_ROW = CHUNK // VECTOR  # that share a row of vectors
 
@@ -63,8 +62,11 @@ class AccumulatorPart:
     def __init__(self, operands: Operands, tile: Tile) -> None:
         self.operands, self.tile = operands, tile
 
-    def chores(self) -> list[Chore]:
-        return []
+    def fetch(self) -> None:
+        """Starts its loads."""
+
+    def prepare(self) -> None:
+        """A few turns later, when they have arrived."""
 
     def apply(self, values: cute.TensorSSA, block: int) -> cute.TensorSSA:
         """`values` are this thread's in a block of 8 columns: a pair in its upper row, then one in its lower."""
@@ -72,10 +74,7 @@ class AccumulatorPart:
 
 
 class RowScale(AccumulatorPart):
-    def chores(self) -> list[Chore]:
-        return [self._load, self._reduce]
-
-    def _load(self) -> None:
+    def fetch(self) -> None:
         count, lane = self.operands.spec.partials or 1, cute.arch.lane_idx() % QUAD
         columns = [cutlass.min(first + lane, count - 1) for first in range(0, count, QUAD)]
         self._loaded = [
@@ -83,7 +82,7 @@ class RowScale(AccumulatorPart):
             for row in self.operands.accumulator_rows(self.tile)
         ]
 
-    def _reduce(self) -> None:
+    def prepare(self) -> None:
         upper, lower = (self._rstd(row) * self.operands.args.alpha for row in self._loaded)
         self._scales = vector_of([upper, upper, lower, lower])
 
@@ -107,10 +106,7 @@ class Alpha(AccumulatorPart):
 class Bias(AccumulatorPart):
     """Each lane holds one pair of every chunk's columns, and hands it to the lanes that need it."""
 
-    def chores(self) -> list[Chore]:
-        return [self._load]
-
-    def _load(self) -> None:
+    def fetch(self) -> None:
         operands, tile = self.operands, self.tile
         per_output, last_pair = operands.spec.weights_per_output, operands.width(tile) // 2 - 1
         self._pairs = [

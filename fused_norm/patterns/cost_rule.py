@@ -10,16 +10,17 @@ from fused_norm.kernels.gemm_config import CONFIGS, TILE_DEPTH, TILE_ROWS, GemmC
 
 FEWEST_ROWS = 256  # that the coefficients were fitted on
 MULTIPROCESSORS = 132
-_KERNEL = 2.66, 1.78, 0.076, 0.454, 0.210, 0.204, 0.278  # for each of `kernel_terms`
-_LIBRARY = 2.76, 1.34, 0.395  # a launch, a GFLOP, a MB
-_PASS = 1.0, 0.285  # a launch, a MB
+_KERNEL = 4.6, 0.403, 0.0126, 0.545, 0.191, 0.176, 0.242  # for each of `kernel_terms`
+_LIBRARY = 3.68, 1.37, 0.292  # a launch, a GFLOP, a MB
+_PASS = 0.848, 0.287  # a launch, a MB
 
 
 def kernel_terms(spec: GemmSpec, config: GemmConfig, rows: int) -> list[float]:
     """A launch, the last tile's epilogue, megabytes, the most turns of a block, and the load that lowers the clock."""
     row_tiles = math.ceil(rows / (TILE_ROWS * config.cluster)) * config.cluster
     waves = row_tiles * sum(config.column_tiles(spec)) / MULTIPROCESSORS
-    turns = math.ceil(spec.depth / TILE_DEPTH) * config.tile_width / 256
+    turns_to_hide_epilogue = 2 * _epilogue_bytes(spec) / spec.weights_per_output
+    turns = max(math.ceil(spec.depth / TILE_DEPTH), turns_to_hide_epilogue) * config.tile_width / 256
     last_epilogue = config.output_width(spec) * _epilogue_bytes(spec) / 512
     load = [waves * turns if config == each else 0.0 for each in CONFIGS]
     return [1.0, last_epilogue, _megabytes(spec, rows), math.ceil(waves) * turns, *load]
