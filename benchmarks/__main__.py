@@ -42,7 +42,7 @@ CHAIN_SWEEP = [
     ("norm", 1280, 1280, 0), ("plain", 640, 640, 1920),
 ]  # fmt: skip
 SUITES: dict[str, tuple[Callable[..., dict], list[tuple]]] = {
-    "compile": (compile_time.pass_share, [(80,), (8,)]),
+    "compile": (compile_time.pass_share, [(80, 8192), (80, 128), (8, 8192), (8, 128)]),
     "models": (models.whole_model, [(name, step) for step, names in MODEL_STEPS.items() for name in names]),
     "perplexity": (perplexity.beside_stock, [("HuggingFaceTB/SmolLM2-135M-Instruct",)]),
     "chains": (chains.beside_quack, LARGE_CHAINS),

@@ -14,7 +14,7 @@ from fused_norm.kernels import cache
 from fused_norm.passes import fusion, hook
 
 
-def pass_share(layers: int) -> dict:
+def pass_share(layers: int, rows: int) -> dict:
     """Importing the DSL and building kernels are counted apart: they do not grow with the model."""
     prepare("smollm2-135m")
     spent, marks = [], []
@@ -41,7 +41,10 @@ def pass_share(layers: int) -> dict:
         torch.no_grad(),
         fused_norm.record() as report,
     ):
-        model, tokens = build("smollm2-135m", layers, "cuda"), torch.randint(VOCABULARY, (1, 128), device="cuda")
+        model, tokens = (
+            build("smollm2-135m", layers, "cuda"),
+            torch.randint(VOCABULARY, (rows // 128, 128), device="cuda"),
+        )
         torch.compile(model, backend=fused_norm.fused_norm_backend, fullgraph=True)(tokens)
     total = marks[1] - marks[0]
     return {

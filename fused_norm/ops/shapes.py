@@ -22,6 +22,8 @@ def symbols(size: Size) -> set[str]:
 
 
 def equal(a: Size, b: Size) -> bool:
+    if type(a) is int and type(b) is int:
+        return a == b
     if isinstance(a, torch.SymInt) and isinstance(b, torch.SymInt) and a.node.expr == b.node.expr:
         return True
     if hint(a) is not None and hint(b) is not None and hint(a) != hint(b):

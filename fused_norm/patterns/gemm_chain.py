@@ -105,9 +105,9 @@ class GemmChain:
             return None
         if self._choice.gain <= 0:
             return not_faster(producer.row_count)
-        first_side = replace(producer, deferred=False, next_paddings=())
+        first_side = replace(producer, deferred=False)
         apart = sum(choice.gain for choice in NextGemm(producer.context, self.readers).choices.values())
-        apart += 0 if first_side.check_site() else max(first_side.choice.gain, 0)
+        apart += max(first_side.choice.gain, 0) if first_side.can_read_back else 0
         return "not faster: one of the GEMMs around it is better left to cuBLAS" if apart > self._choice.gain else None
 
     def _check_build(self) -> str | None:

@@ -73,6 +73,11 @@ class GemmNorm:
     def row_count(self) -> Any:
         return value(self.linear.a).shape[0]
 
+    @property
+    def can_read_back(self) -> bool:
+        """Whether h is stored as wide as the norm reads it."""
+        return self.rows.call.h_dtype in (None, self._sum_dtype)
+
     def check_site(self) -> str | None:
         """All but the GEMM's own cost and its build."""
         return (
@@ -92,7 +97,7 @@ class GemmNorm:
 
     @cached_property
     def stage(self) -> Stage:
-        call, row_spec = self.call(), self.rows.call.spec()
+        call, row_spec = self.call(), self.rows.spec
 
         def row_bytes(*dtypes: Any) -> int:
             return call.width * sum(dtype.itemsize for dtype in dtypes if dtype)
@@ -171,9 +176,9 @@ class GemmNorm:
         rows = self.rows
         if self._product_escapes():
             return "the graph also needs its GEMM's output from before the add"
-        if rows.call.spec().alignment < VECTOR:
+        if rows.spec.alignment < VECTOR:
             return "its residual, weight or bias is not aligned to 16 bytes"
-        if not self.deferred and rows.norm.outputs and (rows.call.h_dtype or self._sum_dtype) != self._sum_dtype:
+        if not self.deferred and rows.norm.outputs and not self.can_read_back:
             return "the sum is normalised in a wider dtype than it is stored in"
         if editing.depends_on(rows.late_inputs, self._steps):
             return "its weight, bias or eps is computed from its GEMM's output"

@@ -9,7 +9,7 @@ import torch
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import guard_int
 
-from fused_norm.kernels.row_config import DTYPES, exceeded_limit
+from fused_norm.kernels.row_config import DTYPES, RowSpec, exceeded_limit
 from fused_norm.ops.definition import from_nodes, without_defaults
 from fused_norm.ops.row_launcher import row_kernel
 from fused_norm.ops.row_norm import RowNormCall, row_norm
@@ -40,7 +40,7 @@ class RowFusion:
         return (
             self.check_guards()
             or check_profit(self)
-            or self.context.build_problem([row_kernel(self.call.spec(), self.context.target.chip)])
+            or self.context.build_problem([row_kernel(self.spec, self.context.target.chip)])
         )
 
     def check_guards(self) -> str | None:
@@ -49,7 +49,7 @@ class RowFusion:
             or self._check_cycle()
             or self._check_layout()
             or self._check_symbols()
-            or exceeded_limit(self.call.spec(), self.context.target.chip)
+            or exceeded_limit(self.spec, self.context.target.chip)
             or editing.crossed_boundary(self.site)
         )
 
@@ -140,6 +140,10 @@ class RowFusion:
     @cached_property
     def call(self) -> RowNormCall:
         return from_nodes(RowNormCall, self._operands, self.options)
+
+    @cached_property
+    def spec(self) -> RowSpec:
+        return self.call.spec()
 
     def _check_operands(self) -> str | None:
         for node in (self.x, self.residual, *self.sums):

@@ -37,7 +37,7 @@ def check_profit(
 
 
 def _is_too_few_wide_rows(fusion: "RowFusion") -> bool:
-    config = choose_config(fusion.call.spec(), fusion.context.target.chip)
+    config = choose_config(fusion.spec, fusion.context.target.chip)
     return config.row_in_shared and (hint(fusion.call.rows) or 0) < 64
 
 
