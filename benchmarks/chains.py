@@ -86,7 +86,7 @@ def sweep(form: str, depth: int, width: int, next_width: int, shapes: str) -> di
                         torch._dynamo.maybe_mark_dynamic(tensor, 0)
             with fused_norm.record() as report:
                 gigaflops = 2e-9 * rows * width * (depth + next_width)
-                times = microseconds(contenders, sets, calls=3 if gigaflops > 200 else 12, rounds=8)
+                times = microseconds(contenders, sets, calls=3 if gigaflops > 200 else 12, rounds=25)
             declined = any(not site.absorbed & {"gemm", "next_gemm"} for site in report.sites)
             results[f"{rows} rows"] = f"{times['inductor'] / times['ours']:.2f}{'*' * declined}"
     return dict(reversed(results.items()))

@@ -68,7 +68,7 @@ def whole_model(architecture: str, step: str) -> dict:
         for fn in contenders.values():
             fn()
         peaks = {name: _peak_mebibytes(fn) for name, fn in contenders.items()}
-        times = microseconds(contenders, [()], calls=20 if step == "decode" else 2, rounds=15)
+        times = microseconds(contenders, [()], calls=20 if step == "decode" else 2, rounds=41)
     return times | {
         "speed-up": round(times["inductor"] / times["ours"], 3),
         "inductor MiB": peaks["inductor"],
