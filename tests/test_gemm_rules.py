@@ -6,9 +6,11 @@ import torch.nn.functional as F
 from expecttest import assert_expected_inline
 from helpers import (
     add_rms,
+    assert_contract,
     block_inputs,
     checked,
     decoder,
+    in_float64,
     interpreting_backend,
     listing,
     mlp_block,
@@ -359,3 +361,24 @@ def test_a_second_operand_that_grows_with_the_rows_does_not_recompile_for_each(i
             compiled(rand(rows, rows), rand(rows, 128), rand(rows, 128), rand(128))
     assert len(graphs) == 2
     assert report.sites[-1].absorbed == {"add"} and "sizes that vary" in report.sites[-1].reason
+
+
+def test_a_gate_whose_offset_is_one_term_of_the_width_is_guarded():
+    def site(y, gamma, first, second):
+        x, start = F.linear(rms(y, gamma), torch.cat([first, second])), first.shape[0]
+        return F.silu(x[:, start : start + 32]) * x[:, :32]
+
+    compiled = torch.compile(site, backend=interpreting_backend([]), dynamic=True)
+    with fused_norm.config.patch(emulate="sm_90", force=True), fused_norm.record() as report:
+        for widths in [(40, 152), (56, 136)]:
+            args = rand(20, 128), rand(128), *(weight(width, 128) for width in widths)
+            assert_contract(compiled(*args), site(*args), site(*in_float64(args)))
+    assert "activation" in report.sites[0].absorbed
+
+
+def test_a_padded_output_that_is_a_second_operand_is_not_deferred():
+    def site(*args):
+        y, _ = first_side(*args)
+        return y @ F.pad(y, (0, 0, 0, 8))
+
+    assert forced(site, *block_inputs(120)[:4]).site.absorbed == {"gemm", "add"}

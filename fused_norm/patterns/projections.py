@@ -6,6 +6,7 @@ from dataclasses import astuple, dataclass, replace
 from typing import Any
 
 from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import guard_int
 
 from fused_norm.kernels.gemm_config import CONFIGS, MOST_WEIGHTS, VECTOR, GemmConfig
 from fused_norm.ops.definition import from_nodes, without_defaults
@@ -70,6 +71,9 @@ class Projection:
     def insert(self, config: GemmConfig, kernel_rows: tuple[int, ...], **deferred: Any) -> None:
         for linear in self.linears:
             linear.specialize()
+        for view in map(value, filter(is_tensor, self.views if self.merged else ())):
+            guard_int(view.storage_offset())  # a width that is a sum leaves its terms free
+            guard_int(view.shape[-1])
         first = min(linear.steps[0] for linear in self.linears)
         leading = [leading_sizes(node) for node in ([self.x] if self.x else self.results)]
         views_of_y = [linear.current_a for linear in self.linears]
@@ -109,7 +113,11 @@ class Readers:
         linears, are_all = [], True
         for source, reader in _uses(norm.outputs if norm.dims == 1 else ()):
             linear = Linear.starting_at(reader) if is_op(reader, *PRODUCTS) else None
-            if linear and linear.a is source and linear.operands.count(source) == 1:
+            if (
+                linear
+                and linear.a is source
+                and [strip(each, pads_rows) for each in linear.operands].count(source) == 1
+            ):
                 linears.append(linear)
             else:
                 are_all = False
