@@ -33,11 +33,11 @@ def test_one_dynamic_graph_takes_cublas_for_few_rows_and_our_gemm_for_many(mode)
     assert len(report.sites) == 1
 
 
-@pytest.mark.parametrize(("rows", "absorbs_gemm"), [(8192, True), (32, False)])
-def test_max_autotune_times_our_gemm_against_stock(rows, absorbs_gemm, monkeypatch):
+@pytest.mark.parametrize(("rows", "depth", "absorbs_gemm"), [(8192, 1024, True), (32, 16384, False)])
+def test_max_autotune_times_our_gemm_against_stock(rows, depth, absorbs_gemm, monkeypatch):
     monkeypatch.setattr(autotuning, "_measured", measured := {})
     options = {"max_autotune": True, "max_autotune_gemm_backends": "ATEN", "fx_graph_cache": False}
-    args = block_inputs(rows, **SIZES)
+    args = block_inputs(rows, **SIZES | {"depth": depth})
     with fused_norm.record() as report, torch._functorch.config.patch(enable_autograd_cache=False):
         output = torch.compile(mlp_block, backend="fused_norm", options=options)(*args)
     assert_contract(output, mlp_block(*args), mlp_block(*in_float64(args)))
