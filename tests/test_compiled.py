@@ -220,7 +220,8 @@ def test_gradients(recipe):
     norm = (lambda h, w: F.layer_norm(h, (64,), w, w)) if recipe == "layer_norm" else rms
 
     def layer(h, w, up, down):
-        return h + (norm(h, w) @ up).relu() @ down
+        # Smooth, or a few signs that round the other way would decide the error, for stock Inductor too.
+        return h + (norm(h, w) @ up).tanh() @ down
 
     def model(h, w, up, down):
         with torch.autocast(DEVICE, torch.bfloat16, enabled=recipe == "autocast"):
@@ -243,7 +244,7 @@ def test_gradients(recipe):
         rand(64, 96, dtype=dtype) / 8,
         rand(96, 64, dtype=dtype) / 8,
     )
-    direction = rand(256, 64)
+    args, direction = [arg.to(DEVICE) for arg in args], rand(256, 64, device=DEVICE)
     with torch.enable_grad(), fused_norm.config.patch(emulate="sm_90", force=True), fused_norm.record() as report:
         ours = gradients(torch.compile(model, backend="fused_norm"), args)
         assert_contract(ours, gradients(model, args), gradients(model, in_float64(args)))
