@@ -56,6 +56,7 @@ SUITES: dict[str, tuple[Callable[..., dict], list[tuple]]] = {
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("suites", nargs="*", metavar="SUITE", help=f"any of {', '.join(SUITES)} (default: all)")
+    parser.add_argument("--only", default="", metavar="TEXT", help="run the cases whose names contain this")
     parser.add_argument("--json", type=Path, help="also append each result to this file as it arrives")
     parser.add_argument("--plot", type=Path, help="draw the speed-ups of `chains` and `models` into this SVG file")
     parser.add_argument("--jobs", type=int, default=os.cpu_count(), help="cases that compile at once")
@@ -68,13 +69,14 @@ def main() -> int:
 
     def run(case: tuple[str, tuple]) -> dict:
         suite, arguments = case
-        result = {"suite": suite, "case": " ".join(map(str, arguments))} | _in_own_process(*case, args.timeout)
+        result = {"suite": suite, "case": _name(arguments)} | _in_own_process(*case, args.timeout)
         if args.json:
             with args.json.open("a") as file:
                 print(json.dumps(result), file=file)
         return result
 
     cases = [(suite, each) for suite in SUITES if suite in (args.suites or SUITES) for each in SUITES[suite][1]]
+    cases = [(suite, each) for suite, each in cases if args.only in _name(each)]
     with ThreadPoolExecutor(args.jobs) as pool:
         results = list(pool.map(run, [case for case in cases if case[0] != "host"]))
     results += [run(case) for case in cases if case[0] == "host"]  # host time needs the cores to itself
@@ -85,6 +87,10 @@ def main() -> int:
     if args.plot:
         args.plot.write_text(plot.speed_ups(results, machine))
     return any("error" in result for result in results)
+
+
+def _name(arguments: tuple) -> str:
+    return " ".join(map(str, arguments))
 
 
 def _in_own_process(suite: str, arguments: tuple, timeout: int) -> dict:

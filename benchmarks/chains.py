@@ -7,6 +7,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch._inductor.utils import fresh_cache
 
 import fused_norm
 from benchmarks import card
@@ -77,7 +78,9 @@ def beside_quack(rows: int, depth: int, width: int, next_width: int) -> dict:
 def sweep(form: str, depth: int, width: int, next_width: int, shapes: str) -> dict:
     """Speed-up over stock with default settings. `*` marks a static graph in which our GEMM was declined."""
     contenders, results = both_backends(FORMS[form][0], dynamic=False if shapes == "static" else None), {}
-    with card.exclusive():
+    # Inductor keeps its timed choices of padding in one file, where cases that run together lose each other's entries.
+    # The two backends could then be given different graphs.
+    with card.exclusive(), fresh_cache():
         for rows in reversed(SWEEP_ROWS):
             sets = input_sets(form, rows, depth, width, next_width)
             if shapes == "dynamic":
