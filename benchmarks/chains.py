@@ -76,7 +76,7 @@ def beside_quack(rows: int, depth: int, width: int, next_width: int) -> dict:
 
 
 def sweep(form: str, depth: int, width: int, next_width: int, shapes: str) -> dict:
-    """Speed-up over stock with default settings. `*` marks a static graph in which our GEMM was declined."""
+    """Speed-up over stock with default settings. `*` marks a graph in which our GEMM was declined."""
     contenders, results = both_backends(FORMS[form][0], dynamic=False if shapes == "static" else None), {}
     # Inductor keeps its timed choices of padding in one file, where cases that run together lose each other's entries.
     # The two backends could then be given different graphs.

@@ -14,6 +14,7 @@ from fused_norm.kernels.chips import Chip
 from fused_norm.kernels.gemm_config import MOST_WEIGHTS, VECTOR, GemmConfig, GemmSpec
 from fused_norm.kernels.row_config import ACCESS_BYTES
 from fused_norm.ops.building import Kernel
+from fused_norm.ops.row_launcher import reference_rstd
 from fused_norm.ops.target import multiprocessors
 
 ALWAYS = (0,)  # as `kernel_rows`
@@ -149,8 +150,3 @@ def run_reference(spec: GemmSpec, config: GemmConfig, operands: GemmOperands) ->
         operands.statistics.copy_(torch.stack([tile.sum(1) for tile in tiles], dim=1))
     if operands.scaled is not None:
         operands.scaled.copy_(h if operands.gamma is None else h * (operands.gamma.float() + operands.gamma_offset))
-
-
-def reference_rstd(partials: Tensor, scale: float, eps: float, eps_is_floor: bool) -> Tensor:
-    moment = partials.sum(1, keepdim=True) * scale
-    return torch.rsqrt(moment.clamp_min(eps) if eps_is_floor else moment + eps)

@@ -17,10 +17,9 @@ from fused_norm.ops.gemm_launcher import (
     gemm_launcher,
     library_gemm,
     may_fall_back,
-    reference_rstd,
     runs_kernel,
 )
-from fused_norm.ops.row_launcher import Launcher, row_kernel, row_launcher
+from fused_norm.ops.row_launcher import Launcher, reference_rstd, row_kernel, row_launcher
 
 
 @dataclass(frozen=True)

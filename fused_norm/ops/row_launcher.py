@@ -125,8 +125,7 @@ def run_reference(
         row_mean = values.mean(1, keepdim=True)
         write(mean, row_mean)
         values = values - row_mean
-    moment = values.square().sum(1, keepdim=True) * (spec.moment_scale or 1 / width)
-    row_rstd = torch.rsqrt(moment.clamp_min(eps) if spec.eps_is_floor else moment + eps)
+    row_rstd = reference_rstd(values.square(), spec.moment_scale or 1 / width, eps, spec.eps_is_floor)
     write(rstd, row_rstd)
     values = values * row_rstd
     if weight is not None:
@@ -134,6 +133,11 @@ def run_reference(
     if bias is not None:
         values = values + read(bias, 0)
     write(y, values)
+
+
+def reference_rstd(squares: Tensor, scale: float, eps: float, eps_is_floor: bool) -> Tensor:
+    moment = squares.sum(1, keepdim=True) * scale
+    return torch.rsqrt(moment.clamp_min(eps) if eps_is_floor else moment + eps)
 
 
 def _aligned_copy(tensor: Any, rows: int, width: int, stride: int) -> Tensor:

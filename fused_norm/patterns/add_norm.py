@@ -53,4 +53,4 @@ def _repeats(node: Node, add: Node) -> bool:
 
 def _match_branch(node: Node) -> tuple[Node, Scalar] | None:
     """A tensor times a scalar, which nothing but the add reads."""
-    return match_scaled(node) if len(nodes.readers(node)) == 1 else None
+    return match_scaled(node) if nodes.sole_reader(node) else None

@@ -29,7 +29,7 @@ class Stage:
 
 
 class Costs:
-    """Microseconds by the fitted rule. Ours are padded by about the fit's error, so that a near tie goes to stock."""
+    """Microseconds by the fitted rule. Ours are padded, so that a near tie goes to stock."""
 
     are_measured: ClassVar[bool] = False
 

@@ -12,7 +12,7 @@ from typing import Any, ClassVar, Self
 import torch
 
 from fused_norm.ops.gemm_norm import GemmNormCall
-from fused_norm.patterns.costs import Choice, Stage, choose, not_faster, tiled_for
+from fused_norm.patterns.costs import Choice, Stage, not_faster, tiled_for
 from fused_norm.patterns.gemm_norm import GemmNorm
 from fused_norm.patterns.next_gemm import NextGemm
 from fused_norm.patterns.nodes import value
@@ -83,9 +83,7 @@ class GemmChain:
 
     @cached_property
     def _choice(self) -> Choice:
-        context = self.producer.context
-        stages = [self.producer.stage, *self._stages]
-        return choose(stages, self.producer.row_count, context.costs, forced=context.traffic is None)
+        return self.producer.context.choose([self.producer.stage, *self._stages], self.producer.row_count)
 
     def _check_deferral(self) -> str | None:
         norm, call = self.producer.rows.norm, self.first_call

@@ -12,9 +12,9 @@ from fused_norm.ops.gemm_launcher import ALWAYS
 from fused_norm.ops.gemm_norm import GemmNormCall, gemm_norm
 from fused_norm.patterns import editing
 from fused_norm.patterns.add_norm import AddNorm
-from fused_norm.patterns.costs import Choice, Stage, choose, not_faster
+from fused_norm.patterns.costs import Choice, Stage, not_faster
 from fused_norm.patterns.linear import Linear, leading_sizes
-from fused_norm.patterns.nodes import aten, keeps_rows, operand, readers, strip, value
+from fused_norm.patterns.nodes import aten, keeps_rows, operand, path, readers, strip, value
 from fused_norm.patterns.norm import Norm
 from fused_norm.patterns.plain_norm import PlainNorm
 from fused_norm.patterns.row_fusion import RowFusion
@@ -93,7 +93,7 @@ class GemmNorm:
 
     @cached_property
     def choice(self) -> Choice:
-        return choose([self.stage], self.row_count, self.context.costs, forced=self.context.traffic is None)
+        return self.context.choose([self.stage], self.row_count)
 
     @cached_property
     def stage(self) -> Stage:
@@ -140,10 +140,7 @@ class GemmNorm:
     @cached_property
     def _steps(self) -> list[Node]:
         """From the product to the row fusion's x."""
-        views = [self.rows.x]
-        while views[0] is not self.linear.result:
-            views.insert(0, operand(views[0]))
-        return [*self.linear.steps, *views[1:]]
+        return [*self.linear.steps, *path(self.linear.result, self.rows.x)]
 
     @cached_property
     def _nodes(self) -> list[Node]:
@@ -190,7 +187,7 @@ class GemmNorm:
         return linear.a, linear.weight, linear.bias, rows.residual, rows.norm.weight, rows.norm.bias
 
     def _options(self, config: GemmConfig, kernel_rows: tuple[int, ...]) -> dict[str, Any]:
-        rows, linear = self.rows, self.linear
+        rows, (alpha, beta) = self.rows, self.linear.coefficients
         is_read_back = bool(rows.norm.outputs) and not self.deferred
         h_dtype = rows.call.h_dtype or (self._sum_dtype if self._stream or is_read_back else None)
         options = rows.options | {
@@ -198,8 +195,8 @@ class GemmNorm:
             "tiling": astuple(config),
             "kernel_rows": kernel_rows,
             "deferred": self.deferred,
-            "alpha": linear.alpha,
-            "beta": linear.beta if linear.bias else 1.0,
+            "alpha": alpha,
+            "beta": beta,
             "moment_scale": rows.norm.moment_scale,
         }
         return without_defaults(GemmNormCall, options)

@@ -18,7 +18,7 @@ from fused_norm.patterns.nodes import (
     keeps_rows,
     operand,
     pads_rows,
-    readers,
+    sole_reader,
     value,
 )
 from fused_norm.patterns.rule import DYNAMIC_WIDTH, Context
@@ -51,6 +51,11 @@ class Linear:
     @property
     def result(self) -> Node:
         return self.steps[-1]
+
+    @property
+    def coefficients(self) -> tuple[float, float]:
+        """alpha and beta. With no bias beta means nothing, so it is 1."""
+        return self.alpha, self.beta if self.bias else 1.0
 
     @property
     def operands(self) -> list[Node]:
@@ -154,11 +159,6 @@ class Linear:
     def specialize(self) -> None:
         for size in value(self.weight).shape:
             guard_int(size)
-
-
-def sole_reader(node: Node) -> Node | None:
-    found = readers(node)
-    return found[0] if len(found) == 1 else None
 
 
 def last_reshape(node: Node) -> Node:

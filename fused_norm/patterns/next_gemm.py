@@ -4,8 +4,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import ClassVar, Self
 
-from fused_norm.patterns.costs import Choice, choose, not_faster
-from fused_norm.patterns.nodes import value
+from fused_norm.patterns.costs import Choice, not_faster
 from fused_norm.patterns.norm import Norm
 from fused_norm.patterns.projections import Projection, Readers
 from fused_norm.patterns.rule import Context
@@ -29,34 +28,34 @@ class NextGemm:
     def check(self) -> str | None:
         if reason := self.readers.check_cycle():
             return reason
-        reasons = [self._check_build(*pair) for pair in self.choices.items()]
-        return next(filter(None, reasons), None) if reasons else self._check(self._candidates[0])
+        if not self.choices:
+            return next(verdict for verdict in self._verdicts.values() if isinstance(verdict, str))
+        return next(filter(None, (self._check_build(*pair) for pair in self.choices.items())), None)
 
     def rewrite(self) -> set[str]:
         for projection, choice in self.choices.items():
             projection.insert(choice.configs[0], choice.kernel_rows)
         return set().union(*(projection.absorbed for projection in self.choices))
 
-    @cached_property
+    @property
     def choices(self) -> dict[Projection, Choice]:
         """For the launches that pass their guards and pay."""
-        return {each: self._choose(each) for each in self._candidates if self._check(each) is None}
+        return {each: verdict for each, verdict in self._verdicts.items() if isinstance(verdict, Choice)}
 
     @property
     def _candidates(self) -> list[Projection]:
         """A plain product alone has nothing to fuse."""
         return [each for each in self.readers.projections if each.activation or len(each.linears) > 1]
 
-    def _choose(self, projection: Projection) -> Choice:
-        rows = value(projection.linears[0].a).shape[0]
-        return choose([projection.stage()], rows, self.context.costs, forced=self.context.traffic is None)
+    @cached_property
+    def _verdicts(self) -> dict[Projection, Choice | str]:
+        return {each: self._judge(each) for each in self._candidates}
 
-    def _check(self, projection: Projection) -> str | None:
+    def _judge(self, projection: Projection) -> Choice | str:
         if reason := projection.check(self.context):
             return reason
-        if self.context.traffic and self._choose(projection).gain <= 0:
-            return not_faster(value(projection.linears[0].a).shape[0])
-        return None
+        choice = self.context.choose([projection.stage()], projection.row_count)
+        return not_faster(projection.row_count) if self.context.traffic and choice.gain <= 0 else choice
 
     def _check_build(self, projection: Projection, choice: Choice) -> str | None:
         plan = projection.call(choice.configs[0], choice.kernel_rows).plan()

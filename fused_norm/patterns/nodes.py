@@ -111,6 +111,16 @@ def readers(node: Node) -> list[Node]:
     return [user for user in node.users if user.op == "output" or isinstance(value(user), torch.Tensor | tuple | list)]
 
 
+def sole_reader(node: Node) -> Node | None:
+    found = readers(node)
+    return found[0] if len(found) == 1 else None
+
+
+def path(start: Node, end: Node) -> tuple[Node, ...]:
+    """Along first operands, without `start`."""
+    return () if end is start else (*path(start, operand(end)), end)
+
+
 def readers_through_views(node: Node) -> Iterator[Node]:
     for reader in readers(node):
         if is_view(reader):

@@ -82,9 +82,9 @@ def recognise_statistic(root: Node) -> Norm | None:
     if moment is None or moment.difference or moment.centered or len(moment.axes) != 1:
         return None
     if root_power(root) == 0.5:
-        rstd, *others = readers(root)
-        if others or not is_op(rstd, aten.reciprocal.default):
+        if not is_op(inverse := nodes.sole_reader(root), aten.reciprocal.default):
             return None
+        rstd = inverse
     leading = value(moment.input).shape[:-1]
     if not any(same_shape(value(rstd).shape, shape) for shape in (leading, (*leading, 1))):
         return None

@@ -17,7 +17,18 @@ from fused_norm.patterns import editing
 from fused_norm.patterns.activation import Activation, activations_of
 from fused_norm.patterns.costs import Stage
 from fused_norm.patterns.linear import PRODUCTS, Linear, last_reshape, leading_sizes
-from fused_norm.patterns.nodes import aten, is_op, is_tensor, keeps_rows, operand, pads_rows, readers, strip, value
+from fused_norm.patterns.nodes import (
+    aten,
+    is_op,
+    is_tensor,
+    keeps_rows,
+    operand,
+    pads_rows,
+    path,
+    readers,
+    strip,
+    value,
+)
 from fused_norm.patterns.norm import Norm
 from fused_norm.patterns.rule import Context
 
@@ -46,6 +57,10 @@ class Projection:
     @property
     def parameters(self) -> list[Node]:
         return [node for linear in self.linears for node in linear.operands[1:]]
+
+    @property
+    def row_count(self) -> Any:
+        return value(self.linears[0].a).shape[0]
 
     @property
     def absorbed(self) -> set[str]:
@@ -90,12 +105,12 @@ class Projection:
         return y, weights, [linear.bias for linear in self.linears if linear.bias]
 
     def _options(self, config: GemmConfig, kernel_rows: tuple[int, ...]) -> dict[str, Any]:
-        linear, activation = self.linears[0], self.activation
+        (alpha, beta), activation = self.linears[0].coefficients, self.activation
         options = {
             "tiling": astuple(config),
             "kernel_rows": kernel_rows,
-            "alpha": linear.alpha,
-            "beta": linear.beta if linear.bias else 1.0,
+            "alpha": alpha,
+            "beta": beta,
             "activation": activation and activation.name,
             "gated": bool(activation and activation.factor),
             "merged": self.merged,
@@ -169,8 +184,7 @@ def _holds_little_early(linears: list[Linear]) -> bool:
 def _kind(linear: Linear, context: Context) -> tuple[Any, ...]:
     """What products must have in common to share a launch. One that fails a guard stays apart."""
     bias_rank = linear.bias and value(linear.bias).ndim
-    coefficients = linear.alpha, linear.beta if linear.bias else 1.0
-    return depth_is_contiguous(value(linear.weight)), bias_rank, coefficients, linear.check(context)
+    return depth_is_contiguous(value(linear.weight)), bias_rank, linear.coefficients, linear.check(context)
 
 
 def _activated(linear: Linear, others: list[Linear], context: Context) -> Projection | None:
@@ -191,7 +205,7 @@ def _activated(linear: Linear, others: list[Linear], context: Context) -> Projec
         for (gate, gate_start), (factor, factor_start) in (halves.items(), reversed(halves.items())):
             for activation in filter(pays, activations_of(gate)):
                 if activation.factor is factor and _is_read_only_by(factor, activation):
-                    between = (node for half in halves for node in _path(x, half))
+                    between = (node for half in halves for node in path(x, half))
                     merged = hint(value(gate).shape[-1]), gate_start, factor_start
                     return Projection((linear,), activation, gate, (*views, *between), merged)
     return None
@@ -199,12 +213,7 @@ def _activated(linear: Linear, others: list[Linear], context: Context) -> Projec
 
 def _views_of(result: Node) -> tuple[Node, tuple[Node, ...]]:
     last = last_reshape(result)
-    return last, _path(result, last)
-
-
-def _path(start: Node, end: Node) -> tuple[Node, ...]:
-    """Along first operands, without `start`."""
-    return () if end is start else (*_path(start, operand(end)), end)
+    return last, path(result, last)
 
 
 def _is_read_only_by(factor: Node, activation: Activation) -> bool:

@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from typing import ClassVar, NamedTuple, Protocol, Self
 
 from fused_norm.ops.building import Kernel, first_build_problem
+from fused_norm.ops.shapes import Size
 from fused_norm.ops.target import Target
-from fused_norm.patterns.costs import Costs
+from fused_norm.patterns.costs import Choice, Costs, Stage, choose
 from fused_norm.patterns.norm import Norm
 from fused_norm.patterns.traffic import Traffic
 
@@ -30,6 +31,9 @@ class Context:
     def check(self, match: "Rule") -> str | None:
         off = [switch for switch in match.switches if switch in self.switches_off]
         return f"fused_norm.config.{off[0]} is off" if off else match.check()
+
+    def choose(self, stages: Sequence[Stage], rows: Size) -> Choice:
+        return choose(stages, rows, self.costs, forced=self.traffic is None)
 
     def build_problem(self, kernels: Iterable[Kernel]) -> str | None:
         return first_build_problem(kernels) if self.builds_kernels and not self.target.emulated else None
