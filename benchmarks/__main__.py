@@ -15,7 +15,7 @@ os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")  # the cases already
 
 import torch
 
-from benchmarks import chains, compile_time, host, models, perplexity, plot, rows
+from benchmarks import chains, compile_time, host, models, perplexity, plot, quant, rows
 from benchmarks.worker import measure
 
 PEER_SHAPES = [
@@ -48,6 +48,8 @@ SUITES: dict[str, tuple[Callable[..., dict], list[tuple]]] = {
     "chains": (chains.beside_quack, LARGE_CHAINS),
     "chain-sweep": (chains.sweep, [(*chain, shapes) for shapes in ("static", "dynamic") for chain in CHAIN_SWEEP]),
     "peers": (rows.beside_peers, PEER_SHAPES),
+    "quant": (quant.beside_stock, [(name,) for name in quant.FORMATS]),
+    "activation": (quant.after_activation, [(name,) for name in quant.AFTER_ACTIVATION]),
     "sweep": (rows.beside_stock, SWEEP),
     "host": (host.eight_sites, [(8, 4096)]),
 }

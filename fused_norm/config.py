@@ -11,6 +11,8 @@ gemm_norm: bool = True
 next_gemm: bool = True
 add_norm: bool = True
 plain_norm: bool = True
+norm_quant: bool = True
+activation_quant: bool = True
 
 # A chip such as "sm_90". Graphs of CPU tensors are rewritten as for that chip, and run each kernel's reference.
 emulate: str | None = None

@@ -10,14 +10,14 @@ from dataclasses import asdict, dataclass, field
 from typing import Self
 
 FORMAT_VERSION = 1
-_PARTS = "gemm", "add", "norm", "next_gemm", "activation"  # in the order in which they run
+_PARTS = "gemm", "add", "norm", "next_gemm", "activation", "quant"  # in the order in which they run
 
 
 @dataclass(kw_only=True)
 class Site:
-    """One norm in a forward graph."""
+    """One norm, or one quantized activation, in a forward graph."""
 
-    kind: str  # "rms_norm", "layer_norm", "statistic", or "near_miss" for what only resembles a norm
+    kind: str  # "rms_norm", "layer_norm", "statistic", "activation", or "near_miss" for what only resembles a norm
     fused: bool
     absorbed: set[str]  # what else our kernels took over, even if the norm itself is not fused
     reason: str | None  # why it was not fused, or why no more was absorbed
@@ -55,12 +55,18 @@ class Report:
             rows.append((str(modules.total()), module or "-", *rest))  # type: ignore[arg-type]
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
-        fused, norms = sum(site.fused for site in self.sites), sum(site.kind != "near_miss" for site in self.sites)
-        return "\n".join([f"fused-norm: {fused} of {norms} norms fused", *lines])
+        totals = _total([site for site in self.sites if site.kind not in ("near_miss", "activation")], "norms")
+        if activations := [site for site in self.sites if site.kind == "activation"]:
+            totals += f" and {_total(activations, 'quantized activations')}"
+        return "\n".join([f"fused-norm: {totals} fused", *lines])
+
+
+def _total(sites: list[Site], called: str) -> str:
+    return f"{sum(site.fused for site in sites)} of {len(sites)} {called}"
 
 
 def _outcome(site: Site) -> str:
-    parts = site.absorbed | {"norm"} if site.fused else site.absorbed
+    parts = site.absorbed | {"norm"} if site.fused and site.kind != "activation" else site.absorbed
     joined = "+".join([*(part for part in _PARTS if part in parts), *sorted(parts.difference(_PARTS))])
     return joined if site.fused else f"only {joined}" if parts else "no"
 

@@ -36,3 +36,24 @@ SPECS = {
     "large blocks": layer_spec(131072, FP32),
     "row in shared memory": layer_spec(458752),
 }
+
+
+def activation_spec(width, activation="silu", **changes):
+    return spec(width, h=None, weight=None, activation=activation, **changes)
+
+
+# Each with the quantizers to run on it.
+QUANT_SPECS = {
+    "one block": (spec(16, h=None), ["nvfp4", "per token"]),
+    "ragged part of a warp": (spec(96, h=None), ["nvfp4", "mxfp8 rceil, swizzled", "torchao per tensor"]),
+    "odd width": (spec(1023, h=None), ["static", "torchao int8"]),
+    "pairs": (spec(1040, h=None, alignment=2), ["nvfp4", "int8 per token"]),
+    "ragged warps": (spec(2880, HALF, h=None), ["per 64, powers of two, transposed", "nvfp4, dynamic global scale"]),
+    "fp32": (spec(1152, FP32, h=None), ["per 128", "nvfp4", "torchao training"]),
+    "cluster of 2": (spec(7168, h=None, centered=True, bias=BF16), ["per token", "per 128", "torchao per tensor"]),
+    "cluster of 8": (spec(65536, h=None), ["torchao per row", "mxfp8 floor"]),
+    "row in shared memory": (spec(147456, h=None), ["per token", "nvfp4"]),
+    "gated": (activation_spec(14336), ["torchao per row", "per 128", "static", "nvfp4, dynamic global scale"]),
+    "gated gelu": (activation_spec(6912, "gelu_tanh"), ["per token"]),
+    "ungated": (activation_spec(320, "gelu", residual=None), ["mxfp4"]),
+}

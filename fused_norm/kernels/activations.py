@@ -5,13 +5,13 @@ import math
 import cutlass.cute as cute
 from cutlass import Float32
 
-from fused_norm.kernels.tracing import vector_of
+from fused_norm.kernels.tracing import scalars_of, vector_of
 
 _LOG2_E = math.log2(math.e)
 
 
 def activate(name: str, values: cute.TensorSSA) -> cute.TensorSSA:
-    return vector_of([_FUNCTIONS[name](values[index]) for index in range(cute.size(values.shape))])
+    return vector_of([_FUNCTIONS[name](value) for value in scalars_of(values)])
 
 
 def _logistic(negated_log2_odds: Float32) -> Float32:

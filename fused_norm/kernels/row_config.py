@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import torch
 
 from fused_norm.kernels.chips import Chip
+from fused_norm.kernels.recipe import AMAX, Recipe
 
 DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 WARP = 32
@@ -34,6 +35,15 @@ class RowSpec:
     save_mean: bool = False
     moment_scale: float | None = None  # in place of 1 / width
     alignment: int = FULL_ALIGNMENT  # elements; divides the width, and every input's address and row stride
+    activation: str | None = None  # y = activation(x) * residual, in place of the add and the norm
+    recipe: Recipe | None = None
+    only_measures: bool = False  # the first of two stages, which stores each row's amax and no codes
+
+    @property
+    def reductions(self) -> int:
+        recipe = self.recipe
+        has_row_amax = recipe is not None and recipe.group == self.width and AMAX in recipe.leaves()
+        return (0 if self.activation else 1 + self.centered) + (self.only_measures or has_row_amax)
 
 
 @dataclass(frozen=True)
@@ -43,6 +53,7 @@ class RowConfig:
     rows_per_block: int = 1
     cluster: int = 1  # blocks that share a row
     row_in_shared: bool = False  # the row waits for its statistics in shared memory, not in registers
+    converts_e2m1: bool = False
 
     @property
     def threads(self) -> int:
@@ -56,9 +67,10 @@ class RowConfig:
         """How many vectors of a row each thread handles."""
         return _ceil_div(width, self.vector * self.threads_per_row * self.cluster)
 
-    def shared_bytes(self, width: int) -> int:
-        reductions = 2 * (4 * self.rows_per_block * self.partials_per_row + 8)
-        row = 4 * self.threads * self.steps(width) * self.vector if self.row_in_shared else 0
+    def shared_bytes(self, spec: RowSpec) -> int:
+        rounds = spec.reductions + bool(spec.recipe)  # a first stage may take one more
+        reductions = rounds * (4 * self.rows_per_block * self.partials_per_row + 8)
+        row = 4 * self.threads * self.steps(spec.width) * self.vector if self.row_in_shared else 0
         return row + _round_up(reductions, 1024)
 
 
@@ -73,7 +85,7 @@ def choose_config(spec: RowSpec, chip: Chip) -> RowConfig:
         cluster *= 2
     share = _ceil_div(spec.width, cluster)
     if share > _MOST_IN_REGISTERS:
-        return RowConfig(vector, _MOST_THREADS, cluster=cluster, row_in_shared=True)
+        return RowConfig(vector, _MOST_THREADS, cluster=cluster, row_in_shared=True, converts_e2m1=chip.converts_e2m1)
 
     # Little work a thread gives the lowest latency, and small blocks hide each other's reductions.
     candidates = (_ceil_div(share, accesses * full_vector) for accesses in (1, 2, 4))
@@ -81,19 +93,35 @@ def choose_config(spec: RowSpec, chip: Chip) -> RowConfig:
     threads = 1 << (threads - 1).bit_length() if threads < WARP else _round_up(threads, WARP)
     rows = max(128 // threads, _ceil_div(_FEWEST_BYTES, spec.width * sum(item_sizes)))
     rows = min(_round_up(rows, _ceil_div(WARP, threads)), _MOST_THREADS // threads)
-    return RowConfig(vector, threads, rows, cluster)
+    return RowConfig(vector, threads, rows, cluster, converts_e2m1=chip.converts_e2m1)
 
 
 def exceeded_limit(spec: RowSpec, chip: Chip) -> str | None:
     """Why `chip` cannot run this kernel, if it cannot."""
     config = choose_config(spec, chip)
-    needed = config.shared_bytes(spec.width)
+    if spec.recipe and (reason := _check_groups(spec.recipe, spec.width, config)):
+        return reason
+    needed = config.shared_bytes(spec)
     if needed <= chip.shared_memory:
         return None
     return (
         f"a row of {spec.width} needs {needed // 1024} KiB of shared memory in each of {config.cluster} blocks, "
         f"and {chip.name} has {chip.shared_memory // 1024} KiB"
     )
+
+
+def _check_groups(recipe: Recipe, width: int, config: RowConfig) -> str | None:
+    """A group within a row belongs to a power of two of one warp's lanes, and a thread stores whole bytes."""
+    most_lanes = min(config.threads_per_row, WARP)
+    sizes = [config.vector << level for level in range(most_lanes.bit_length())]
+    if recipe.group not in (width, *sizes):
+        return (
+            f"its quantizer has groups of {recipe.group}, and at this alignment the kernel takes whole rows "
+            f"or a power of two from {sizes[0]} to {sizes[-1]}"
+        )
+    if config.vector * recipe.encoding.bits < 8:
+        return "its input is not aligned to pairs, which share a byte of codes"
+    return None
 
 
 def _ceil_div(a: int, b: int) -> int:

@@ -1,11 +1,14 @@
 """One thread's share of a row: where it lies, and how it is loaded and stored."""
 
+from functools import partial
+
 import cutlass
 import cutlass.cute as cute
-from cutlass import Boolean, Float32, Int64
+from cutlass import Boolean, Float32, Int32, Int64
 from cutlass.memory import SmemAllocator
 
-from fused_norm.kernels.row_config import ACCESS_BYTES, RowConfig
+from fused_norm.kernels.row_config import ACCESS_BYTES, WARP, RowConfig
+from fused_norm.kernels.tracing import in_memory, load, select, store_if, vector_of, when
 
 
 class RowTile:
@@ -18,63 +21,56 @@ class RowTile:
     def __init__(self, width: int, config: RowConfig, rows: Int64) -> None:
         thread, _, _ = cute.arch.thread_idx()
         block, _, _ = cute.arch.block_idx()
-        self.config = config
+        self.config, self.width, self.rows = config, width, rows
         self.steps = range(config.steps(width))
-        self.thread = thread
+        self.thread, self.lane = thread, thread % WARP
         self.thread_in_row = thread % config.threads_per_row
         self.row_in_block = thread // config.threads_per_row if config.rows_per_block > 1 else 0
         self.block_in_cluster = block % config.cluster if config.cluster > 1 else 0
 
         row = Int64(block // config.cluster) * config.rows_per_block + self.row_in_block
-        self._has_row = row < rows if config.rows_per_block > 1 else True
+        self.has_row = row < rows if config.rows_per_block > 1 else True
         self.row = cutlass.min(row, rows - 1) if config.rows_per_block > 1 else row
 
         self._vectors = width // config.vector
         self._vectors_per_step = config.threads_per_row * config.cluster
         self._first = self.block_in_cluster * config.threads_per_row + self.thread_in_row
 
+    def vector_index(self, step: Int32 | int) -> Int32:
+        return self._first + step * self._vectors_per_step
+
     def load(self, row_start: cute.Pointer, step: int) -> cute.TensorSSA:
-        source = self._vector_at(row_start, step)
-        registers = cute.make_rmem_tensor(self.config.vector, source.element_type)
-        cute.autovec_copy(source, registers)
-        return registers.load()
+        return load(self._vector_at(row_start, step, self.config.vector))
 
     def prefetch_once(self, row_start: cute.Pointer) -> None:
         """The first row's threads bring a vector that all rows share into L2."""
         for step in self.steps:
-            _prefetch_if(self.row == 0, self._vector_at(row_start, step).iterator)
+            address = self._vector_at(row_start, step, self.config.vector).iterator
+            when(self.row == 0, partial(cute.arch.prefetch, address.llvm_ptr, cache_level="L2"))
 
     def store(self, row_start: cute.Pointer, step: int, values: cute.TensorSSA) -> None:
-        destination = self._vector_at(row_start, step)
-        registers = cute.make_rmem_tensor(self.config.vector, destination.element_type)
-        registers.store(values.to(destination.element_type))
-        _copy_if(Boolean(self._has_row) & Boolean(self._has_column(step)), registers, destination)
+        """`values` stand for one vector, and are fewer where they are packed."""
+        destination = self._vector_at(row_start, step, cute.size(values.shape))
+        store_if(Boolean(self.has_row) & Boolean(self._has_column(step)), destination, values)
 
     def store_per_row(self, base: cute.Pointer, value: Float32) -> None:
-        register = cute.make_rmem_tensor(1, Float32)
-        register[0] = value
-        _copy_if(Boolean(self._has_row) & (self._first == 0), register, cute.make_tensor(base + self.row, 1))
+        store_if(Boolean(self.has_row) & (self._first == 0), cute.make_tensor(base + self.row, 1), vector_of([value]))
 
     def sum(self, values: cute.TensorSSA, step: int) -> Float32:
         total = Float32(values.reduce(cute.ReductionOp.ADD, 0.0, 0))
-        return Float32(cutlass.select_(Boolean(self._has_column(step)), total, Float32(0.0)))
+        return select(Boolean(self._has_column(step)), total, Float32(0.0))
 
     def _is_ragged(self, step: int) -> bool:
         return (step + 1) * self._vectors_per_step > self._vectors
 
     def _has_column(self, step: int) -> Boolean | bool:
-        return self._first + step * self._vectors_per_step < self._vectors if self._is_ragged(step) else True
+        return self.vector_index(step) < self._vectors if self._is_ragged(step) else True
 
-    def _vector_at(self, row_start: cute.Pointer, step: int) -> cute.Tensor:
-        index = self._first + step * self._vectors_per_step
+    def _vector_at(self, row_start: cute.Pointer, step: int, count: int) -> cute.Tensor:
+        index = self.vector_index(step)
         if self._is_ragged(step):
             index = cutlass.min(index, self._vectors - 1)
-        vector = self.config.vector
-        aligned = min(ACCESS_BYTES, vector * row_start.dtype.width // 8)
-        address = (row_start + index * vector).toint()
-        return cute.make_tensor(
-            cute.make_ptr(row_start.dtype, address, cutlass.AddressSpace.gmem, assumed_align=aligned), vector
-        )
+        return in_memory((row_start + index * count).toint(), row_start.dtype, 0, count)
 
 
 class HeldRow:
@@ -96,15 +92,3 @@ class HeldRow:
 
     def __setitem__(self, step: int, values: cute.TensorSSA) -> None:
         self._values[None, step].store(values)
-
-
-@cute.jit
-def _copy_if(condition: Boolean, source: cute.Tensor, destination: cute.Tensor) -> None:
-    if condition:
-        cute.autovec_copy(source, destination)
-
-
-@cute.jit
-def _prefetch_if(condition: Boolean, address: cute.Pointer) -> None:
-    if condition:
-        cute.arch.prefetch(address.llvm_ptr, cache_level="L2")

@@ -3,13 +3,15 @@
 A body is traced once. What it must hand to a later iteration, or to the code after it, goes through a register tensor.
 """
 
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import cutlass
 import cutlass.cute as cute
 import torch
-from cutlass import Boolean, Float32, Int32, Int64
+from cutlass import Boolean, Float32, Float64, Int32, Int64
+from cutlass._mlir.dialects import llvm
 
 from fused_norm.kernels.row_config import ACCESS_BYTES
 
@@ -18,6 +20,7 @@ ELEMENT_TYPES: dict[Any, Any] = {
     torch.bfloat16: cutlass.BFloat16,
     torch.float32: Float32,
 }
+_PTX_CONSTRAINTS = {Float32: "f", Float64: "d", Int32: "r"}
 
 
 @cute.jit
@@ -85,13 +88,47 @@ def vector_of(scalars: Sequence[Any]) -> cute.TensorSSA:
     return registers.load()
 
 
-def sum_over_lanes(value: Float32, lanes: int) -> Float32:
-    """Within each aligned group of `lanes`, a power of two."""
+def scalars_of(values: cute.TensorSSA) -> list[Any]:
+    return [values[index] for index in range(cute.size(values.shape))]
+
+
+def widened(values: cute.TensorSSA) -> cute.TensorSSA:
+    """To fp32. The compiler takes two instructions for the upper of two bf16, where one will do."""
+    if values.dtype is not cutlass.BFloat16 or cute.size(values.shape) % 2:
+        return values.to(Float32)
+    return vector_of([half for word in scalars_of(values.bitcast(Int32)) for half in bf16_halves(word)])
+
+
+def bf16_halves(word: Int32) -> tuple[Float32, Float32]:
+    return ptx("shl.b32 $0, $1, 16;", Float32, word), ptx("and.b32 $0, $1, 0xffff0000;", Float32, word)
+
+
+def ptx(code: str, result_type: Any, *arguments: Any) -> Any:
+    """Instructions without side effects, which write `$0` and read `$1` and up."""
+    constraints = ",".join(_PTX_CONSTRAINTS[each] for each in (result_type, *map(type, arguments)))
+    values = [argument.ir_value() for argument in arguments]
+    return result_type(llvm.inline_asm(result_type.mlir_type, values, code, f"={constraints}"))
+
+
+def largest(a: Any, b: Any) -> Any:
+    """NaN if either is, as in PyTorch."""
+    return ptx("max.NaN.f32 $0, $1, $2;", Float32, a, b) if isinstance(a, Float32) else select((a > b) | (a != a), a, b)
+
+
+def smallest(a: Any, b: Any) -> Any:
+    return ptx("min.NaN.f32 $0, $1, $2;", Float32, a, b) if isinstance(a, Float32) else select((a < b) | (a != a), a, b)
+
+
+def over_lanes(combine: Callable[[Float32, Float32], Float32], value: Float32, lanes: int) -> Float32:
+    """Reduces within each aligned group of `lanes`, a power of two."""
     while (lanes := lanes // 2) > 0:
-        value += cute.arch.shuffle_sync_bfly(value, lanes)
+        value = combine(value, cute.arch.shuffle_sync_bfly(value, lanes))
     return value
 
 
+def sum_over_lanes(value: Float32, lanes: int) -> Float32:
+    return over_lanes(operator.add, value, lanes)
+
+
 def inverse_root(moment: Float32, eps: Float32, eps_is_floor: bool) -> Float32:
-    # Unlike fmax, the select keeps a NaN.
-    return cute.math.rsqrt(select(moment < eps, eps, moment) if eps_is_floor else moment + eps)
+    return cute.math.rsqrt(largest(moment, eps) if eps_is_floor else moment + eps)

@@ -6,7 +6,6 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from fused_norm import compat
@@ -14,15 +13,10 @@ from fused_norm.kernels.chips import Chip
 from fused_norm.kernels.gemm_config import MOST_WEIGHTS, VECTOR, GemmConfig, GemmSpec
 from fused_norm.kernels.row_config import ACCESS_BYTES
 from fused_norm.ops.building import Kernel
-from fused_norm.ops.row_launcher import reference_rstd
+from fused_norm.ops.row_launcher import ACTIVATIONS, reference_rstd
 from fused_norm.ops.target import multiprocessors
 
 ALWAYS = (0,)  # as `kernel_rows`
-ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
-    "silu": F.silu,
-    "gelu": F.gelu,
-    "gelu_tanh": functools.partial(F.gelu, approximate="tanh"),
-}
 
 
 class GemmOperands(NamedTuple):

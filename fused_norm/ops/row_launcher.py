@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from fused_norm import compat
@@ -17,6 +18,11 @@ from fused_norm.kernels.row_config import ACCESS_BYTES, RowConfig, RowSpec, choo
 from fused_norm.ops.building import Kernel, usable_chip
 
 Launcher = Callable[..., None]
+ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "silu": F.silu,
+    "gelu": F.gelu,
+    "gelu_tanh": functools.partial(F.gelu, approximate="tanh"),
+}
 
 
 def row_kernel(spec: RowSpec, chip: Chip, config: RowConfig | None = None) -> Kernel:
@@ -51,7 +57,10 @@ def kernel_launcher(spec: RowSpec, chip: Chip, config: RowConfig) -> Launcher:
         rows: int,
         x_stride: int,
         residual_stride: int,
-        *scalars: float,
+        eps: float,
+        x_scale: float,
+        weight_offset: float,
+        quantizer: tuple[int, ...] = (0,) * 7,
     ) -> None:
         if rows == 0:
             return
@@ -70,7 +79,8 @@ def kernel_launcher(spec: RowSpec, chip: Chip, config: RowConfig) -> Launcher:
                 residual, residual_stride = _aligned_copy(residual, rows, width, residual_stride), width
             weight = _aligned_copy(weight, 1, width, 0) if weight_at & weight_mask else weight
             bias = _aligned_copy(bias, 1, width, 0) if bias_at & bias_mask else bias
-            return launch(x, residual, weight, bias, y, h, rstd, mean, rows, x_stride, residual_stride, *scalars)
+            rest = eps, x_scale, weight_offset, quantizer
+            return launch(x, residual, weight, bias, y, h, rstd, mean, rows, x_stride, residual_stride, *rest)
         kernel(
             x_at,
             residual_at,
@@ -83,7 +93,10 @@ def kernel_launcher(spec: RowSpec, chip: Chip, config: RowConfig) -> Launcher:
             rows,
             x_stride,
             residual_stride,
-            *scalars,
+            eps,
+            x_scale,
+            weight_offset,
+            *quantizer,
             current_stream(x.get_device()),
         )
 
@@ -118,6 +131,9 @@ def run_reference(
             tensor.as_strided(values.shape, (values.shape[1], 1)).copy_(values)
 
     values = read(x, x_stride)
+    if spec.activation:
+        factor = 1.0 if residual is None else read(residual, residual_stride)
+        return write(y, ACTIVATIONS[spec.activation](values) * factor)
     if residual is not None:
         values = torch.add(read(residual, residual_stride), values, alpha=x_scale)
     write(h, values)

@@ -1,4 +1,7 @@
-"""`fused_norm::_row_norm`: [add ->] RMSNorm or LayerNorm. It exists only between our pass and our lowering."""
+"""The row kernel's ops, which exist only between our pass and our lowering.
+
+`fused_norm::_row_norm` is [add ->] RMSNorm or LayerNorm. `fused_norm::_row_quant` quantizes that, or an activation.
+"""
 
 import math
 from typing import Any, NamedTuple
@@ -6,12 +9,17 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from fused_norm.kernels.recipe import Recipe, swizzled_shape
 from fused_norm.kernels.row_config import RowSpec
 from fused_norm.ops.definition import define, times
+from fused_norm.ops.quant_launcher import quant_launcher
+from fused_norm.ops.quant_reference import dtype_named
 from fused_norm.ops.row_launcher import row_launcher
 from fused_norm.ops.shapes import Size, alignment, hint, row_order, row_stride
 
 OUTPUTS = ("y", "h", "rstd", "mean")
+SCALES = ("scales", "second_scales")
+QUANT_OUTPUTS = ("codes", *SCALES, "maxima")
 
 
 class RowNormCall(NamedTuple):
@@ -34,6 +42,18 @@ class RowNormCall(NamedTuple):
     # Python floats that Dynamo left dynamic, as 0-d CPU tensors. Each multiplies its namesake.
     eps_factor: Tensor | None = None
     x_scale_factor: Tensor | None = None
+    activation: str | None = None
+    recipe: str | None = None  # a `Recipe` as text
+    first_input: Tensor | None = None  # of the recipe
+    second_input: Tensor | None = None
+
+    @property
+    def inputs(self) -> list[Tensor]:
+        return [each for each in (self.first_input, self.second_input) if each is not None]
+
+    @property
+    def width(self) -> int:
+        return math.prod(map(hint, self.x.shape[-self.dims :]))
 
     @property
     def rows(self) -> Size:
@@ -45,23 +65,36 @@ class RowNormCall(NamedTuple):
         return row_stride(self.x, order), 0 if self.residual is None else row_stride(self.residual, order)
 
     def output_dtypes(self) -> dict[str, torch.dtype]:
-        """Those of `OUTPUTS` that are asked for."""
+        """Those of `OUTPUTS` and `QUANT_OUTPUTS` that are asked for."""
         statistics = [torch.float32 if saved else None for saved in (self.save_rstd, self.save_mean)]
         dtypes = zip(OUTPUTS, (self.y_dtype, self.h_dtype, *statistics), strict=True)
-        return {name: dtype for name, dtype in dtypes if dtype is not None}
+        quantized = {name: dtype for name, (dtype, _) in self._quant_outputs().items()}
+        return {name: dtype for name, dtype in dtypes if dtype is not None} | quantized
 
     def empty_outputs(self) -> dict[str, Tensor]:
-        """They are dense, with their rows in the order of x's."""
+        """They are dense, with their rows in the order of x's. The quantizer's are matrices, or flat."""
         x = self.x
         layout = [*row_order(x, self.dims), *range(x.ndim - self.dims, x.ndim)]
         per_row = (*x.shape[: -self.dims], *[1] * self.dims)
         return {
             name: torch.empty_permuted(x.shape if name in ("y", "h") else per_row, layout, dtype=dtype, device=x.device)
             for name, dtype in self.output_dtypes().items()
-        }
+            if name in OUTPUTS
+        } | {name: x.new_empty(size, dtype=dtype) for name, (dtype, size) in self._quant_outputs().items()}
+
+    def _quant_outputs(self) -> dict[str, tuple[torch.dtype, tuple[Size, ...]]]:
+        if self.recipe is None:
+            return {}
+        recipe, rows = Recipe.from_text(self.recipe), self.rows
+        groups, encoding = self.width // recipe.group, recipe.encoding
+        shapes = {"rows": (rows, groups), "columns": (groups, rows), "scalar": (1,)}
+        outputs: dict[str, Any] = {"codes": (dtype_named(encoding.dtype), (rows, self.width * encoding.bits // 8))}
+        for name, (term, layout) in zip(SCALES, recipe.scales, strict=False):
+            outputs[name] = dtype_named(term[1]), shapes.get(layout) or swizzled_shape(rows, groups)
+        return outputs | ({"maxima": (torch.float32, (rows + 1,))} if recipe.has_two_stages else {})
 
     def spec(self) -> RowSpec:
-        width = math.prod(map(hint, self.x.shape[-self.dims :]))
+        width = self.width
         inputs = {"x": self.x, "residual": self.residual, "weight": self.weight, "bias": self.bias}
         offsets = [tensor.storage_offset() for tensor in inputs.values() if tensor is not None]
         dtypes: dict[str, Any] = {name: tensor.dtype for name, tensor in inputs.items() if tensor is not None}
@@ -75,12 +108,19 @@ class RowNormCall(NamedTuple):
             save_rstd=self.save_rstd,
             save_mean=self.save_mean,
             alignment=alignment([width, *offsets, *self.row_strides()]),
+            activation=self.activation,
+            recipe=Recipe.from_text(self.recipe) if self.recipe else None,
         )
 
 
 def _interpret(call: RowNormCall, outputs: dict[str, Tensor]) -> None:
     scalars = times(call.eps, call.eps_factor), times(call.x_scale, call.x_scale_factor), call.weight_offset
-    row_launcher(call.spec(), None)(*call[:4], *map(outputs.get, OUTPUTS), call.rows, *call.row_strides(), *scalars)
+    row = *call[:4], *map(outputs.get, OUTPUTS), call.rows, *call.row_strides(), *scalars
+    if call.recipe:
+        quant_launcher(call.spec(), None)(call.inputs, *map(outputs.get, QUANT_OUTPUTS), *row)
+    else:
+        row_launcher(call.spec(), None)(*row)
 
 
 row_norm = define("_row_norm", RowNormCall, _interpret)
+row_quant = define("_row_quant", RowNormCall, _interpret)

@@ -17,6 +17,14 @@ def hint(size: Size) -> Any:
     return size.node.hint if isinstance(size, torch.SymInt) else size
 
 
+def example_count(tensor: torch.Tensor) -> int:
+    """Its elements in the call being compiled, or with a stand-in for each size that depends on data."""
+    count: Any = tensor.numel()
+    if (known := hint(count)) is not None:
+        return known
+    return int(count.node.expr.subs(dict.fromkeys(count.node.expr.free_symbols, 256)))
+
+
 def symbols(size: Size) -> set[str]:
     return {str(symbol) for symbol in size.node.expr.free_symbols} if isinstance(size, torch.SymInt) else set()
 
@@ -48,6 +56,10 @@ def row_order(x: torch.Tensor, dims: int) -> list[int]:
         return list(leading)
     by_stride = iter(sorted(strides, key=lambda dim: -strides[dim]))
     return [next(by_stride) if dim in strides else dim for dim in leading]
+
+
+def is_row_major(x: torch.Tensor) -> bool:
+    return row_order(x, 0) == list(range(x.ndim))
 
 
 def row_stride(x: torch.Tensor, order: Sequence[int]) -> Size | None:

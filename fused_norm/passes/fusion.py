@@ -18,10 +18,12 @@ from fused_norm.passes.freezing import fold_norm_weights
 from fused_norm.passes.origins import Origins
 from fused_norm.passes.snapshot import Snapshot
 from fused_norm.patterns import RULES, SWITCHES, editing
+from fused_norm.patterns.activation import is_gate
 from fused_norm.patterns.costs import Costs
 from fused_norm.patterns.gemm_norm import GemmNorm
-from fused_norm.patterns.nodes import value
+from fused_norm.patterns.nodes import CAST, value
 from fused_norm.patterns.norm import NearMiss, Norm, recognise, recognise_statistic, root_power
+from fused_norm.patterns.row_quant import Activated, ActivationQuant
 from fused_norm.patterns.rule import Context, Outcome, apply
 from fused_norm.patterns.traffic import Traffic
 from fused_norm.report import Report, Site
@@ -62,7 +64,7 @@ class FusionPass(compat.CustomGraphPass):
 
     def __call__(self, graph: Graph) -> None:
         before = dump.render(graph) if dump.wants_graphs() else None
-        decisions = self._fuse_or_restore(graph) if any(map(root_power, graph.nodes)) else []
+        decisions = self._fuse_or_restore(graph) if _anchors(graph) else []
         compat.leave_note(_NOTE_PREFIX, json.dumps(decisions))
         if before is not None:
             dump.dump(before, dump.render(graph), Report(self._sites(decisions)))
@@ -110,9 +112,9 @@ class FusionPass(compat.CustomGraphPass):
         editing.count_mutations(graph)
         decisions = []
         # One at a time, because a rewrite replaces nodes that the next norm reads.
-        for root in list(filter(root_power, graph.nodes)):
+        for root in _anchors(graph):
             origin = self.origins.number(root)
-            if found := recognise(root):
+            if root.users and (found := Activated.at(root) if is_gate(root) else recognise(root)):
                 decisions.append((origin, self._decide(root, found, traffic, veto)))
         if any(outcome.fused or outcome.absorbed for _, outcome in decisions):
             compat.stable_topological_sort(graph)
@@ -122,7 +124,8 @@ class FusionPass(compat.CustomGraphPass):
     def _decide(self, root: Node, found: Norm | NearMiss, traffic: Traffic | None, veto: str | None) -> Outcome:
         if isinstance(found, Norm):
             context = veto or self._context(found, traffic)
-            return Outcome(found.kind, reason=context) if isinstance(context, str) else apply(RULES, found, context)
+            rules = [ActivationQuant] if isinstance(found, Activated) else RULES
+            return Outcome(found.kind, reason=context) if isinstance(context, str) else apply(rules, found, context)
         reason = found.difference
         statistic = None if veto else recognise_statistic(root)
         if statistic and not isinstance(context := self._context(statistic, traffic), str):
@@ -150,6 +153,12 @@ class FusionPass(compat.CustomGraphPass):
             cuda_graphs,
             self.builds_kernels,
         )
+
+
+def _anchors(graph: Graph) -> list[Node]:
+    """The roots of norms and, where anything is quantized, the gates of activations."""
+    quantizes = any(value(cast).itemsize == 1 for cast in graph.find_nodes(op="call_function", target=CAST))
+    return [node for node in graph.nodes if root_power(node) or (quantizes and is_gate(node))]
 
 
 def _unsupported_setting() -> str | None:

@@ -19,7 +19,9 @@ class Launch(ir.ExternKernel):
     `None`, a list of those, or `(number, factor)` for a product with a 0-d CPU tensor.
     """
 
-    def __init__(self, imports: str, launcher: str, arguments: Sequence[Any], outputs: dict[str, torch.Tensor]) -> None:
+    def __init__(
+        self, imports: Sequence[str], launcher: str, arguments: Sequence[Any], outputs: dict[str, torch.Tensor]
+    ) -> None:
         inputs = [leaf for leaf in compat.tree_leaves(list(arguments)) if isinstance(leaf, ir.IRNode)]
         first, *others = outputs
         super().__init__(None, _layout(outputs[first]), self.unwrap_storage(inputs))
@@ -37,8 +39,8 @@ class Launch(ir.ExternKernel):
     def codegen(self, wrapper: Any) -> None:
         name = f"fused_norm_{hashlib.sha256(self.launcher.encode()).hexdigest()[:8]}"
         module = compat.root_wrapper(wrapper)
-        module.add_import_once(self.imports)
-        module.add_import_once(f"{name} = {self.launcher}")
+        for line in (*self.imports, f"{name} = {self.launcher}"):
+            module.add_import_once(line)
         inputs = iter(self.inputs)
 
         def render(argument: Any) -> str:

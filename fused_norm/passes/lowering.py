@@ -14,6 +14,7 @@ from fused_norm.ops.gemm_norm import GemmNormCall
 from fused_norm.ops.gemm_norm_launcher import gemm_norm_launcher
 from fused_norm.ops.norm_gemm import NormGemmCall
 from fused_norm.ops.norm_gemm_launcher import norm_gemm_launcher
+from fused_norm.ops.quant_launcher import quant_launcher
 from fused_norm.ops.row_launcher import row_launcher
 from fused_norm.ops.row_norm import RowNormCall
 from fused_norm.ops.target import chip_name
@@ -22,36 +23,43 @@ from fused_norm.passes.launch import Launch, expression
 Describe = Callable[[Any, Any], tuple[Any, list[Any]]]
 
 
-def _lowers(op: Any, call_type: type[Any], make_launcher: Callable[..., Any]) -> Callable[[Describe], None]:
+def _lowers(op: Any, call_type: type[Any], make_launcher: Callable[..., Any]) -> Callable[[Describe], Describe]:
     """For a function that gives what `make_launcher` is made from, and the launch's arguments.
 
     It gets the call twice: with fake tensors, and with Inductor's buffers in their places.
     """
 
-    def register(describe: Describe) -> None:
+    def register(describe: Describe) -> Describe:
         @compat.register_lowering(op)
         def lower(*args: Any, **kwargs: Any) -> list[Any]:
             node = V.graph.current_node
             call = from_nodes(call_type, node.args, node.kwargs)
             plan, arguments = describe(call, call_type(*map(_as_traced, call_type(*args, **kwargs), call)))
             chip = chip_name(call[0].device) if call[0].is_cuda else None
-            names = ", ".join(sorted({*_class_names(plan), make_launcher.__name__}))
+            imports = sorted({*_imports(plan), _import(make_launcher)})
             launch = Launch(
-                f"from {make_launcher.__module__} import {names}",
+                imports,
                 f"{make_launcher.__name__}({plan!r}, {chip!r})",
                 arguments,
                 dict(zip(call.output_dtypes(), node.meta["val"], strict=True)),
             )
             return [ir.TensorBox.create(buffer) for buffer in launch.get_outputs()]
 
+        return describe
+
     return register
 
 
-def _class_names(plan: Any) -> Iterator[str]:
+def _imports(plan: Any) -> Iterator[str]:
+    """Of the classes in its `repr`."""
     if dataclasses.is_dataclass(plan):
-        yield type(plan).__name__
+        yield _import(type(plan))
         for member in vars(plan).values():
-            yield from _class_names(member)
+            yield from _imports(member)
+
+
+def _import(thing: Any) -> str:
+    return f"from {thing.__module__} import {thing.__name__}"
 
 
 def _as_traced(lowered: Any, fake: Any) -> Any:
@@ -61,6 +69,12 @@ def _as_traced(lowered: Any, fake: Any) -> Any:
     if not isinstance(fake, torch.Tensor):
         return lowered
     return ir.ExternKernel.require_exact_strides(ir.ExternKernel.realize_input(lowered), fake.stride())
+
+
+@_lowers(row_norm.row_quant, RowNormCall, quant_launcher)
+def _row_quant(call: RowNormCall, buffers: RowNormCall) -> tuple[Any, list[Any]]:
+    spec, row = _row_norm(call, buffers)
+    return spec, [buffers.inputs, *row_norm.QUANT_OUTPUTS, *row]
 
 
 @_lowers(row_norm.row_norm, RowNormCall, row_launcher)

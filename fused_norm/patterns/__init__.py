@@ -5,8 +5,9 @@ from fused_norm.patterns.gemm_chain import GemmChain
 from fused_norm.patterns.gemm_norm import GemmNorm
 from fused_norm.patterns.next_gemm import NextGemm
 from fused_norm.patterns.plain_norm import PlainNorm
+from fused_norm.patterns.row_quant import AddNormQuant, NormQuant
 from fused_norm.patterns.rule import Rule
 
 # Tried in order, so a site that fails one rule's guards falls back one step.
-RULES: tuple[type[Rule], ...] = GemmChain, NextGemm, GemmNorm, AddNorm, PlainNorm
-SWITCHES = "gemm_norm", "next_gemm", "add_norm", "plain_norm"
+RULES: tuple[type[Rule], ...] = AddNormQuant, NormQuant, GemmChain, NextGemm, GemmNorm, AddNorm, PlainNorm
+SWITCHES = "gemm_norm", "next_gemm", "add_norm", "plain_norm", "norm_quant", "activation_quant"

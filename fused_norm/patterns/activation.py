@@ -14,7 +14,20 @@ from torch.fx import Node
 
 from fused_norm.kernels.row_config import DTYPES
 from fused_norm.ops.shapes import same_shape
-from fused_norm.patterns.nodes import ADD, DIV, MUL, SUB, aten, is_cast, is_op, is_tensor, readers, strip, value
+from fused_norm.patterns.nodes import (
+    ADD,
+    DIV,
+    MUL,
+    SUB,
+    aten,
+    is_cast,
+    is_op,
+    is_pointwise,
+    is_tensor,
+    readers,
+    strip,
+    value,
+)
 from fused_norm.patterns.scalars import constant
 
 Monomial = tuple[str, ...]  # sorted symbols: "x", "factor", an activation's name for its gate, or one of its `_ODDS`
@@ -63,6 +76,20 @@ def activations_of(x: Node) -> list[Activation]:
             longest[factor] = Activation(name, node, factor, frozenset(known) - {x})
         pending.update(readers(node))
     return list(reversed(longest.values()))
+
+
+def is_gate(node: Node) -> bool:
+    """Each activation has exactly one of these."""
+    return is_op(node, aten.sigmoid.default, aten.silu.default, aten.exp.default, aten.tanh.default, aten.erf.default)
+
+
+def activation_through(gate: Node) -> tuple[Node, Activation] | None:
+    """The longest one that `gate` is part of, and its `x`."""
+    x: Any = gate
+    while is_pointwise(x) and (x := next((arg for arg in x.args if is_tensor(arg) and value(arg).ndim), None)):
+        if found := next((each for each in activations_of(x) if gate in each.nodes), None):
+            return x, found
+    return None
 
 
 def _factor_of(node: Node, x: Node, known: dict[Node, Polynomial]) -> Node | None:

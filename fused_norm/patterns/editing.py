@@ -9,6 +9,7 @@ from torch.fx import Node
 
 from fused_norm import compat
 from fused_norm.ops.definition import from_nodes
+from fused_norm.ops.shapes import equal, row_order, symbols
 from fused_norm.patterns.nodes import CAST, ancestors, aten, is_tensor, is_view, operand, readers_through_views, value
 
 _MUTATIONS = "fused_norm_mutations"
@@ -55,11 +56,11 @@ def _evaluate(node: Any) -> Any:
     return node.target(*args, **kwargs)
 
 
-def substitute(old_nodes: Iterable[Node], new: Node) -> None:
-    """Points the readers of equal nodes at `new`. Tensors that were returned apart still do not alias."""
+def substitute(old_nodes: Iterable[Node], dense: Node, reshapes: bool = False) -> None:
+    """Points the readers of equal nodes at `dense`. Tensors that were returned apart still do not alias."""
     is_returned = False
     for old in old_nodes:
-        replacement = new
+        replacement = new = _laid_out_like(dense, old) if reshapes else dense
         if value(old).dtype != value(new).dtype:
             replacement = call(CAST, new, value(old).dtype)
         elif any(reader.op == "output" for reader in readers_through_views(old)):
@@ -67,6 +68,32 @@ def substitute(old_nodes: Iterable[Node], new: Node) -> None:
             is_returned = True
         with value(new).fake_mode:
             _rebase_views(old.replace_all_uses_with(replacement))
+
+
+def _laid_out_like(dense: Node, like: Node) -> Node:
+    """A view of `dense`, whose elements lie in memory in the same order as `like`'s."""
+    order = row_order(value(like), 0)
+    shaped = call(aten.reshape.default, dense, _size_arguments([value(like).shape[dim] for dim in order], like))
+    inverse = [order.index(dim) for dim in range(len(order))]
+    return shaped if order == sorted(order) else call(aten.permute.default, shaped, inverse)
+
+
+def _size_arguments(sizes: Sequence[Any], like: Node) -> list[Any]:
+    """One symbolic size is inferred. Any others are computed from the graph's inputs where they can be."""
+    symbolic = [index for index, size in enumerate(sizes) if symbols(size)]
+    arguments: list[Any] = [-1 if index in symbolic else int(size) for index, size in enumerate(sizes)]
+    inputs = [node for node in like.graph.find_nodes(op="placeholder") if isinstance(value(node), torch.SymInt)]
+    given = {index: next((node for node in inputs if equal(value(node), sizes[index])), None) for index in symbolic}
+    for index in sorted(symbolic, key=lambda index: given[index] is not None)[1:]:
+        arguments[index] = given[index] or _size_of_source(like, sizes[index])
+    return arguments
+
+
+def _size_of_source(like: Node, size: Any) -> Node:
+    """From the earliest tensor that has this size, so that as few old nodes as possible stay in the graph."""
+    tensors = filter(is_tensor, sorted(ancestors([like], stop=lambda node: False)))
+    source, dim = next((node, dim) for node in tensors for dim, own in enumerate(value(node).shape) if equal(own, size))
+    return call(aten.sym_size.int, source, dim)
 
 
 def _rebase_views(users: Iterable[Node]) -> None:
@@ -81,7 +108,14 @@ def _rebase_views(users: Iterable[Node]) -> None:
 
 
 def erase_unused(candidates: Iterable[Node]) -> None:
+    """With them go the sizes read from them, and views of them, that nothing uses."""
     remaining = dict.fromkeys(candidates)
+    followers = list(remaining)
+    while followers:
+        users = [user for user in followers.pop().users if user not in remaining]
+        users = [user for user in users if isinstance(value(user), torch.SymInt) or (is_view(user) and not user.users)]
+        remaining |= dict.fromkeys(users)
+        followers += users
     pending = list(remaining)
     while pending:
         node = pending.pop()

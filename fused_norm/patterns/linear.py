@@ -148,6 +148,8 @@ class Linear:
         return None
 
     def _check_chip(self, context: Context) -> str | None:
+        if not context.target.chip.has_wgmma:
+            return f"{{gemm}} stays with cuBLAS on {context.target.chip.name}, since ours is for Hopper"
         is_measured = context.costs.are_measured and not symbols(value(self.a).shape[0])
         if context.traffic is None or is_measured or context.target.multiprocessors == cost_rule.MULTIPROCESSORS:
             return None

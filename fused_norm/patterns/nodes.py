@@ -7,7 +7,7 @@ from typing import Any, TypeGuard
 import torch
 from torch.fx import Node
 
-from fused_norm.compat import OpOverload
+from fused_norm.compat import OpOverload, mutates
 from fused_norm.kernels.row_config import DTYPES
 from fused_norm.ops.shapes import same_shape
 
@@ -21,6 +21,7 @@ DIV = aten.div.Tensor, aten.div.Scalar, aten.true_divide.Tensor
 RESHAPE = aten.reshape.default, aten.view.default
 # These keep every element at its row-major position.
 RESHAPE_LIKE = *RESHAPE, aten.unsqueeze.default, aten.squeeze.dim, aten.squeeze.dims, aten.alias.default
+_UNTAGGED_POINTWISE = "__lshift__", "__rshift__", "__and__", "__or__"
 
 
 def value(node: Node) -> Any:
@@ -63,6 +64,17 @@ def is_widening(arg: Any) -> TypeGuard[Node]:
 def is_float_cast(arg: Any) -> TypeGuard[Node]:
     floats = (*DTYPES, torch.float64)
     return is_op(arg, CAST) and value(arg).dtype in floats and value(operand(arg)).dtype in floats
+
+
+def holds_data(node: Node) -> bool:
+    return node.op == "call_function" and (is_tensor(node) or isinstance(value(node), tuple | list))
+
+
+def is_pointwise(node: Node) -> bool:
+    op = node.target
+    if not isinstance(op, OpOverload) or mutates(op):
+        return False
+    return op is CAST or torch.Tag.pointwise in op.tags or op_name(node) in _UNTAGGED_POINTWISE
 
 
 def is_view(node: Node) -> bool:

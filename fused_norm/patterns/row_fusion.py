@@ -11,20 +11,23 @@ from torch.fx.experimental.symbolic_shapes import guard_int
 
 from fused_norm.kernels.row_config import DTYPES, RowSpec, exceeded_limit
 from fused_norm.ops.definition import from_nodes, without_defaults
-from fused_norm.ops.row_launcher import row_kernel
+from fused_norm.ops.quant_launcher import row_kernels
 from fused_norm.ops.row_norm import RowNormCall, row_norm
 from fused_norm.ops.shapes import equal, hint, row_order, row_stride, symbols
 from fused_norm.patterns import editing, nodes
-from fused_norm.patterns.nodes import is_cast, is_tensor, is_widening, operand, readers, value
+from fused_norm.patterns.nodes import holds_data, is_cast, is_widening, operand, readers, value
 from fused_norm.patterns.norm import Norm
 from fused_norm.patterns.row_profit import check_profit
 from fused_norm.patterns.rule import DYNAMIC_WIDTH, Context
 from fused_norm.patterns.scalars import Scalar
 
+FROZEN_FLOAT = "a dynamic float, which a CUDA graph would freeze: set torch._dynamo.config.specialize_float = True"
+
 
 @dataclass(frozen=True)
 class RowFusion:
     switches: ClassVar[tuple[str, ...]]
+    op: ClassVar[Any] = row_norm
     has_gemm: ClassVar[bool] = False
     replaces_norm: ClassVar[bool] = True
 
@@ -40,7 +43,7 @@ class RowFusion:
         return (
             self.check_guards()
             or check_profit(self)
-            or self.context.build_problem([row_kernel(self.spec, self.context.target.chip)])
+            or self.context.build_problem(row_kernels(self.spec, self.context.target.chip))
         )
 
     def check_guards(self) -> str | None:
@@ -57,13 +60,23 @@ class RowFusion:
         self.specialize()
         last = self.norm.outputs[0]
         with last.graph.inserting_before(last):
-            for name, result in editing.call_ours(row_norm, RowNormCall, self._operands, self.options, last).items():
-                if self.reshape and name != "h":
-                    leading = operand(self.reshape, 1)[: -self.norm.dims]
-                    result = editing.unflatten_rows(result, leading, self.norm.dims)
-                editing.substitute(self.replaced[name], result)
+            for name, result in editing.call_ours(self.op, RowNormCall, self._operands, self.options, last).items():
+                self.substitute(name, result)
         editing.erase_unused([*self.site, *self.replaced["h"]])
+        return self.absorbed
+
+    def substitute(self, name: str, result: Node) -> None:
+        if self.reshape and name != "h":
+            result = editing.unflatten_rows(result, operand(self.reshape, 1)[: -self.norm.dims], self.norm.dims)
+        editing.substitute(self.replaced[name], result)
+
+    @property
+    def absorbed(self) -> set[str]:
         return {"add"} if self.residual else set()
+
+    @property
+    def results(self) -> tuple[Node, ...]:
+        return self.norm.results
 
     def specialize(self) -> None:
         for size in value(self.x).shape[-self.norm.dims :]:
@@ -80,16 +93,26 @@ class RowFusion:
 
     @cached_property
     def site(self) -> dict[Node, None]:
+        return self.absorbed_nodes()
+
+    @cached_property
+    def replaced(self) -> dict[str, list[Node]]:
+        return self.stored_nodes()
+
+    @cached_property
+    def options(self) -> dict[str, Any]:
+        return without_defaults(RowNormCall, self.all_options())
+
+    def absorbed_nodes(self) -> dict[Node, None]:
         """The nodes between the operands and the outputs."""
         inputs = [node for node in (*self._operands, self.norm.eps.factor, self.x_scale.factor) if node]
 
         def is_input(node: Node) -> bool:
             return node in inputs or (not is_cast(node) and any(nodes.same_value(node, each) for each in inputs))
 
-        return nodes.ancestors([*self.norm.results, *self.sums], lambda node: not _holds_data(node) or is_input(node))
+        return nodes.ancestors([*self.norm.results, *self.sums], lambda node: not holds_data(node) or is_input(node))
 
-    @cached_property
-    def replaced(self) -> dict[str, list[Node]]:
+    def stored_nodes(self) -> dict[str, list[Node]]:
         """For each of the op's outputs, the nodes whose readers will read it instead."""
 
         def read_elsewhere(node: Node) -> bool:
@@ -117,12 +140,11 @@ class RowFusion:
         narrowed = [each for cast in casts for each in self.needed_sums(cast) if not is_widening(each)]
         return [node, *narrowed] if is_read_as_is(node) else narrowed
 
-    @cached_property
-    def options(self) -> dict[str, Any]:
+    def all_options(self) -> dict[str, Any]:
         norm, replaced = self.norm, self.replaced
         sum_dtypes = {value(node).dtype for node in replaced["h"]}
-        options = {
-            "y_dtype": value(norm.outputs[0]).dtype if norm.outputs else None,
+        return {
+            "y_dtype": value(norm.outputs[0]).dtype if replaced["y"] else None,
             "eps": norm.eps.number,
             "h_dtype": torch.float32 if len(sum_dtypes) > 1 else next(iter(sum_dtypes), None),
             "dims": norm.dims,
@@ -135,7 +157,6 @@ class RowFusion:
             "eps_factor": norm.eps.factor,
             "x_scale_factor": self.x_scale.factor,
         }
-        return without_defaults(RowNormCall, options)
 
     @cached_property
     def call(self) -> RowNormCall:
@@ -182,15 +203,8 @@ class RowFusion:
         if width_symbols & context.dynamic_symbols:
             return DYNAMIC_WIDTH
         if context.cuda_graphs and (call.eps_factor is not None or call.x_scale_factor is not None):
-            return (
-                "its eps or scale is a dynamic float, which a CUDA graph would freeze: "
-                "set torch._dynamo.config.specialize_float = True"
-            )
+            return f"its eps or scale is {FROZEN_FLOAT}"
         return None
-
-
-def _holds_data(node: Node) -> bool:
-    return node.op == "call_function" and (is_tensor(node) or isinstance(value(node), tuple | list))
 
 
 def _width(tensor: torch.Tensor, dims: int) -> Any:

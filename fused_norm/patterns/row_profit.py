@@ -25,8 +25,8 @@ def check_profit(
     vectors = [node for node in (norm.weight, norm.bias) if node]
     stored = {node for replaced in fusion.replaced.values() for node in replaced}
     site = fusion.site | dict.fromkeys([*fusion.replaced["h"], *product_steps[1:], *absorbed_readers])
-    reason = traffic.lost_fusion(site, rows, vectors, norm.results)
-    if reason is None and norm.outputs and not any(map(traffic.must_be_stored, norm.outputs)):
+    reason = traffic.lost_fusion(site, rows, vectors, fusion.results)
+    if reason is None and norm.outputs and not any(map(traffic.must_be_stored, fusion.results)):
         reason = "Inductor never stores this norm's output"
     if reason is None and any(_is_recomputed(fusion, node, stored) for node in fusion.site):
         reason = "the graph also needs one of the norm's intermediate values"

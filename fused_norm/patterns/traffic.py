@@ -7,12 +7,21 @@ ties, only where its inputs already lie in memory, its output has to, and nothin
 import operator
 from collections.abc import Collection, Iterable
 
-import torch
 from torch.fx import Graph, Node
 
 from fused_norm import compat
-from fused_norm.ops.row_norm import row_norm
-from fused_norm.patterns.nodes import CAST, is_view, op_name, operand, pads_rows, readers, readers_through_views, strip
+from fused_norm.ops.row_norm import row_norm, row_quant
+from fused_norm.patterns.nodes import (
+    CAST,
+    is_pointwise,
+    is_view,
+    op_name,
+    operand,
+    pads_rows,
+    readers,
+    readers_through_views,
+    strip,
+)
 
 _LIBRARY_CALLS = {
     "mm",
@@ -39,7 +48,7 @@ class Traffic:
     def stage(self, node: Node) -> int:
         if node not in self._stages:
             earlier = max(map(self.stage, node.all_input_nodes), default=0)
-            self._stages[node] = earlier + (_is_opaque(node) and node.target is not row_norm)
+            self._stages[node] = earlier + (_is_opaque(node) and node.target not in (row_norm, row_quant))
         return self._stages[node]
 
     def lost_fusion(
@@ -81,7 +90,7 @@ class Traffic:
                 continue
             seen.add(current)
             following = list(readers_through_views(current))
-            if not _is_pointwise(current) or any(map(_needs_memory, following)):
+            if not is_pointwise(current) or any(map(_needs_memory, following)):
                 return first
             pending += [(first, reader) for reader in following]
         return None
@@ -95,13 +104,6 @@ def _is_opaque(node: Node) -> bool:
     if op.is_view or not readers(node):
         return False
     return op.namespace not in ("aten", "prims") or op_name(node) in _LIBRARY_CALLS or compat.is_fallback(op)
-
-
-def _is_pointwise(node: Node) -> bool:
-    op = node.target
-    return op is CAST or (
-        isinstance(op, compat.OpOverload) and torch.Tag.pointwise in op.tags and not compat.mutates(op)
-    )
 
 
 def _is_stored(node: Node) -> bool:

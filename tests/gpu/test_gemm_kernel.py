@@ -7,10 +7,11 @@ from helpers import error, rand
 
 from fused_norm.kernels.chips import CHIPS
 from fused_norm.kernels.gemm_config import GemmConfig, GemmSpec
-from fused_norm.ops.gemm_launcher import ACTIVATIONS, GemmOperands, gemm_launcher, run_reference
+from fused_norm.ops.gemm_launcher import GemmOperands, gemm_launcher, run_reference
 from fused_norm.ops.gemm_norm_launcher import final_reduce_launcher
 from fused_norm.ops.gemm_samples import sample_operands
 from fused_norm.ops.norm_gemm_launcher import activation_launcher
+from fused_norm.ops.row_launcher import ACTIVATIONS
 
 HOPPER = CHIPS["sm_90"]
 MARGIN = 64

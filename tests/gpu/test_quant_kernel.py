@@ -1,0 +1,108 @@
+"""The quantizing row kernel, bit for bit against eager on the values that it stored. `make sanitize` runs this too."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+import torch.nn.functional as F
+from helpers import error, rand
+from kernel_cases import QUANT_SPECS, spec
+from quantizers import QUANTIZERS, assert_same_bits, edge_weights, quant_spec, recipe_of
+
+from fused_norm.kernels.recipe import swizzled_shape
+from fused_norm.ops import quant_reference
+from fused_norm.ops.quant_launcher import quant_launcher
+from fused_norm.ops.quant_reference import dtype_named
+
+MARGIN, POISON = 64, 0xA5
+
+
+def run(row, x, residual, weight, scale):
+    """y, the codes and the scales. The last two are flat, and had poison in and around them."""
+    recipe, (rows, width) = row.recipe, x.shape
+    groups = width // recipe.group
+    counts = {"scalar": 1, "swizzled": torch.Size(swizzled_shape(rows, groups)).numel()}
+    sizes = [(recipe.encoding.dtype, rows * width * recipe.encoding.bits // 8)]
+    sizes += [(term[1], counts.get(layout, rows * groups)) for term, layout in recipe.scales]
+    buffers = [
+        torch.full((count * dtype_named(dtype).itemsize + 2 * MARGIN,), POISON, dtype=torch.uint8, device="cuda")
+        for dtype, count in sizes
+    ]
+    outputs = [
+        buffer[MARGIN:-MARGIN].view(dtype_named(dtype)) for buffer, (dtype, _) in zip(buffers, sizes, strict=True)
+    ]
+    y, maxima = x.new_empty((rows, width), dtype=row.y), x.new_empty(rows + 1, dtype=torch.float32)
+    inputs = [scale] * any(leaf[0] == "input" for leaf in recipe.leaves())
+    strides = x.stride(0), 0 if residual is None else residual.stride(0)
+    quant_launcher(row, "sm_90")(
+        *(inputs, *[*outputs, None, None][:3], maxima),
+        *(x, residual, weight, weight if row.bias else None, y, None, None, None, rows, *strides, 0.0, 1.0, 0.0),
+    )
+    assert all((buffer[:MARGIN] == POISON).all() and (buffer[-MARGIN:] == POISON).all() for buffer in buffers)
+    return y, outputs
+
+
+def in_memory_order(tensor):
+    return tensor.as_strided((tensor.numel(),), (1,))
+
+
+def assert_quantizes_like(quantize, row, x, weight, scale):
+    y, outputs = run(row, x, None, weight, scale)
+    codes, *scales = quantize(y, scale)
+    what = float(scale), weight[:3]
+    assert_same_bits(outputs[0], codes.flatten(), what)
+    for ours, theirs in zip(outputs[1:], scales, strict=True):
+        assert_same_bits(ours, in_memory_order(theirs), what)
+
+
+@pytest.mark.parametrize("name", QUANTIZERS)
+def test_bits_equal_eagers(name):
+    """Rows of ones pass the weight through unchanged, and so its exact ties."""
+    row = quant_spec(name, spec(1536, residual=None, h=None))
+    x = rand(130, row.width, device="cuda")
+    x[:2] = 1
+    scales = [0.0123, 0.25, 1e-42, 1e-30, 1e30, 0.0, -0.3, torch.inf, torch.nan]
+    takes_scale = any(leaf[0] == "input" for leaf in row.recipe.leaves())
+    for scale in scales if takes_scale else scales[:1]:
+        for weight in edge_weights(row.width, "cuda"):
+            assert_quantizes_like(QUANTIZERS[name], row, x, weight, torch.tensor(scale, device="cuda"))
+
+
+@pytest.mark.parametrize(("name", "case"), [(name, case) for case, (_, names) in QUANT_SPECS.items() for name in names])
+def test_every_launch_config(name, case):
+    row, scale = quant_spec(name, QUANT_SPECS[case][0]), torch.tensor(0.0123, device="cuda")
+    for rows in 1, 3, 128, 2**19 // max(row.width, 1024) + 1:
+        x, residual = (rand(rows, row.width + 8, dtype=row.x, device="cuda")[:, : row.width] for _ in range(2))
+        weight = row.weight and rand(row.width, dtype=row.weight, device="cuda")
+        y, outputs = run(row, x, row.residual and residual, weight, scale)
+        codes, scales = quant_reference.quantize(row.recipe, y, [scale])
+        for ours, expected in zip(outputs, (codes, *scales), strict=True):
+            assert_same_bits(ours, expected)
+        if row.activation:
+            gelu = F.gelu(x.double(), approximate="tanh" if row.activation == "gelu_tanh" else "none")
+            exact = F.silu(x.double()) if row.activation == "silu" else gelu
+            assert error(y, exact * (residual.double() if row.residual else 1)) < torch.finfo(row.y).eps / 2
+
+
+def test_the_quick_division_is_exact():
+    """In fp32, with quotients a few ulps from a tie, where an inexact one would take the other code."""
+    recipe = replace(recipe_of("static"), precision="float32")
+    row = spec(4096, torch.float32, residual=None, h=None, recipe=recipe)
+    ties = (torch.arange(17, 32, 2, device="cuda") / 16).repeat(512)
+    for scale in torch.rand(200, device="cuda").mul(60).sub(30).exp2():
+        nudges = torch.randint(-2, 3, ties.shape, device="cuda", dtype=torch.int32)
+        weight = ((ties * scale).view(torch.int32) + nudges).view(torch.float32)
+        y, (codes,) = run(row, torch.ones(1, 4096, device="cuda"), None, weight, scale)
+        assert torch.equal(y[0], weight)
+        assert_same_bits(codes, QUANTIZERS["static"](weight, scale)[0])
+
+
+def test_more_than_two_billion_codes():
+    row, rows = quant_spec("nvfp4", spec(8192, residual=None, h=None)), 2**19 + 128
+    x = torch.empty(rows, row.width, dtype=row.x, device="cuda").normal_()
+    scale = torch.tensor(0.0123, device="cuda")
+    y, (codes, scales) = run(row, x, None, rand(row.width, device="cuda"), scale)
+    for ours, expected in zip((codes, scales), QUANTIZERS["nvfp4"](y[-128:], scale), strict=True):
+        assert_same_bits(ours[-expected.numel() :], expected.flatten())
+    del x, y, codes, scales, ours
+    torch.cuda.empty_cache()
