@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import importlib.util
 import inspect
 import sys
 from collections.abc import Callable, Iterator, Sequence
@@ -79,6 +80,18 @@ def wrap_compile_fx(wrapper: Callable[..., Any]) -> None:
         return wrapper(original, **bound.arguments)
 
     _compile_fx.compile_fx = compile_fx
+
+
+def trace_through_find_spec() -> None:
+    """Before 2.13, Dynamo breaks the graph where torchao asks whether a package is installed, which parts a norm from
+    its quantizer. Later versions take the answer as a constant."""
+
+    def find_spec(name: str, package: str | None = None) -> Any:
+        return importlib.util.find_spec(name, package)
+
+    if torch.__version__ < "2.13":
+        with contextlib.suppress(ValueError):  # another library has done the same
+            torch.compiler.substitute_in_graph(importlib.util.find_spec, can_constant_fold_through=True)(find_spec)
 
 
 def compile_fx(gm: GraphModule, example_inputs: Sequence[Any], **kwargs: Any) -> Any:

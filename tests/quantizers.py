@@ -11,7 +11,6 @@ from torchao.prototype.mx_formats.mx_tensor import ScaleCalculationMode, to_mx
 from torchao.prototype.mx_formats.nvfp4_tensor import nvfp4_quantize, per_tensor_amax_to_scale
 from torchao.prototype.mx_formats.utils import to_blocked
 from torchao.quantization import Float8Tensor, Int8Tensor, PerBlock, PerRow, PerTensor
-from torchao.quantization.quantize_.common import KernelPreference
 
 from fused_norm.kernels.recipe import Recipe
 from fused_norm.ops.row_norm import row_quant
@@ -65,7 +64,7 @@ def for_training(y, _):
 
 
 def ao_fp8(y, _, **options):
-    quantized = Float8Tensor.from_hp(y, kernel_preference=KernelPreference.TORCH, **options)
+    quantized = Float8Tensor.from_hp(y, **options)
     return quantized.qdata, quantized.scale
 
 

@@ -30,6 +30,7 @@ def install() -> None:
     """Inductor's pass hooks belong to the user, who may assign them at any time, so ours joins in for each compile."""
     compat.add_inductor_flag(FLAG, default=os.environ.get("TORCHINDUCTOR_FUSED_NORM") == "1")
     compat.wrap_compile_fx(_compile_fx)
+    compat.trace_through_find_spec()
 
 
 def _compile_fx(
