@@ -12,8 +12,9 @@ from torchao.prototype.mx_formats.nvfp4_tensor import nvfp4_quantize, per_tensor
 from torchao.prototype.mx_formats.utils import to_blocked
 from torchao.quantization import Float8Tensor, Int8Tensor, PerBlock, PerRow, PerTensor
 
-from fused_norm.kernels.recipe import Recipe
+from fused_norm.kernels.recipe import AMAX, COMPARISONS, FLOATS, OPERATIONS, Recipe
 from fused_norm.ops.row_norm import row_quant
+from fused_norm.patterns.terms import cast
 
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
 
@@ -165,6 +166,30 @@ def quant_spec(name, row):
     return replace(row, recipe=replace(recipe, group=group, precision=str(row.y).removeprefix("torch.")))
 
 
+def every_step():
+    """Each operation on each dtype that the kernel claims, on operands that vary with the amax."""
+    bits = "view", "int32", AMAX
+    signed = ("sub", "float32", AMAX, 1.7), ("mul", "float32", AMAX, 0.37)
+    pairs = {dtype: [cast(each, dtype) for each in signed] for dtype in FLOATS}
+    pairs["int32"] = (
+        ("sub", "int32", bits, 0x3F800000),
+        ("bitwise_and", "int32", ("bitwise_right_shift", "int32", bits, 16), 7),
+    )
+    pairs["uint8"] = cast(("bitwise_right_shift", "int32", bits, 19), "uint8"), cast(pairs["int32"][1], "uint8")
+    pairs["bool"] = ("gt", "bool", AMAX, 1.5), ("lt", "bool", AMAX, 2.5)
+    binary = {"add", "sub", "mul", "div", "maximum", "minimum", "clamp_min", "clamp_max", "logical_and", "logical_or"}
+    for operation, dtypes in OPERATIONS.items():
+        for dtype in dtypes:
+            count = 2 if operation in {*binary, *COMPARISONS, "where"} or "bitwise" in operation else 1
+            arguments = *pairs["bool"][: operation == "where"], *pairs[dtype][:count]
+            yield operation, "bool" if operation in (*COMPARISONS, "isnan", "isinf") else dtype, *arguments
+    for dtype in FLOATS:
+        yield "div", dtype, pairs[dtype][0], 6.0
+        yield cast(pairs[dtype][0], "float8_e4m3fn")
+        yield cast(("clamp_max", dtype, pairs[dtype][1], 200.0), "uint8")
+        yield from (cast(pairs[source][0], dtype) for source in pairs if source != dtype)
+
+
 def edge_weights(width, device="cpu"):
     """Weights that give rows and groups of every magnitude: zeros of both signs, subnormals, ties, Inf and NaN."""
 
@@ -186,3 +211,11 @@ def assert_same_bits(ours, theirs, what=""):
     bits = [each.flatten().view(torch.uint8).view(each.numel(), -1) for each in (ours, theirs)]
     differ = (bits[0] != bits[1]).any(1) & ~(ours.float().isnan() & theirs.float().isnan()).flatten()
     assert not differ.any(), (what, int(differ.sum()), *(each.flatten().float()[differ][:4] for each in (ours, theirs)))
+
+
+def assert_kept(outputs, quantize, scale):
+    """Of `after_add_norm(quantize)`."""
+    y, _, *quantized = outputs
+    for ours, theirs in zip(quantized, quantize(y, scale), strict=True):
+        assert_same_bits(ours, theirs)
+        assert ours.stride() == theirs.stride() or 1 in ours.shape

@@ -1,18 +1,23 @@
 """The kernels compile for sm_90a, and their configs fit the chip. No GPU is needed."""
 
+import functools
 import re
+from dataclasses import replace
 
 import pytest
 from gemm_cases import CASES
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from kernel_cases import BF16, FP32, HALF, SPECS, spec
+from kernel_cases import BF16, FP32, HALF, QUANT_SPECS, SPECS, spec
+from quantizers import every_step, quant_spec
 
 from fused_norm.kernels.chips import CHIPS
 from fused_norm.kernels.row_config import WARP, choose_config, exceeded_limit
-from fused_norm.ops.building import Kernel
+from fused_norm.ops.building import Kernel, first_build_problem
 from fused_norm.ops.gemm_norm_launcher import final_reduce_kernel
+from fused_norm.ops.quant_launcher import row_kernels
 from fused_norm.ops.row_launcher import row_kernel
+from fused_norm.patterns.terms import cast
 
 HOPPER = CHIPS["sm_90"]
 
@@ -23,22 +28,43 @@ def test_it_compiles_and_loads(name):
     assert callable(row_kernel(SPECS[name], HOPPER).load())
 
 
-@pytest.mark.parametrize(("name", "uses_cluster"), [("whole block", False), ("fp32", False), ("cluster of 8", True)])
-def test_rows_move_128_bits_at_a_time_after_the_wait(name, uses_cluster, tmp_path):
+def ptx_of(kernel, folder, chip=HOPPER):
     import cutlass.cute as cute
 
+    options = f"--enable-tvm-ffi --gpu-arch {chip.arch} --keep-ptx --dump-dir {folder}"
+    cute.compile(kernel, *kernel.example_arguments(), options=options)
+    return next(folder.glob("*.ptx")).read_text()
+
+
+@pytest.mark.parametrize(("name", "uses_cluster"), [("whole block", False), ("fp32", False), ("cluster of 8", True)])
+def test_rows_move_128_bits_at_a_time_after_the_wait(name, uses_cluster, tmp_path):
     from fused_norm.kernels.row_norm import RowNorm
 
-    kernel = RowNorm(SPECS[name], choose_config(SPECS[name], HOPPER))
-    cute.compile(
-        kernel,
-        *kernel.example_arguments(),
-        options=f"--enable-tvm-ffi --gpu-arch sm_90a --keep-ptx --dump-dir {tmp_path}",
-    )
-    ptx = next(tmp_path.glob("*.ptx")).read_text()
+    ptx = ptx_of(RowNorm(SPECS[name], choose_config(SPECS[name], HOPPER)), tmp_path)
     assert all(re.search(r"v4\.[bf]32|v2\.b64|v8\.b16", load) for load in re.findall(r"ld\.global\S*", ptx))
     assert ptx.index("griddepcontrol.wait") < ptx.index("ld.global") < ptx.index("griddepcontrol.launch_dependents")
     assert ("st.async" in ptx) == uses_cluster
+
+
+@pytest.mark.parametrize("case", QUANT_SPECS)
+def test_quantizers_compile(case):
+    row, names = QUANT_SPECS[case]
+    assert exceeded_limit(quant_spec(names[0], row), HOPPER) is None
+    assert first_build_problem(row_kernels(quant_spec(names[-1], row), HOPPER)) is None
+
+
+@pytest.mark.parametrize("chip", CHIPS.values(), ids=CHIPS)
+def test_e2m1_is_converted_by_the_hardware_that_can(chip, tmp_path):
+    from fused_norm.kernels.row_norm import RowNorm
+
+    row = quant_spec("nvfp4", spec(7168))
+    assert ("e2m1x2" in ptx_of(RowNorm(row, choose_config(row, chip)), tmp_path, chip)) == (chip.name == "sm_100")
+
+
+def test_every_step_that_the_rules_accept_compiles():
+    total = functools.reduce(lambda a, b: ("add", "float32", a, b), (cast(each, "float32") for each in every_step()))
+    row = quant_spec("per token", spec(64))
+    assert first_build_problem(row_kernels(replace(row, recipe=replace(row.recipe, factor=total)), HOPPER)) is None
 
 
 @settings(max_examples=2000)
@@ -60,15 +86,10 @@ def test_every_config_covers_its_row_and_can_launch(width, dtype, stream):
 
 @pytest.mark.parametrize("name", ["tiny", "stage_one_ragged", "addend", "qkv", "gelu_gated"])
 def test_the_gemm_compiles_to_tma_and_wgmma(name, tmp_path):
-    import cutlass.cute as cute
-
     from fused_norm.kernels.gemm import Gemm
 
     gemm, config = CASES[name]
-    kernel = Gemm(gemm, config, HOPPER)
-    options = f"--enable-tvm-ffi --gpu-arch sm_90a --keep-ptx --dump-dir {tmp_path}"
-    cute.compile(kernel, *kernel.example_arguments(), options=options)
-    ptx = next(tmp_path.glob("*.ptx")).read_text()
+    ptx = ptx_of(Gemm(gemm, config, HOPPER), tmp_path)
     assert f"wgmma.mma_async.sync.aligned.m64n{config.tile_width}k16" in ptx and "cp.async.bulk.tensor" in ptx
     assert ("multicast" in ptx) == (config.cluster > 1)
     assert "atom." not in ptx and ".local" not in ptx

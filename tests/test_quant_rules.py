@@ -14,6 +14,7 @@ from quantizers import (
     after_add_norm,
     amax,
     ao_nvfp4,
+    assert_kept,
     assert_same_bits,
     edge_weights,
     fp8,
@@ -33,20 +34,13 @@ def kernels_left(graph):
     return [op_name(node) for node in live if node.op == "call_function" and not is_view(node)]
 
 
-def assert_kept(run, quantize, scale):
-    y, _, *quantized = run.output
-    for ours, theirs in zip(quantized, quantize(y, scale), strict=True):
-        assert_same_bits(ours, theirs)
-        assert ours.stride() == theirs.stride() or 1 in ours.shape
-
-
 @pytest.mark.parametrize("name", QUANTIZERS)
 def test_a_quantizer_is_absorbed_whole_and_gives_eagers_bits(name):
     x, residual, weight, scale = quant_inputs(2, 65, 384)
     run = trace(after_add_norm(QUANTIZERS[name]), x, residual, weight, scale)
     assert (run.site.absorbed, run.site.reason) == ({"add", "quant"}, None)
     assert set(kernels_left(run.graphs[0])) == {"_row_quant"}
-    assert_kept(run, QUANTIZERS[name], scale)
+    assert_kept(run.output, QUANTIZERS[name], scale)
 
     # The CPU gives a NaN other bits than the GPU does, which shows in its e2m1 code. tests/gpu has those.
     rewritten = run.graphs[0].owning_module
@@ -55,7 +49,7 @@ def test_a_quantizer_is_absorbed_whole_and_gives_eagers_bits(name):
         if "dynamic" in name and weight.abs().max() < 1e-30:
             continue
         run.output = rewritten(x, residual, weight, *[scale] * (len(rewritten.graph.find_nodes(op="placeholder")) - 3))
-        assert_kept(run, QUANTIZERS[name], scale)
+        assert_kept(run.output, QUANTIZERS[name], scale)
 
 
 SOME = ["per token", "torchao per 128", "torchao per tensor", "per 64, powers of two, transposed", "nvfp4"]
@@ -68,7 +62,7 @@ def test_one_row_whole_tiles_and_dynamic_shapes(name, shape, dynamic):
     run = trace(after_add_norm(QUANTIZERS[name]), *inputs, dynamic=dynamic)
     assert run.site.absorbed == {"add", "quant"}
     assert set(kernels_left(run.graphs[0])) == {"_row_quant"}
-    assert_kept(run, QUANTIZERS[name], inputs[-1])
+    assert_kept(run.output, QUANTIZERS[name], inputs[-1])
     assert recipes_in(run.graphs[0])[0].has_two_stages == ("tensor" in name and shape[0] > 1)
 
 
@@ -114,7 +108,7 @@ def test_any_recipe_is_kept_or_declined(dtype, group, divides, precisions, floor
     run = trace(after_add_norm(quantize), *inputs, force=True)
     is_plain = not rounds or dtype == torch.int8
     assert ("quant" in run.site.absorbed) == is_plain, run.site.reason
-    assert_kept(run, quantize, None)
+    assert_kept(run.output, quantize, None)
 
 
 def across_rows(y, _):
@@ -172,7 +166,7 @@ def test_another_swizzle_is_left_to_inductor():
     inputs = quant_inputs(256, 256)
     run = trace(after_add_norm(quantize), *inputs, force=True)
     assert recipes_in(run.graphs[0])[0].scales[0][1] == "rows"
-    assert_kept(run, quantize, inputs[-1])
+    assert_kept(run.output, quantize, inputs[-1])
 
 
 @pytest.mark.parametrize("name", SOME)
@@ -184,7 +178,7 @@ def test_equal_quantizers_run_once_and_their_outputs_do_not_alias(name):
     run = trace(after_add_norm(thrice), *inputs)
     assert set(kernels_left(run.graphs[0])) == {"_row_quant", "clone"} and len(recipes_in(run.graphs[0])) == 1
     assert len({tensor.data_ptr() for tensor in run.output}) == len(run.output)
-    assert_kept(run, thrice, inputs[-1])
+    assert_kept(run.output, thrice, inputs[-1])
 
 
 def test_of_unequal_quantizers_one_is_absorbed():
@@ -196,7 +190,7 @@ def test_of_unequal_quantizers_one_is_absorbed():
     run = trace(lambda *args: after_add_norm(both)(*args)[2:], *inputs, force=True)
     expected = trace(after_add_norm(both), *inputs, force=True)
     assert run.site.absorbed == {"add", "quant"} and kernels_left(run.graphs[0]).count("div") == 1
-    assert_kept(expected, both, inputs[-1])
+    assert_kept(expected.output, both, inputs[-1])
     assert_same_bits(run.output[0], expected.output[2])
     assert error(run.output[1], expected.output[3].double()) < 0.02
 
@@ -209,7 +203,7 @@ def test_steps_that_others_read_stay_right():
 
     run = trace(after_add_norm(quantize), *quant_inputs(8, 256), force=True)
     assert "quant" in run.site.absorbed
-    assert_kept(run, quantize, None)
+    assert_kept(run.output, quantize, None)
 
 
 def test_quantizing_and_dequantizing_stays_with_inductor():
@@ -228,7 +222,7 @@ def test_layer_norm_after_a_reshaped_sum():
 
     run = trace(fn, *row_inputs(8, 256))
     assert (run.site.kind, run.site.absorbed) == ("layer_norm", {"add", "quant"})
-    assert_kept(run, per_group, None)
+    assert_kept(run.output, per_group, None)
 
 
 @pytest.mark.parametrize("activation", [F.silu, F.gelu, lambda x: F.gelu(x, approximate="tanh")])

@@ -7,12 +7,13 @@ import torch
 import torch.nn.functional as F
 from helpers import error, rand
 from kernel_cases import QUANT_SPECS, spec
-from quantizers import QUANTIZERS, assert_same_bits, edge_weights, quant_spec, recipe_of
+from quantizers import QUANTIZERS, assert_same_bits, edge_weights, every_step, quant_spec, recipe_of
 
 from fused_norm.kernels.recipe import swizzled_shape
 from fused_norm.ops import quant_reference
 from fused_norm.ops.quant_launcher import quant_launcher
 from fused_norm.ops.quant_reference import dtype_named
+from fused_norm.patterns.terms import cast
 
 MARGIN, POISON = 64, 0xA5
 
@@ -82,6 +83,18 @@ def test_every_launch_config(name, case):
             gelu = F.gelu(x.double(), approximate="tanh" if row.activation == "gelu_tanh" else "none")
             exact = F.silu(x.double()) if row.activation == "silu" else gelu
             assert error(y, exact * (residual.double() if row.residual else 1)) < torch.finfo(row.y).eps / 2
+
+
+@pytest.mark.parametrize("part", range(4))
+def test_every_step_of_a_scale_gives_eagers_bits(part):
+    steps = [cast(cast(step, "float32") if "float8" in step[1] else step, "float64") for step in every_step()][part::4]
+    x, weight = rand(64, 1536, device="cuda"), torch.cat([each[:128] for each in edge_weights(1536, "cuda")[-12:]])
+    static, scale = quant_spec("static", spec(1536, residual=None, h=None)), torch.ones((), device="cuda")
+    for pair in zip(steps[::2], steps[1::2] + steps[:1], strict=False):
+        row = replace(static, recipe=replace(static.recipe, group=8, scales=tuple((step, "rows") for step in pair)))
+        y, (_, *scales) = run(row, x, None, weight, scale)
+        for step, ours, theirs in zip(pair, scales, quant_reference.quantize(row.recipe, y, [scale])[1], strict=True):
+            assert_same_bits(ours, theirs, step)
 
 
 def test_the_quick_division_is_exact():
