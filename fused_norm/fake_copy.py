@@ -43,7 +43,7 @@ def _cannot_be_copied(attribute: Any) -> bool:
         return False
     try:
         attribute.__reduce_ex__(4)
-    except TypeError:
+    except (TypeError, AttributeError):  # the second from a method that has no name
         return True
     return False
 

@@ -37,6 +37,24 @@ def test_a_dynamic_float_and_a_misaligned_input():
     assert [site.absorbed for site in report.sites] == [{"quant"}]
 
 
+def test_a_scale_in_a_cpu_tensor():
+    def quantize(y, scale):
+        return [fp8(y.float() / scale.reshape(()))]
+
+    inputs = *quant_inputs(9, 64, device=DEVICE)[:3], torch.tensor([0.03])
+    run = compile_and_run(after_add_norm(quantize), *inputs)
+    assert run.site.absorbed == {"add", "quant"}
+    assert_kept(run.output, quantize, inputs[-1])
+
+
+def test_an_activation_whose_last_dimension_varies_is_left_to_inductor():
+    compiled = torch.compile(lambda x: fp8(F.silu(x) * 8), backend="fused_norm")
+    with fused_norm.config.patch(emulate="sm_90"), fused_norm.record() as report:
+        for length in 40, 48, 56, 64:
+            compiled(rand(3, length, device=DEVICE))
+    assert [site.fused for site in report.sites] == [True, False]
+
+
 @torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True)
 def test_a_row_count_that_depends_on_data():
     def routed(x, keep):

@@ -24,6 +24,7 @@ from quantizers import (
     recipes_in,
 )
 
+import fused_norm
 from fused_norm.kernels.recipe import Encoding, Recipe
 from fused_norm.patterns.nodes import is_view, op_name, readers
 
@@ -129,6 +130,12 @@ def high_nibble_first(y, s):
     return codes[:, 0::2] << 4 | codes[:, 1::2]
 
 
+def many_reused_steps(y, s):
+    for bound in range(20):
+        y = torch.where(y > bound, y - 1, y) if bound else y / s
+    return y.to(torch.int8)
+
+
 DECLINED = {
     "across rows": (across_rows, "groups that are not equal runs"),
     "interleaved groups": (interleaved_groups, "groups that are not equal runs"),
@@ -145,6 +152,7 @@ DECLINED = {
     "one value changed": (lambda y, s: fp8(torch.where((v := y.float() / s) == 1.2345, 0, v)), "does more"),
     "NaN to zero": (lambda y, s: fp8((y.float() / s).nan_to_num()), "its quantizer"),
     "int4": (high_nibble_first, "does more"),
+    "many reused steps": (many_reused_steps, "too many steps"),
     "float64": (lambda y, s: fp8(y.double() / s), "its quantizer"),
 }
 
@@ -156,6 +164,70 @@ def test_another_recipe_is_declined_with_its_reason(name):
     run = trace(after_add_norm(lambda y, s: [quantize(y, s)]), *inputs, force=True)
     assert run.site.absorbed == {"add"} and reason in run.site.reason
     assert_same_bits(run.output[2], quantize(run.output[0], inputs[-1]))
+
+
+def test_fp32_values_are_not_rounded_because_their_amax_is():
+    inputs = quant_inputs(8, 256, dtype=torch.float32)
+    run = trace(after_add_norm(lambda y, _: [fp8(y / amax(y.bfloat16()))]), *inputs, force=True)
+    assert "rounded otherwise" in run.site.reason
+
+
+@pytest.mark.parametrize("name", ["static", "per token", "torchao per row", "nvfp4"])
+def test_after_pytorchs_own_norm(name):
+    def fn(x, residual, weight, scale):
+        return QUANTIZERS[name](F.rms_norm(x + residual, (256,), weight), scale)
+
+    run = trace(fn, *quant_inputs(8, 256))
+    assert run.site.absorbed == {"add", "quant"} and set(kernels_left(run.graphs[0])) == {"_row_quant"}
+    # 2.11 drops a cast to bf16 and straight back.
+    assert recipes_in(run.graphs[0])[0].precision == "bfloat16" or torch.__version__ < "2.13"
+
+
+def padded_columns(y, _):
+    codes, scale = per_group(y)
+    return codes, torch.empty_strided(scale.shape, (1, 8)).copy_(scale)
+
+
+def scale_and_its_view(y, _):
+    codes, scale = per_token(y)
+    return codes, scale, scale.view(-1)
+
+
+def with_a_derived_input(y, s):
+    largest = amax(y)
+    return fp8(y.float() / (largest * s.sqrt())), largest * s
+
+
+def rounded_up_by_bits(y, _):
+    bits = (amax(y) / 448).view(torch.int32)
+    scale = ((((bits >> 23) & 0xFF) + (bits & 0x7FFFFF).bool().int()).clamp(1, 254) << 23).view(torch.float32)
+    return fp8(y / scale), scale
+
+
+@pytest.mark.parametrize(
+    "quantize",
+    [
+        padded_columns,
+        scale_and_its_view,
+        with_a_derived_input,
+        rounded_up_by_bits,
+        lambda y, s: [fp8(y.float() / s), (y > 0).to(torch.int8)],
+        lambda y, s: [fp8(y / torch.where((top := y.abs().amax(-1, keepdim=True)) < 2.501, 1, top))],
+    ],
+)
+def test_odd_quantizers_keep_values_strides_and_aliases(quantize):
+    inputs = quant_inputs(6, 256)
+    run = trace(after_add_norm(quantize), *inputs, force=True)
+    assert "quant" in run.site.absorbed
+    assert_kept(run.output, quantize, inputs[-1])
+    eager = quantize(run.output[0], inputs[-1])
+    assert len({each.data_ptr() for each in run.output[2:]}) == len({each.data_ptr() for each in eager})
+
+
+def test_scales_of_groups_are_worth_another_launch_and_repeated_scalars_are_one_input():
+    assert "quant" in trace(after_add_norm(padded_columns), *quant_inputs(6, 256)).site.absorbed
+    thrice = after_add_norm(lambda y, s: [fp8(y.float() / s[1]) for _ in range(3)])
+    assert "quant" in trace(thrice, *row_inputs(6, 256), torch.rand(2)).site.absorbed
 
 
 def test_another_swizzle_is_left_to_inductor():
@@ -226,10 +298,11 @@ def test_layer_norm_after_a_reshaped_sum():
 
 
 @pytest.mark.parametrize("activation", [F.silu, F.gelu, lambda x: F.gelu(x, approximate="tanh")])
-@pytest.mark.parametrize("form", ["gated", "merged", "ungated"])
+@pytest.mark.parametrize("form", ["gated", "merged", "ungated", "in fp32"])
 def test_an_activation_is_quantized_by_the_same_kernel(activation, form):
     def activated(gate, up):
         gate, up = gate.chunk(2, -1) if form == "merged" else (gate, up)
+        gate, up = (gate.float(), up.float()) if form == "in fp32" else (gate, up)
         return activation(gate) if form == "ungated" else activation(gate) * up
 
     def dequantized(codes, scale):
@@ -286,6 +359,8 @@ def test_blackwell_gets_the_row_kernel_and_not_hoppers_gemm():
 def test_a_model_that_torchao_quantized(config, monkeypatch):
     import torchao.quantization as ao
 
+    if config == "per row" and torch.__version__ < "2.13":
+        pytest.skip("its _scaled_mm takes no row scales on the CPU")
     monkeypatch.setattr(ao.quant_api, "_check_hardware_support", lambda _: None)
     configs = {
         "per row": lambda: ao.Float8DynamicActivationFloat8WeightConfig(granularity=ao.PerRow()),
@@ -296,5 +371,6 @@ def test_a_model_that_torchao_quantized(config, monkeypatch):
     truth = model(ids).last_hidden_state.double()
     ao.quantize_(model, configs[config]())
     run = trace(lambda ids: model(ids).last_hidden_state, ids, force=config == "int8")
+    assert len(fused_norm.explain(model, ids).sites) == len(run.sites)
     assert run.count("activation", "quant") == 2 and run.count("add", "quant") == 3
     assert error(run.output, truth) < 1.25 * error(model(ids).last_hidden_state, truth)

@@ -18,11 +18,14 @@ def hint(size: Size) -> Any:
 
 
 def example_count(tensor: torch.Tensor) -> int:
-    """Its elements in the call being compiled, or with a stand-in for each size that depends on data."""
-    count: Any = tensor.numel()
-    if (known := hint(count)) is not None:
+    return _example(tensor.numel())
+
+
+def _example(size: Any) -> int:
+    """The hint, or the value with a stand-in for each size that depends on data."""
+    if (known := hint(size)) is not None:
         return known
-    return int(count.node.expr.subs(dict.fromkeys(count.node.expr.free_symbols, 256)))
+    return int(size.node.expr.subs(dict.fromkeys(size.node.expr.free_symbols, 256)))
 
 
 def symbols(size: Size) -> set[str]:
@@ -58,8 +61,18 @@ def row_order(x: torch.Tensor, dims: int) -> list[int]:
     return [next(by_stride) if dim in strides else dim for dim in leading]
 
 
+def is_dense(x: torch.Tensor, order: Sequence[int]) -> bool:
+    """Whether its dimensions lie in memory in `order`, outermost first, with no gaps."""
+    step = 1
+    for dim in reversed(order):
+        if hint(x.shape[dim]) != 1 and _example(x.stride(dim)) != _example(step):
+            return False
+        step = step * x.shape[dim]
+    return True
+
+
 def is_row_major(x: torch.Tensor) -> bool:
-    return row_order(x, 0) == list(range(x.ndim))
+    return is_dense(x, range(x.ndim))
 
 
 def row_stride(x: torch.Tensor, order: Sequence[int]) -> Size | None:

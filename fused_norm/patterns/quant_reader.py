@@ -22,6 +22,7 @@ from fused_norm.patterns.nodes import (
     is_op,
     is_pointwise,
     is_tensor,
+    is_view,
     operand,
     readers,
     value,
@@ -117,7 +118,7 @@ class Values:
 
 @dataclass
 class RecipeReader:
-    """For one node of codes. An input stands in its terms under its node's name."""
+    """For one node of codes. An input stands in its terms under a name."""
 
     values: Values
     terms: dict[Node, Term] = field(default_factory=dict)  # of the nodes on the way to the factor
@@ -138,9 +139,8 @@ class RecipeReader:
         term = read_factor(factor, scaled, self.read)
         if missing := missing_operation(term):
             raise Unreadable(f"has a step that the kernel lacks ({missing})")
-        # Inductor drops a cast to 16 bits and back, so the product may have lost the rounding that the amax still has.
         precision, *others = self._amax_precisions or [self.values.forms[form]]
-        if others or self.values.forms[form] not in (precision, "float32"):
+        if others or self.values.forms[form] != precision:
             raise Unreadable("takes its scale from values that are rounded otherwise than those it scales")
         return Recipe(
             precision, hint(next(iter(self.group_sizes), self.values.width)), term, is_op(scaled, *DIV), found
@@ -180,11 +180,17 @@ class RecipeReader:
                 if node.op == "call_function":
                     raise
                 raise Unreadable("is given more than one scale") from None
-        self.inputs[node.name] = node
-        tensor = value(node)
-        if tensor.is_cpu and tensor.ndim == 0 and (tensor.dtype == torch.float64 or value(self.values.source).is_cuda):
-            return cast(("host", "float64", node.name), dtype_name(node))
-        return "input", dtype_name(node), node.name
+        return self._read_input(node)
+
+    def _read_input(self, node: Node) -> Term:
+        name, tensor, device = _name_of_value(node), value(node), value(self.values.source).device
+        self.inputs[name] = node
+        is_python_float = (tensor.ndim, tensor.dtype) == (0, torch.float64)
+        if tensor.is_cpu and (is_python_float or device.type != "cpu"):
+            return cast(("host", "float64", name), dtype_name(node))
+        if tensor.device != device:
+            raise Unreadable("reads a scalar on another device")
+        return "input", dtype_name(node), name
 
     def _read_amax(self, node: Node) -> Term | None:
         """A plain maximum or minimum becomes a step of its own, which `_with_amax` may remove."""
@@ -218,6 +224,12 @@ class RecipeReader:
             raise Unreadable("has groups that are not equal runs within a row")
         self.group_amax = result
         return AMAX
+
+
+def _name_of_value(node: Node) -> str:
+    """The same for each repeat of `scales[0]` or `scales.max()`."""
+    is_pure = is_op(node, *_REDUCTIONS) or (is_view(node) and node.target is not operator.getitem)
+    return f"{node.target}{node.args}{node.kwargs}" if is_pure else node.name
 
 
 def _is_rearrangement(node: Node) -> bool:

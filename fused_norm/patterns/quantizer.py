@@ -18,7 +18,7 @@ from fused_norm.kernels.recipe import (
 )
 from fused_norm.ops.row_norm import SCALES
 from fused_norm.ops.shapes import Size, equal, example_count, hint, is_row_major, symbols
-from fused_norm.patterns.nodes import ancestors, holds_data, is_cast, is_tensor, readers, strip, value
+from fused_norm.patterns.nodes import ancestors, holds_data, is_cast, is_tensor, is_view, readers, strip, value
 from fused_norm.patterns.quant_reader import RecipeReader, Values
 from fused_norm.patterns.scale_layout import laid_out
 from fused_norm.patterns.terms import Unreadable, read_step, substituted, varies
@@ -39,16 +39,20 @@ def find_quantizer(outputs: Sequence[Node], dims: int) -> Quantizer | str | None
     if not hint(values.width) or not values.count:
         return None
     copies: dict[Recipe, dict[Node, RecipeReader]] = {}
-    try:
-        for codes in values.codes():
+    problems = []
+    for codes in values.codes():
+        try:
             reader = RecipeReader(values)
-            copies.setdefault(reader.recipe(codes), {})[codes] = reader
-        if not copies:
-            return None
-        recipe = max(copies, key=lambda each: len(copies[each]))
-        return _Stores(values, recipe, copies[recipe]).quantizer(outputs)
-    except Unreadable as problem:
-        return f"its quantizer {problem}"
+            recipe = reader.recipe(codes)
+            copies.setdefault(recipe, {})[codes] = reader
+        except Unreadable as problem:
+            problems.append(problem)
+    for recipe in sorted(copies, key=lambda each: -len(copies[each])):
+        try:
+            return _Stores(values, recipe, copies[recipe]).quantizer(outputs)
+        except Unreadable as problem:
+            problems.insert(0, problem)
+    return f"its quantizer {problems[0]}" if problems else None
 
 
 class _Store(NamedTuple):
@@ -113,6 +117,8 @@ class _Stores:
         term = self._terms.get(node)
         if term is None or missing_operation(term) or term[1] == "bool" or not is_row_major(value(node)):
             return False
+        if not leaves(term) <= self.recipe.leaves():
+            return False
         if varies(term):
             amax = next(iter(self.copies.values())).group_amax
             return amax is not None and example_count(value(node)) == example_count(value(amax))
@@ -123,10 +129,16 @@ class _Stores:
 
     def _furthest(self, node: Node, following: list[Node]) -> list[_Store]:
         """Takes in what the graph goes on to do to a scale, unless that means storing it in too many forms."""
+        own = self._as_it_is(node)
+
+        def is_view_of_own(store: _Store) -> bool:
+            return store[1:] == own[1:] and strip(store.node, is_view) is strip(node, is_view)
+
         further = [self._through(node, reader) for reader in following]
+        further = [[] if all(map(is_view_of_own, each)) else each for each in further]  # so that they still alias
         stores = [store for each in further for store in each]
-        stores += [] if stores and all(further) else [self._as_it_is(node)]
-        return stores if len({store[1:] for store in stores}) <= MOST_SCALES else [self._as_it_is(node)]
+        stores += [] if stores and all(further) else [own]
+        return stores if len({store[1:] for store in stores}) <= MOST_SCALES else [own]
 
     def _through(self, node: Node, reader: Node) -> list[_Store]:
         if not is_tensor(reader):

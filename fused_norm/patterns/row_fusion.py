@@ -78,6 +78,10 @@ class RowFusion:
     def results(self) -> tuple[Node, ...]:
         return self.norm.results
 
+    @property
+    def cheap_to_follow(self) -> list[Node]:
+        return []
+
     def specialize(self) -> None:
         for size in value(self.x).shape[-self.norm.dims :]:
             guard_int(size)

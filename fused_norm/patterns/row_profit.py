@@ -25,7 +25,7 @@ def check_profit(
     vectors = [node for node in (norm.weight, norm.bias) if node]
     stored = {node for replaced in fusion.replaced.values() for node in replaced}
     site = fusion.site | dict.fromkeys([*fusion.replaced["h"], *product_steps[1:], *absorbed_readers])
-    reason = traffic.lost_fusion(site, rows, vectors, fusion.results)
+    reason = traffic.lost_fusion(site, rows, vectors, fusion.results, fusion.cheap_to_follow)
     if reason is None and norm.outputs and not any(map(traffic.must_be_stored, fusion.results)):
         reason = "Inductor never stores this norm's output"
     if reason is None and any(_is_recomputed(fusion, node, stored) for node in fusion.site):

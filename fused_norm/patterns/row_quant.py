@@ -7,7 +7,7 @@ from typing import Any, ClassVar, Self
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import guard_int
 
-from fused_norm.ops.row_norm import OUTPUTS, row_quant
+from fused_norm.ops.row_norm import OUTPUTS, SCALES, row_quant
 from fused_norm.ops.shapes import row_order, symbols
 from fused_norm.patterns import editing
 from fused_norm.patterns.activation import Activation, activation_through
@@ -70,6 +70,12 @@ class RowQuant(RowFusion):
     def results(self) -> tuple[Node, ...]:
         return *self.replaced["codes"], *self.replaced["y"]
 
+    @property
+    def cheap_to_follow(self) -> list[Node]:
+        """The scales of groups, for which Inductor needs a second pass over the rows."""
+        has_groups = self.quantizer.recipe.group < self.spec.width
+        return [node for name in SCALES for node in self.replaced.get(name, ())] if has_groups else []
+
     def absorbed_nodes(self) -> dict[Node, None]:
         return super().absorbed_nodes() | self.quantizer.nodes
 
@@ -128,6 +134,11 @@ class ActivationQuant(RowQuant):
     @classmethod
     def match(cls, norm: Norm, context: Context) -> Self | None:
         return cls(context, norm, norm.input, norm.activation.factor) if isinstance(norm, Activated) else None
+
+    def check_guards(self) -> str | None:
+        if symbols(value(self.x).shape[-1]) & self.context.changing_symbols:
+            return "its last dimension varies between calls, and a kernel has one width"
+        return super().check_guards()
 
     @property
     def absorbed(self) -> set[str]:

@@ -9,7 +9,7 @@ from torch.fx import Node
 
 from fused_norm import compat
 from fused_norm.kernels.recipe import SWIZZLE_ROWS, swizzled_offset, swizzled_shape
-from fused_norm.ops.shapes import equal, hint, is_row_major, row_order, same_shape, symbols
+from fused_norm.ops.shapes import equal, hint, is_dense, is_row_major, same_shape, symbols
 from fused_norm.patterns.nodes import argument, aten, is_op, is_view, operand, sole_reader, strip, value
 from fused_norm.patterns.terms import keeps_order
 
@@ -27,14 +27,17 @@ def laid_out(scales: Node, reader: Node, groups: int, fixed_symbols: set[str]) -
 
 
 def _column_major(scales: Node, reader: Node) -> Node | None:
-    ndim = value(scales).ndim
+    ndim, rows = value(scales).ndim, math.prod(value(scales).shape[:-1])
     dims: Any = range(ndim)
     copy: Any = reader
     if is_op(reader, aten.permute.default):
         dims, scales, copy = [dim % ndim for dim in operand(reader, 1)], reader, sole_reader(reader)
     if not _copies(copy, scales):
         return None
-    return copy if [dims[dim] for dim in row_order(value(copy), 0)] == [ndim - 1, *range(ndim - 1)] else None
+    order = [dims.index(dim) for dim in (ndim - 1, *range(ndim - 1))]
+    # With dynamic rows, a stride that is rounded up may be dense in this call only.
+    is_padded = hint(value(copy).shape[order[0]]) > 1 and not equal(value(copy).stride(order[0]), rows)
+    return copy if is_dense(value(copy), order) and not is_padded else None
 
 
 def _copies(node: Any, source: Node) -> bool:

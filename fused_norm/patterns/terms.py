@@ -1,5 +1,6 @@
 """Turns one pointwise node into a term of `kernels/recipe.py`, with PyTorch's type promotion written out as casts."""
 
+import functools
 import math
 import operator
 from collections.abc import Callable
@@ -9,13 +10,15 @@ import torch
 from torch.fx import Node
 
 from fused_norm import compat
-from fused_norm.kernels.recipe import COMPARISONS, LEAVES, Term, leaves
+from fused_norm.kernels.recipe import COMPARISONS, LEAVES, Term, leaves, operands
 from fused_norm.ops.shapes import hint, is_row_major
 from fused_norm.patterns.nodes import CAST, RESHAPE_LIKE, aten, is_op, is_pointwise, is_tensor, op_name, operand, value
 from fused_norm.patterns.scalars import constant
 
 Read = Callable[[Node], Term]
 
+_HALVES = "float16", "bfloat16"
+_LARGEST_TERM = 4000  # a step that is used twice counts twice, and is hashed twice
 _SYNONYMS = {
     "__lshift__": "bitwise_left_shift",
     "__rshift__": "bitwise_right_shift",
@@ -34,7 +37,9 @@ def dtype_name(node: Node) -> str:
 
 
 def cast(term: Term, dtype: str) -> Term:
-    return term if term[1] == dtype else ("cast", dtype, term)
+    if term[1] == dtype:
+        return term
+    return ("ne", dtype, term, 0) if dtype == "bool" else ("cast", dtype, term)
 
 
 def varies(term: Term | float) -> bool:
@@ -55,6 +60,18 @@ def keeps_order(node: Node) -> bool:
 
 def read_step(node: Node, read: Read) -> Term:
     """`read` gives the terms of its operands."""
+    term = _read_step(node, read)
+    if _size(term) > _LARGEST_TERM:
+        raise Unreadable("has too many steps")
+    return term
+
+
+@functools.cache
+def _size(term: Term) -> int:
+    return 1 + sum(map(_size, operands(term)))
+
+
+def _read_step(node: Node, read: Read) -> Term:
     dtype = dtype_name(node)
     if keeps_order(node):
         return read(operand(node))
@@ -76,12 +93,15 @@ def read_step(node: Node, read: Read) -> Term:
     if name == "pow" and operand(node) == 2:
         return "exp2", dtype, read_operand(operand(node, 1), node, dtype, read)
     common = _common_dtype(node, name)
-    if common in ("float16", "bfloat16") and name in ("mul", "div") and _is_cpu_scalar(operand(node, 1)):
+    if common in _HALVES and name in ("mul", "div") and _is_cpu_scalar(operand(node, 1)):
         first = read_operand(operand(node), node, common, read)
         first = cast(first, "float32") if isinstance(first, tuple) else first
         return cast((name, "float32", first, cast(read(operand(node, 1)), "float32")), dtype)
     dtypes = ["bool", common, common] if name == "where" else [common] * len(node.args)
-    return name, dtype, *(read_operand(arg, node, each, read) for arg, each in zip(node.args, dtypes, strict=True))
+    arguments = [read_operand(arg, node, each, read) for arg, each in zip(node.args, dtypes, strict=True)]
+    if name in COMPARISONS and common in _HALVES:  # unlike arithmetic, these round a number to the tensor's dtype
+        arguments = [each if isinstance(each, tuple) else ("constant", common, each) for each in arguments]
+    return name, dtype, *arguments
 
 
 def read_operand(arg: Any, reader: Node, dtype: str, read: Read) -> Any:

@@ -52,9 +52,17 @@ class Traffic:
         return self._stages[node]
 
     def lost_fusion(
-        self, site: Collection[Node], rows: Iterable[Node], vectors: Iterable[Node], outputs: Collection[Node]
+        self,
+        site: Collection[Node],
+        rows: Iterable[Node],
+        vectors: Iterable[Node],
+        outputs: Collection[Node],
+        cheap: Collection[Node],
     ) -> str | None:
-        """What replacing `site`, which reads `rows` and `vectors` and computes `outputs`, would lose."""
+        """What replacing `site`, which reads `rows` and `vectors` and computes `outputs`, would lose.
+
+        What follows the nodes in `cheap` is worth a launch of its own.
+        """
         stage = max(map(self.stage, outputs))
         rows = list(rows)
         for node in rows:
@@ -64,7 +72,7 @@ class Traffic:
             if not _is_stored(node):
                 return f"Inductor computes its weight or bias ({_producer_name(node)}) in the norm's kernel"
         for node in (*outputs, *site, *rows):
-            if neighbour := self._neighbour(node, site, stage):
+            if node not in cheap and (neighbour := self._neighbour(node, site, stage)):
                 return f"Inductor computes what follows ({op_name(neighbour)}) in the norm's kernel"
         return None
 
