@@ -51,6 +51,7 @@ QUANT_SPECS = {
     "ragged warps": (spec(2880, HALF, h=None), ["per 64, powers of two, transposed", "nvfp4, dynamic global scale"]),
     "fp32": (spec(1152, FP32, h=None), ["per 128", "nvfp4", "torchao training"]),
     "cluster of 2": (spec(7168, h=None, centered=True, bias=BF16), ["per token", "per 128", "torchao per tensor"]),
+    "sum read back": (spec(5120, rounds_sum=True), ["torchao per tensor", "nvfp4, dynamic global scale"]),
     "cluster of 8": (spec(65536, h=None), ["torchao per row", "mxfp8 floor"]),
     "row in shared memory": (spec(147456, h=None), ["per token", "nvfp4"]),
     "gated": (activation_spec(14336), ["torchao per row", "per 128", "static", "nvfp4, dynamic global scale"]),

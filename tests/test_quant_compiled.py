@@ -48,7 +48,7 @@ def test_a_scale_in_a_cpu_tensor():
 
 
 def test_an_activation_whose_last_dimension_varies_is_left_to_inductor():
-    compiled = torch.compile(lambda x: fp8(F.silu(x) * 8), backend="fused_norm")
+    compiled = torch.compile(lambda x: per_token(F.silu(x)), backend="fused_norm")
     with fused_norm.config.patch(emulate="sm_90"), fused_norm.record() as report:
         for length in 40, 48, 56, 64:
             compiled(rand(3, length, device=DEVICE))

@@ -26,6 +26,7 @@ from quantizers import (
 
 import fused_norm
 from fused_norm.kernels.recipe import Encoding, Recipe
+from fused_norm.ops.row_norm import row_quant
 from fused_norm.patterns.nodes import is_view, op_name, readers
 
 
@@ -316,6 +317,21 @@ def test_an_activation_is_quantized_by_the_same_kernel(activation, form):
     assert error(dequantized(*run.output), truth) < 1.05 * error(dequantized(*per_group(activated(gate, up))), truth)
 
 
+def test_an_activation_with_a_static_scale_stays_with_inductor():
+    site = trace(lambda x, s: fp8(F.silu(x).float() / s), rand(8, 256), torch.tensor(0.1)).site
+    assert site.reason.startswith("not faster: with a static scale")
+
+
+@pytest.mark.parametrize("sum_dtype", [torch.bfloat16, torch.float32])
+def test_a_second_stage_reads_the_stored_sum_unless_the_norm_reads_a_wider_one(sum_dtype):
+    def fn(x, residual, weight):
+        h = x.to(sum_dtype) + residual
+        return *QUANTIZERS["torchao per tensor"](rms(h, weight).bfloat16(), None), h.bfloat16()
+
+    (node,) = trace(fn, *row_inputs(8, 256)).graphs[0].find_nodes(op="call_function", target=row_quant)
+    assert node.kwargs.get("rounds_sum", False) == (sum_dtype == torch.bfloat16)
+
+
 def test_an_activation_that_is_not_quantized_is_no_site():
     assert not trace(lambda x: (F.silu(x) * x, fp8(x)), rand(8, 256)).sites
 
@@ -372,5 +388,5 @@ def test_a_model_that_torchao_quantized(config, monkeypatch):
     ao.quantize_(model, configs[config]())
     run = trace(lambda ids: model(ids).last_hidden_state, ids, force=config == "int8")
     assert len(fused_norm.explain(model, ids).sites) == len(run.sites)
-    assert run.count("activation", "quant") == 2 and run.count("add", "quant") == 3
+    assert run.count("activation", "quant") == 2 and run.count("add", "quant") == 3 and run.count() == 7
     assert error(run.output, truth) < 1.25 * error(model(ids).last_hidden_state, truth)

@@ -6,15 +6,15 @@ import cutlass.cute as cute
 from cutlass import Float32, Int32
 
 from fused_norm.kernels.recipe import E4M3, E5M2, Encoding
-from fused_norm.kernels.scale_terms import all_rounded
-from fused_norm.kernels.tracing import largest, ptx, select, smallest
+from fused_norm.kernels.scale_terms import rounded_vector
+from fused_norm.kernels.tracing import largest, ptx, scalars_of, select, smallest, vector_of
 
 _UNITS = 2.0**23  # a sum with this is rounded to an integer, which lies in its lowest bits
 
 
 def encode(encoding: Encoding, scaled: Sequence[Float32], may_be_nan: bool, converts_e2m1: bool) -> list[Int32]:
     """Words of codes, the first value in the lowest bits. A word that is not filled ends in zeros."""
-    values = all_rounded(scaled, encoding.precision)
+    values = scalars_of(rounded_vector(vector_of(scaled), encoding.precision))
     if encoding.low is not None:
         values = [largest(value, Float32(encoding.low)) for value in values]
     if encoding.high is not None:

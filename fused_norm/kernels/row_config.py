@@ -37,6 +37,7 @@ class RowSpec:
     alignment: int = FULL_ALIGNMENT  # elements; divides the width, and every input's address and row stride
     activation: str | None = None  # y = activation(x) * residual, in place of the add and the norm
     recipe: Recipe | None = None
+    rounds_sum: bool = False  # normalises h as it is stored, so that a second stage can read it back
     only_measures: bool = False  # the first of two stages, which stores each row's amax and no codes
 
     @property

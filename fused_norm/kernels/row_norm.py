@@ -23,6 +23,7 @@ from fused_norm.kernels.row_config import RowConfig, RowSpec
 from fused_norm.kernels.row_quantize import QuantizerArguments, RowQuantizer, store_row_amax
 from fused_norm.kernels.row_reduce import RowReducer
 from fused_norm.kernels.row_tile import HeldRow, RowTile
+from fused_norm.kernels.scale_terms import rounded_vector
 from fused_norm.kernels.tracing import ELEMENT_TYPES, inverse_root, widened
 
 
@@ -143,6 +144,8 @@ class RowNorm:
         for step in tile.steps:
             x, residual = self._inputs(args, tile, step)
             row[step] = x if residual is None else x * args.x_scale + residual
+            if spec.rounds_sum:
+                row[step] = rounded_vector(row[step], str(spec.h).removeprefix("torch."))
         if spec.h is not None:
             for step in tile.steps:
                 tile.store(args.h + tile.row * spec.width, step, row[step])

@@ -41,7 +41,7 @@ class _Factor(NamedTuple):
 def hold_rounded(recipe: Recipe, tile: RowTile, row: HeldRow) -> list[Float32]:
     """Rounds the row as the graph would have stored it, and returns the largest magnitude of each step."""
     for step in tile.steps:
-        row[step] = vector_of(scale_terms.all_rounded(scalars_of(row[step]), recipe.precision))
+        row[step] = scale_terms.rounded_vector(row[step], recipe.precision)
     return [reduce(largest, map(cute.math.absf, scalars_of(row[step]))) for step in tile.steps]
 
 
@@ -116,8 +116,8 @@ class RowQuantizer:
         factor = Float32(scale_terms.evaluate(term, known) if isinstance(term, tuple) else term)
         if not self._recipe.divides:
             return _Factor(factor, None)
-        if scale_terms.is_on_host(term):
-            return _Factor(1.0 / factor, None)
+        if (reciprocal := scale_terms.host_reciprocal(term, known)) is not None:
+            return _Factor(Float32(reciprocal), None)
         is_ordinary = (factor > 1 / _ORDINARY) & (factor < _ORDINARY)
         return _Factor(select(is_ordinary, 1.0 / factor, Float32(float("nan"))), factor)
 

@@ -3,8 +3,9 @@
 Floats narrower than fp32 are held in fp32 and rounded after each step; bytes are held in Int32.
 """
 
+import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import cutlass
@@ -45,17 +46,22 @@ def rounded(value: Any, dtype: str) -> Any:
     return value & 0xFF if dtype == "uint8" else value
 
 
-def all_rounded(values: Sequence[Float32], dtype: str) -> list[Float32]:
+def rounded_vector(vector: cute.TensorSSA, dtype: str) -> cute.TensorSSA:
     """The hardware rounds a pair several times as fast as a single value."""
+    values = scalars_of(vector)
     if dtype != "bfloat16" or len(values) % 2:
-        return scalars_of(rounded(vector_of(values), dtype))
+        return rounded(vector, dtype)
     words = (ptx("cvt.rn.bf16x2.f32 $0, $2, $1;", Int32, *pair) for pair in zip(values[::2], values[1::2], strict=True))
-    return [half for word in words for half in bf16_halves(word)]
+    return vector_of([half for word in words for half in bf16_halves(word)])
 
 
-def is_on_host(term: Term | float) -> bool:
-    """Eager multiplies by the reciprocal of such a divisor."""
-    return not isinstance(term, tuple) or term[0] == "host" or (term[0] == "cast" and is_on_host(term[2]))
+def host_reciprocal(term: Term | float, known: dict[Term, Any]) -> Any:
+    """Eager multiplies by this, taken in double, in place of dividing by a number from the host. Else `None`."""
+    if not isinstance(term, tuple):
+        return 1 / term if term else math.copysign(math.inf, term)
+    if term[0] == "cast":
+        return host_reciprocal(term[2], known)
+    return 1.0 / known[term] if term[0] == "host" else None
 
 
 def _compute(term: Term, known: dict[Term, Any]) -> Any:
@@ -68,8 +74,8 @@ def _compute(term: Term, known: dict[Term, Any]) -> Any:
         return _e4m3_byte(values[0]) if source == E4M3 else values[0].bitcast(held_type(dtype))
     if operation == "cast":
         return rounded(held_type(dtype)(Int32(values[0]) if source == "bool" else values[0]), dtype)
-    if operation == "div" and is_on_host(arguments[1]):
-        operation, values = "mul", [values[0], 1.0 / values[1]]
+    if operation == "div" and (reciprocal := host_reciprocal(arguments[1], known)) is not None:
+        operation, values = "mul", [values[0], held_type(source)(reciprocal)]
     return rounded(OPERATIONS[operation](*values), dtype)
 
 

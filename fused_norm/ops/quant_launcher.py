@@ -8,7 +8,7 @@ import functools
 import struct
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -20,15 +20,35 @@ from fused_norm.ops import quant_reference
 from fused_norm.ops.building import Kernel, usable_chip
 from fused_norm.ops.row_launcher import Launcher, kernel_launcher, row_kernel, row_launcher
 
-_Y, _ROWS = 4, 8  # among a row launcher's arguments
+
+class _Row(NamedTuple):
+    """A row launcher's arguments."""
+
+    x: Tensor
+    residual: Tensor | None
+    weight: Tensor | None
+    bias: Tensor | None
+    y: Tensor | None
+    h: Any
+    rstd: Tensor | None
+    mean: Tensor | None
+    rows: int
+    x_stride: int
+    residual_stride: int
+    eps: float
+    x_scale: float
+    weight_offset: float
 
 
 def stages(spec: RowSpec) -> list[RowSpec]:
-    """A scale for the whole tensor takes two. The second computes the row again, which moves no more bytes than
-    storing it and reading it back."""
+    """A scale for the whole tensor takes two. The second computes the row again, from the stored sum where there
+    is one, which moves no more bytes than storing the row and reading it back."""
     if spec.recipe is None or not spec.recipe.has_two_stages:
         return [spec]
-    return [replace(spec, only_measures=True), replace(spec, y=None, h=None, save_rstd=False, save_mean=False)]
+    second = replace(spec, y=None, h=None, save_rstd=False, save_mean=False, rounds_sum=False)
+    if spec.rounds_sum and spec.h:
+        second = replace(second, x=spec.h, residual=None)
+    return [replace(spec, only_measures=True), second]
 
 
 def row_kernels(spec: RowSpec, chip: Chip) -> list[Kernel]:
@@ -56,8 +76,11 @@ def quant_kernel_launcher(spec: RowSpec, chip: Chip, config: RowConfig) -> Launc
             words[index] = _bits(tensor.item()) if index in on_host else tensor.data_ptr()
         maxima_at = count = 0
         if first_stage:
-            maxima_at, count = maxima.data_ptr(), row[_ROWS]
+            row = _Row(*row)
+            maxima_at, count = maxima.data_ptr(), row.rows
             first_stage[0](*row, (0, 0, 0, maxima_at, 0, 0, 0))
+            if spec.rounds_sum:
+                row = row._replace(x=row.h, residual=None, x_stride=spec.width, residual_stride=0)
             if count > MOST_MAXIMA:
                 flat = maxima.as_strided((count + 1,), (1,))
                 torch.amax(flat[:count], 0, out=flat[count])
@@ -79,12 +102,12 @@ def run_reference(
     *row: Any,
 ) -> None:
     assert spec.recipe is not None
-    if row[_ROWS] == 0:
+    if (row := _Row(*row)).rows == 0:
         return
-    y = codes.new_empty((row[_ROWS], spec.width), dtype=torch.float32)
-    row_launcher(spec, None)(*row[:_Y], y, *row[_Y + 1 :])
+    y = codes.new_empty((row.rows, spec.width), dtype=torch.float32)
+    row_launcher(spec, None)(*row._replace(y=y))
     own_codes, own_scales = quant_reference.quantize(spec.recipe, y, inputs)
-    for output, flat in zip((row[_Y], codes, scales, others), (y.flatten(), own_codes, *own_scales), strict=False):
+    for output, flat in zip((row.y, codes, scales, others), (y.flatten(), own_codes, *own_scales), strict=False):
         if output is not None:
             output.as_strided(flat.shape, (1,)).copy_(flat)
 

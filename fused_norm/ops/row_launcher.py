@@ -137,6 +137,7 @@ def run_reference(
     if residual is not None:
         values = torch.add(read(residual, residual_stride), values, alpha=x_scale)
     write(h, values)
+    values = values.to(spec.h).float() if spec.rounds_sum else values
     if spec.centered:
         row_mean = values.mean(1, keepdim=True)
         write(mean, row_mean)

@@ -44,6 +44,7 @@ class RowNormCall(NamedTuple):
     x_scale_factor: Tensor | None = None
     activation: str | None = None
     recipe: str | None = None  # a `Recipe` as text
+    rounds_sum: bool = False
     first_input: Tensor | None = None  # of the recipe
     second_input: Tensor | None = None
 
@@ -109,6 +110,7 @@ class RowNormCall(NamedTuple):
             save_mean=self.save_mean,
             alignment=alignment([width, *offsets, *self.row_strides()]),
             activation=self.activation,
+            rounds_sum=self.rounds_sum,
             recipe=Recipe.from_text(self.recipe) if self.recipe else None,
         )
 

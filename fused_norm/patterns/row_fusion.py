@@ -82,6 +82,10 @@ class RowFusion:
     def cheap_to_follow(self) -> list[Node]:
         return []
 
+    @property
+    def worth_storing(self) -> list[Node]:
+        return []
+
     def specialize(self) -> None:
         for size in value(self.x).shape[-self.norm.dims :]:
             guard_int(size)

@@ -22,6 +22,7 @@ def check_profit(
     if traffic is None:
         return None
     rows = [node for node in (next(iter(product_steps), fusion.x), fusion.residual) if node]
+    rows = [node for node in rows if node not in fusion.worth_storing]
     vectors = [node for node in (norm.weight, norm.bias) if node]
     stored = {node for replaced in fusion.replaced.values() for node in replaced}
     site = fusion.site | dict.fromkeys([*fusion.replaced["h"], *product_steps[1:], *absorbed_readers])

@@ -7,12 +7,13 @@ from typing import Any, ClassVar, Self
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import guard_int
 
+from fused_norm.kernels.recipe import AMAX, TENSOR_AMAX
 from fused_norm.ops.row_norm import OUTPUTS, SCALES, row_quant
 from fused_norm.ops.shapes import row_order, symbols
 from fused_norm.patterns import editing
 from fused_norm.patterns.activation import Activation, activation_through
 from fused_norm.patterns.add_norm import AddNorm
-from fused_norm.patterns.nodes import value
+from fused_norm.patterns.nodes import readers_through_views, value
 from fused_norm.patterns.norm import Norm
 from fused_norm.patterns.plain_norm import PlainNorm
 from fused_norm.patterns.quantizer import Quantizer, find_quantizer
@@ -76,6 +77,14 @@ class RowQuant(RowFusion):
         has_groups = self.quantizer.recipe.group < self.spec.width
         return [node for name in SCALES for node in self.replaced.get(name, ())] if has_groups else []
 
+    @property
+    def worth_storing(self) -> list[Node]:
+        """The start of a residual stream is stored for the next site anyway, and Inductor would quantize it thrice."""
+        traffic, codes = self.context.traffic, self.replaced["codes"]
+        assert traffic is not None
+        is_read_later = any(traffic.stage(each) > traffic.stage(codes[0]) for each in readers_through_views(self.x))
+        return [self.x] if len(codes) > 1 and is_read_later and self.residual is None else []
+
     def absorbed_nodes(self) -> dict[Node, None]:
         return super().absorbed_nodes() | self.quantizer.nodes
 
@@ -84,7 +93,9 @@ class RowQuant(RowFusion):
 
     def all_options(self) -> dict[str, Any]:
         inputs = dict(zip(("first_input", "second_input"), self.quantizer.inputs, strict=False))
-        return super().all_options() | {"recipe": self.quantizer.recipe.to_text()} | inputs
+        options, recipe = super().all_options(), self.quantizer.recipe
+        is_stored_whole = bool(self.sums) and options["h_dtype"] == value(self.sums[0]).dtype
+        return options | inputs | {"recipe": recipe.to_text(), "rounds_sum": recipe.has_two_stages and is_stored_whole}
 
     def substitute(self, name: str, result: Node) -> None:
         if name in OUTPUTS:
@@ -134,6 +145,13 @@ class ActivationQuant(RowQuant):
     @classmethod
     def match(cls, norm: Norm, context: Context) -> Self | None:
         return cls(context, norm, norm.input, norm.activation.factor) if isinstance(norm, Activated) else None
+
+    def check(self) -> str | None:
+        if self.context.traffic and isinstance(found := self._found, Quantizer):
+            has_amax = found.recipe.leaves() & {AMAX, TENSOR_AMAX}
+            if not has_amax and len(found.replaced["codes"]) == 1:
+                return "not faster: with a static scale, Inductor needs only one pointwise kernel"
+        return super().check()
 
     def check_guards(self) -> str | None:
         if symbols(value(self.x).shape[-1]) & self.context.changing_symbols:

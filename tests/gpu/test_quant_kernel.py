@@ -33,11 +33,12 @@ def run(row, x, residual, weight, scale):
         buffer[MARGIN:-MARGIN].view(dtype_named(dtype)) for buffer, (dtype, _) in zip(buffers, sizes, strict=True)
     ]
     y, maxima = x.new_empty((rows, width), dtype=row.y), x.new_empty(rows + 1, dtype=torch.float32)
+    h = row.h and x.new_empty((rows, width), dtype=row.h)
     inputs = [scale] * any(leaf[0] == "input" for leaf in recipe.leaves())
     strides = x.stride(0), 0 if residual is None else residual.stride(0)
     quant_launcher(row, "sm_90")(
         *(inputs, *[*outputs, None, None][:3], maxima),
-        *(x, residual, weight, weight if row.bias else None, y, None, None, None, rows, *strides, 0.0, 1.0, 0.0),
+        *(x, residual, weight, weight if row.bias else None, y, h, None, None, rows, *strides, 0.0, 1.0, 0.0),
     )
     assert all((buffer[:MARGIN] == POISON).all() and (buffer[-MARGIN:] == POISON).all() for buffer in buffers)
     return y, outputs
