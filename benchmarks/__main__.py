@@ -15,12 +15,13 @@ os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")  # the cases already
 
 import torch
 
-from benchmarks import chains, compile_time, host, models, perplexity, plot, quant, rows
+from benchmarks import chains, compile_time, host, models, perplexity, plot, quant, rows, training
 from benchmarks.worker import measure
 
 PEER_SHAPES = [
     (1, 4096), (64, 4096), (16384, 2880), (16384, 4096), (8192, 8192), (4096, 16384), (1024, 65536), (262144, 128),
 ]  # fmt: skip
+BACKWARD_SHAPES = [(16384, 4096), (8192, 8192), (262144, 128), (8192, 1024), (2048, 576), (64, 4096), (1024, 32768)]
 MODEL_STEPS = {
     "training": ["llama-1b", "qwen3-0.6b"],
     "fp8-prefill": ["llama-1b"],
@@ -50,6 +51,7 @@ SUITES: dict[str, tuple[Callable[..., dict], list[tuple]]] = {
     "peers": (rows.beside_peers, PEER_SHAPES),
     "quant": (quant.beside_stock, [(name,) for name in quant.FORMATS]),
     "activation": (quant.after_activation, [(name,) for name in quant.AFTER_ACTIVATION]),
+    "backward": (training.beside_peers, BACKWARD_SHAPES),
     "sweep": (rows.beside_stock, SWEEP),
     "host": (host.eight_sites, [(8, 4096)]),
 }

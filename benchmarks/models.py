@@ -74,6 +74,7 @@ def whole_model(architecture: str, step: str) -> dict:
         "inductor MiB": peaks["inductor"],
         "ours MiB": peaks["ours"],
         "fused": f"{sum(site.fused for site in report.sites)}/{len(report.sites)}",
+        "backward": sum("backward" in site.absorbed for site in report.sites),
         "with our GEMM": sum(bool(site.absorbed & {"gemm", "next_gemm"}) for site in report.sites),
     }
 

@@ -40,11 +40,16 @@ def main() -> None:
     args = parser.parse_args()
 
     config: Any
+    quick = {"set_inductor_config": False}  # torchao would turn on minutes of tuning
     if torch.cuda.is_available():
-        device, shape, config = "cuda", (8, 2048), Float8DynamicActivationFloat8WeightConfig(granularity=PerRow())
+        device, shape, config = (
+            "cuda",
+            (8, 2048),
+            Float8DynamicActivationFloat8WeightConfig(granularity=PerRow(), **quick),
+        )
         print(f"FP8 with a scale for each token, on {torch.cuda.get_device_name()}.")
     else:
-        device, shape, config = "cpu", (1, 128), Int8DynamicActivationInt8WeightConfig()
+        device, shape, config = "cpu", (1, 128), Int8DynamicActivationInt8WeightConfig(**quick)
         fused_norm.config.emulate, fused_norm.config.force = "sm_90", True
         print("No GPU, which torchao's FP8 needs: INT8 on the CPU, with every fusion forced and emulated.")
 

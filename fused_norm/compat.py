@@ -26,6 +26,7 @@ from torch._inductor.runtime.benchmarking import benchmarker
 from torch._inductor.virtualized import NullHandler, V
 from torch._logging import trace_structured
 from torch._ops import HigherOrderOperator, OpOverload
+from torch._prims_common import make_contiguous_strides_for as contiguous_strides
 from torch._subclasses.fake_tensor import (
     DataDependentOutputException,
     DynamicOutputShapeException,
@@ -35,7 +36,7 @@ from torch._subclasses.fake_tensor import (
 )
 from torch.fx import Graph, GraphModule, Node
 from torch.utils._config_module import Config, _ConfigEntry, install_config_module
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 __all__ = [
     "CustomGraphPass",
@@ -43,12 +44,14 @@ __all__ = [
     "HigherOrderOperator",
     "OpOverload",
     "V",
+    "contiguous_strides",
     "inductor_config",
     "install_config_module",
     "ir",
     "register_backend",
     "stable_topological_sort",
     "tree_leaves",
+    "tree_map_only",
 ]
 
 CompileFx = Callable[..., Any]

@@ -13,6 +13,7 @@ add_norm: bool = True
 plain_norm: bool = True
 norm_quant: bool = True
 activation_quant: bool = True
+backward: bool = True
 
 # A chip such as "sm_90". Graphs of CPU tensors are rewritten as for that chip, and run each kernel's reference.
 emulate: str | None = None

@@ -4,6 +4,7 @@ import math
 
 import torch
 
+from fused_norm.kernels.backward_config import BackwardSpec
 from fused_norm.kernels.row_config import RowSpec
 
 HALF, BF16, FP32 = torch.float16, torch.bfloat16, torch.float32
@@ -57,4 +58,29 @@ QUANT_SPECS = {
     "gated": (activation_spec(14336), ["torchao per row", "per 128", "static", "nvfp4, dynamic global scale"]),
     "gated gelu": (activation_spec(6912, "gelu_tanh"), ["per token"]),
     "ungated": (activation_spec(320, "gelu", residual=None), ["mxfp4"]),
+}
+
+
+def backward_spec(width, dtype=BF16, **changes):
+    operands = dict.fromkeys(("x", "dresidual", "weight", "dweight"), dtype) | dict(dys=(dtype,), dxs=(dtype,))
+    return BackwardSpec(width, **operands | changes)
+
+
+def layer_backward_spec(width, dtype=BF16, **changes):
+    return backward_spec(width, dtype, dbias=dtype, centered=True, **changes)
+
+
+BACKWARD_SPECS = {
+    "two columns": backward_spec(2),
+    "heads": backward_spec(128, dresidual=None),
+    "ragged part of a warp": layer_backward_spec(100, HALF),
+    "ragged warps": backward_spec(576, dys=(BF16,) * 3),
+    "frozen weight": backward_spec(2048, dweight=None),
+    "no weight": backward_spec(1152, weight=None, dweight=None, dresidual=None),
+    "only a bias": layer_backward_spec(768, weight=None, dweight=None),
+    "autocast": backward_spec(2880, FP32, dys=(BF16, BF16), dxs=(FP32, BF16)),
+    "whole block": backward_spec(4096),
+    "cluster of 2": layer_backward_spec(5120, FP32),
+    "ragged cluster": backward_spec(12290, HALF),
+    "cluster of 8": backward_spec(65536),
 }

@@ -8,11 +8,13 @@ import pytest
 from gemm_cases import CASES
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from kernel_cases import BF16, FP32, HALF, QUANT_SPECS, SPECS, spec
+from kernel_cases import BACKWARD_SPECS, BF16, FP32, HALF, QUANT_SPECS, SPECS, spec
 from quantizers import every_step, quant_spec
 
+from fused_norm.kernels.backward_config import choose_backward_config, exceeded_backward_limit
 from fused_norm.kernels.chips import CHIPS
 from fused_norm.kernels.row_config import WARP, choose_config, exceeded_limit
+from fused_norm.ops.backward_launcher import BackwardPlan
 from fused_norm.ops.building import Kernel, first_build_problem
 from fused_norm.ops.gemm_norm_launcher import final_reduce_kernel
 from fused_norm.ops.quant_launcher import row_kernels
@@ -94,6 +96,14 @@ def test_the_gemm_compiles_to_tma_and_wgmma(name, tmp_path):
     assert ("multicast" in ptx) == (config.cluster > 1)
     assert "atom." not in ptx and ".local" not in ptx
     assert config.stages(HOPPER) >= 4
+
+
+@pytest.mark.parametrize("name", BACKWARD_SPECS)
+def test_the_backward_compiles(name):
+    backward = BACKWARD_SPECS[name]
+    assert exceeded_backward_limit(backward, HOPPER) is None
+    config = choose_backward_config(backward, HOPPER)
+    assert first_build_problem(BackwardPlan(backward, config, config.workers(132)).kernels(HOPPER)) is None
 
 
 def test_the_gemms_companions_compile():

@@ -66,13 +66,13 @@ class RowConfig:
 
     def steps(self, width: int) -> int:
         """How many vectors of a row each thread handles."""
-        return _ceil_div(width, self.vector * self.threads_per_row * self.cluster)
+        return ceil_div(width, self.vector * self.threads_per_row * self.cluster)
 
     def shared_bytes(self, spec: RowSpec) -> int:
         rounds = spec.reductions + bool(spec.recipe)  # a first stage may take one more
         reductions = rounds * (4 * self.rows_per_block * self.partials_per_row + 8)
         row = 4 * self.threads * self.steps(spec.width) * self.vector if self.row_in_shared else 0
-        return row + _round_up(reductions, 1024)
+        return row + round_up(reductions, 1024)
 
 
 def choose_config(spec: RowSpec, chip: Chip) -> RowConfig:
@@ -84,16 +84,16 @@ def choose_config(spec: RowSpec, chip: Chip) -> RowConfig:
     cluster = 1
     while cluster < chip.max_cluster and spec.width > _BLOCK_ELEMENTS * cluster:
         cluster *= 2
-    share = _ceil_div(spec.width, cluster)
+    share = ceil_div(spec.width, cluster)
     if share > _MOST_IN_REGISTERS:
         return RowConfig(vector, _MOST_THREADS, cluster=cluster, row_in_shared=True, converts_e2m1=chip.converts_e2m1)
 
     # Little work a thread gives the lowest latency, and small blocks hide each other's reductions.
-    candidates = (_ceil_div(share, accesses * full_vector) for accesses in (1, 2, 4))
+    candidates = (ceil_div(share, accesses * full_vector) for accesses in (1, 2, 4))
     threads = next((count for count in candidates if count <= 256), 512)
-    threads = 1 << (threads - 1).bit_length() if threads < WARP else _round_up(threads, WARP)
-    rows = max(128 // threads, _ceil_div(_FEWEST_BYTES, spec.width * sum(item_sizes)))
-    rows = min(_round_up(rows, _ceil_div(WARP, threads)), _MOST_THREADS // threads)
+    threads = 1 << (threads - 1).bit_length() if threads < WARP else round_up(threads, WARP)
+    rows = max(128 // threads, ceil_div(_FEWEST_BYTES, spec.width * sum(item_sizes)))
+    rows = min(round_up(rows, ceil_div(WARP, threads)), _MOST_THREADS // threads)
     return RowConfig(vector, threads, rows, cluster, converts_e2m1=chip.converts_e2m1)
 
 
@@ -125,9 +125,9 @@ def _check_groups(recipe: Recipe, width: int, config: RowConfig) -> str | None:
     return None
 
 
-def _ceil_div(a: int, b: int) -> int:
+def ceil_div(a: int, b: int) -> int:
     return -(-a // b)
 
 
-def _round_up(a: int, multiple: int) -> int:
-    return _ceil_div(a, multiple) * multiple
+def round_up(a: int, multiple: int) -> int:
+    return ceil_div(a, multiple) * multiple

@@ -3,6 +3,7 @@
 import operator
 from collections.abc import Callable
 from functools import reduce
+from typing import Any
 
 import cutlass
 import cutlass.cute as cute
@@ -19,13 +20,16 @@ Combine = Callable[[Float32, Float32], Float32]
 class RowReducer:
     """Each of the `rounds` has slots and a barrier of its own, so none has to wait for the last one's readers.
 
-    Every thread of the block must take part in each; it gets its own row's result.
+    Every thread of the block must take part in each; it gets its own row's result. A reducer that `repeats` does its
+    rounds once in each iteration of a loop, on two sets of slots in turn.
     """
 
-    def __init__(self, tile: RowTile, shared: SmemAllocator, rounds: int) -> None:
+    def __init__(self, tile: RowTile, shared: SmemAllocator, rounds: int, repeats: bool = False) -> None:
         config = tile.config
-        self._tile = tile
-        self._round = 0
+        self._tile, self._rounds, self._peers_are_ready = tile, rounds, False
+        self._round: Any = 0
+        self._phase: Any = 0
+        rounds *= 1 + repeats
         if rounds and config.partials_per_row > 1:
             layout = cute.make_layout((config.partials_per_row, config.rows_per_block, rounds))
             self._partials = shared.allocate_tensor(Float32, layout, 16)
@@ -34,6 +38,15 @@ class RowReducer:
             when(tile.thread < rounds, lambda: cute.arch.mbarrier_init(self._barriers + tile.thread, 1))
             cute.arch.mbarrier_init_fence()
             cute.arch.cluster_arrive_relaxed()
+
+    def wait_for_peers(self) -> None:
+        """Until they have set up their barriers. The first round does this, unless it is in a loop."""
+        if self._tile.config.cluster > 1 and not self._peers_are_ready:
+            cute.arch.cluster_wait()
+        self._peers_are_ready = True
+
+    def begin(self, iteration: Int32) -> None:
+        self._round, self._phase = iteration % 2 * self._rounds, iteration // 2 % 2
 
     def sum(self, value: Float32) -> Float32:
         return self._reduce(operator.add, value)
@@ -59,13 +72,12 @@ class RowReducer:
 
     def _exchange(self, slot: cute.Pointer, value: Float32) -> None:
         tile, config = self._tile, self._tile.config
-        if self._round == 0:
-            cute.arch.cluster_wait()  # every peer has started and set up its barriers
+        self.wait_for_peers()
         barrier, byte_count = self._barriers + self._round, 4 * config.partials_per_row * config.rows_per_block
         when(tile.thread == 0, lambda: cute.arch.mbarrier_arrive_and_expect_tx(barrier, byte_count))
         peer = tile.lane
         when(peer < config.cluster, lambda: cute.arch.store_async_dsmem(slot, value.bitcast(Int32), barrier, peer))
-        cute.arch.mbarrier_wait(barrier, 0)
+        cute.arch.mbarrier_wait(barrier, self._phase)
 
 
 def _reduce_slots(combine: Combine, slots: cute.Tensor, count: int, lane: Int32) -> Float32:

@@ -1,5 +1,6 @@
 """One thread's share of a row: where it lies, and how it is loaded and stored."""
 
+import copy
 from functools import partial
 
 import cutlass
@@ -28,45 +29,55 @@ class RowTile:
         self.row_in_block = thread // config.threads_per_row if config.rows_per_block > 1 else 0
         self.block_in_cluster = block % config.cluster if config.cluster > 1 else 0
 
-        row = Int64(block // config.cluster) * config.rows_per_block + self.row_in_block
-        self.has_row = row < rows if config.rows_per_block > 1 else True
-        self.row = cutlass.min(row, rows - 1) if config.rows_per_block > 1 else row
+        self._move_to(block // config.cluster)
 
         self._vectors = width // config.vector
         self._vectors_per_step = config.threads_per_row * config.cluster
         self._first = self.block_in_cluster * config.threads_per_row + self.thread_in_row
 
+    def at(self, row_group: Int32) -> "RowTile":
+        """The same columns of other rows."""
+        moved = copy.copy(self)
+        moved._move_to(row_group)
+        return moved
+
+    def _move_to(self, row_group: Int32) -> None:
+        count = self.config.rows_per_block
+        row = Int64(row_group) * count + self.row_in_block
+        self.has_row = row < self.rows if count > 1 else True
+        self.row = cutlass.min(row, self.rows - 1) if count > 1 else row
+
     def vector_index(self, step: Int32 | int) -> Int32:
         return self._first + step * self._vectors_per_step
 
     def load(self, row_start: cute.Pointer, step: int) -> cute.TensorSSA:
-        return load(self._vector_at(row_start, step, self.config.vector))
+        return load(self.vector_at(row_start, step, self.config.vector))
 
     def prefetch_once(self, row_start: cute.Pointer) -> None:
         """The first row's threads bring a vector that all rows share into L2."""
         for step in self.steps:
-            address = self._vector_at(row_start, step, self.config.vector).iterator
+            address = self.vector_at(row_start, step, self.config.vector).iterator
             when(self.row == 0, partial(cute.arch.prefetch, address.llvm_ptr, cache_level="L2"))
 
     def store(self, row_start: cute.Pointer, step: int, values: cute.TensorSSA) -> None:
         """`values` stand for one vector, and are fewer where they are packed."""
-        destination = self._vector_at(row_start, step, cute.size(values.shape))
-        store_if(Boolean(self.has_row) & Boolean(self._has_column(step)), destination, values)
+        destination = self.vector_at(row_start, step, cute.size(values.shape))
+        store_if(Boolean(self.has_row) & Boolean(self.has_column(step)), destination, values)
 
     def store_per_row(self, base: cute.Pointer, value: Float32) -> None:
         store_if(Boolean(self.has_row) & (self._first == 0), cute.make_tensor(base + self.row, 1), vector_of([value]))
 
     def sum(self, values: cute.TensorSSA, step: int) -> Float32:
         total = Float32(values.reduce(cute.ReductionOp.ADD, 0.0, 0))
-        return select(Boolean(self._has_column(step)), total, Float32(0.0))
+        return select(Boolean(self.has_column(step)), total, Float32(0.0))
 
     def _is_ragged(self, step: int) -> bool:
         return (step + 1) * self._vectors_per_step > self._vectors
 
-    def _has_column(self, step: int) -> Boolean | bool:
+    def has_column(self, step: int) -> Boolean | bool:
         return self.vector_index(step) < self._vectors if self._is_ragged(step) else True
 
-    def _vector_at(self, row_start: cute.Pointer, step: int, count: int) -> cute.Tensor:
+    def vector_at(self, row_start: cute.Pointer, step: int, count: int) -> cute.Tensor:
         index = self.vector_index(step)
         if self._is_ragged(step):
             index = cutlass.min(index, self._vectors - 1)
@@ -74,18 +85,25 @@ class RowTile:
 
 
 class HeldRow:
-    """A thread's fp32 values between the passes over a row. No other thread reads them, so they need no barrier."""
+    """A thread's fp32 values between the passes over a row."""
 
-    def __init__(self, tile: RowTile, shared: SmemAllocator) -> None:
+    def __init__(self, tile: RowTile, shared: SmemAllocator, in_shared: bool = False) -> None:
         config = tile.config
         shape = (config.vector, len(tile.steps))
-        if config.row_in_shared:
+        if in_shared or config.row_in_shared:
             layout = cute.make_layout(
                 (*shape, config.threads), stride=(1, config.vector * config.threads, config.vector)
             )
-            self._values = shared.allocate_tensor(Float32, layout, ACCESS_BYTES)[None, None, tile.thread]
+            self._of_all = shared.allocate_tensor(Float32, layout, ACCESS_BYTES)
+            self._values = self._of_all[None, None, tile.thread]
         else:
             self._values = cute.make_rmem_tensor(shape, Float32)
+
+    def of_thread(self, thread: Int32) -> "HeldRow":
+        """Where they are in shared memory, and after a barrier."""
+        other = copy.copy(self)
+        other._values = self._of_all[None, None, thread]
+        return other
 
     def __getitem__(self, step: int) -> cute.TensorSSA:
         return self._values[None, step].load()

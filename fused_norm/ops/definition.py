@@ -19,6 +19,7 @@ _SCHEMA_TYPES = {
     Sequence[int]: "int[]",
     float: "float",
     float | None: "float?",
+    str: "str",
     str | None: "str?",
 }
 

@@ -14,6 +14,7 @@ from fused_norm.kernels import cache
 from fused_norm.ops.target import dsl_problem, find_target, summarize
 from fused_norm.passes import dump
 from fused_norm.passes.autotuning import MeasuredCosts
+from fused_norm.passes.backward import BackwardPass, with_backward
 from fused_norm.passes.freezing import fold_norm_weights
 from fused_norm.passes.origins import Origins
 from fused_norm.passes.snapshot import Snapshot
@@ -69,6 +70,11 @@ class FusionPass(compat.CustomGraphPass):
         if before is not None:
             dump.dump(before, dump.render(graph), Report(self._sites(decisions)))
 
+    def backward_pass(self) -> BackwardPass:
+        return BackwardPass(
+            lambda norm, traffic: _unsupported_setting() or self._context(norm, traffic, may_measure=False)
+        )
+
     def fold_frozen_weights(self, gm: GraphModule) -> None:
         if _unsupported_setting():
             return
@@ -115,7 +121,7 @@ class FusionPass(compat.CustomGraphPass):
         for root in _anchors(graph):
             origin = self.origins.number(root)
             if root.users and (found := Activated.at(root) if is_gate(root) else recognise(root)):
-                decisions.append((origin, self._decide(root, found, traffic, veto)))
+                decisions.append((origin, with_backward(self._decide(root, found, traffic, veto), root)))
         if any(outcome.fused or outcome.absorbed for _, outcome in decisions):
             compat.stable_topological_sort(graph)
             graph.lint()

@@ -22,6 +22,7 @@ log = logging.getLogger(__name__)
 FLAG = "fused_norm"
 # Before Inductor's own patterns, which would move the add into an addmm, or an addmm's bias out of it.
 _HOOK = "post_grad_custom_pre_pass"
+_JOINT_HOOK = "joint_custom_post_pass"
 
 builds_kernels = contextvars.ContextVar("builds_kernels", default=True)
 
@@ -42,8 +43,10 @@ def _compile_fx(
     **kwargs: Any,
 ) -> Any:
     patches = config_patches or {}
-    settings = FLAG, _HOOK, "triton.cudagraphs"
-    enabled, users_hook, cuda_graphs = (patches.get(name, getattr(inductor_config, name)) for name in settings)
+    settings = FLAG, _HOOK, _JOINT_HOOK, "triton.cudagraphs"
+    enabled, users_hook, users_joint_hook, cuda_graphs = (
+        patches.get(name, getattr(inductor_config, name)) for name in settings
+    )
     # compile_fx applies patches by calling itself, and by then our pass is in place.
     if not enabled or any(isinstance(each, FusionPass) for each in compat.passes_in(users_hook)):
         return stock(model_, example_inputs_, inner_compile, config_patches, **kwargs)
@@ -73,6 +76,7 @@ def _compile_fx(
 
     try:
         patches = patches | {_HOOK: compat.append_pass(users_hook, fusion)}
+        patches[_JOINT_HOOK] = compat.append_pass(users_joint_hook, fusion.backward_pass())
         compiled = stock(model_, example_inputs_, compile_graph, patches, **kwargs)
     finally:
         sites = fusion.take_sites()

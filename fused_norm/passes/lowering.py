@@ -2,16 +2,19 @@
 
 import dataclasses
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import torch
 
 from fused_norm import compat
 from fused_norm.compat import V, ir
-from fused_norm.ops import gemm_norm, norm_gemm, row_norm
+from fused_norm.ops import gemm_norm, norm_backward, norm_gemm, row_norm
+from fused_norm.ops.backward_launcher import backward_launcher
 from fused_norm.ops.definition import from_nodes
 from fused_norm.ops.gemm_norm import GemmNormCall
 from fused_norm.ops.gemm_norm_launcher import gemm_norm_launcher
+from fused_norm.ops.norm_backward import NormBackwardCall
 from fused_norm.ops.norm_gemm import NormGemmCall
 from fused_norm.ops.norm_gemm_launcher import norm_gemm_launcher
 from fused_norm.ops.quant_launcher import quant_launcher
@@ -23,7 +26,9 @@ from fused_norm.passes.launch import Launch, expression
 Describe = Callable[[Any, Any], tuple[Any, list[Any]]]
 
 
-def _lowers(op: Any, call_type: type[Any], make_launcher: Callable[..., Any]) -> Callable[[Describe], Describe]:
+def _lowers(
+    op: Any, call_type: type[Any], make_launcher: Callable[..., Any], dense: bool = False
+) -> Callable[[Describe], Describe]:
     """For a function that gives what `make_launcher` is made from, and the launch's arguments.
 
     It gets the call twice: with fake tensors, and with Inductor's buffers in their places.
@@ -34,7 +39,9 @@ def _lowers(op: Any, call_type: type[Any], make_launcher: Callable[..., Any]) ->
         def lower(*args: Any, **kwargs: Any) -> list[Any]:
             node = V.graph.current_node
             call = from_nodes(call_type, node.args, node.kwargs)
-            plan, arguments = describe(call, call_type(*map(_as_traced, call_type(*args, **kwargs), call)))
+            plan, arguments = describe(
+                call, call_type(*map(partial(_as_traced, dense), call_type(*args, **kwargs), call))
+            )
             chip = chip_name(call[0].device) if call[0].is_cuda else None
             imports = sorted({*_imports(plan), _import(make_launcher)})
             launch = Launch(
@@ -62,13 +69,14 @@ def _import(thing: Any) -> str:
     return f"from {thing.__module__} import {thing.__name__}"
 
 
-def _as_traced(lowered: Any, fake: Any) -> Any:
-    """Puts an input in memory with the strides that the guards saw."""
+def _as_traced(dense: bool, lowered: Any, fake: Any) -> Any:
+    """Puts an input in memory with the strides that the guards saw. Inductor may since have padded a saved tensor."""
     if isinstance(fake, list | tuple):
-        return list(map(_as_traced, lowered, fake))
+        return list(map(partial(_as_traced, dense), lowered, fake))
     if not isinstance(fake, torch.Tensor):
         return lowered
-    return ir.ExternKernel.require_exact_strides(ir.ExternKernel.realize_input(lowered), fake.stride())
+    strides = compat.contiguous_strides(fake.shape) if dense else fake.stride()
+    return ir.ExternKernel.require_exact_strides(ir.ExternKernel.realize_input(lowered), strides)
 
 
 @_lowers(row_norm.row_quant, RowNormCall, quant_launcher)
@@ -95,3 +103,10 @@ def _gemm_norm(call: GemmNormCall, buffers: GemmNormCall) -> tuple[Any, list[Any
 def _norm_gemm(call: NormGemmCall, buffers: NormGemmCall) -> tuple[Any, list[Any]]:
     scalars = call.alpha, call.beta, (call.eps, buffers.eps_factor)
     return call.plan(), [*buffers[:3], buffers.h, buffers.statistics, list(call.output_dtypes()), *scalars]
+
+
+@_lowers(norm_backward.norm_backward, NormBackwardCall, backward_launcher, dense=True)
+def _norm_backward(call: NormBackwardCall, buffers: NormBackwardCall) -> tuple[Any, list[Any]]:
+    return call.plan(), call.launch_arguments(
+        buffers, {name: name for name in call.output_dtypes()}, expression(call.rows)
+    )

@@ -10,4 +10,4 @@ from fused_norm.patterns.rule import Rule
 
 # Tried in order, so a site that fails one rule's guards falls back one step.
 RULES: tuple[type[Rule], ...] = AddNormQuant, NormQuant, GemmChain, NextGemm, GemmNorm, AddNorm, PlainNorm
-SWITCHES = "gemm_norm", "next_gemm", "add_norm", "plain_norm", "norm_quant", "activation_quant"
+SWITCHES = "gemm_norm", "next_gemm", "add_norm", "plain_norm", "norm_quant", "activation_quant", "backward"

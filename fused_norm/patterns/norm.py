@@ -254,7 +254,7 @@ def _with_affine(norm: Norm, product: _Product) -> Norm:
             norm = replace(norm, outputs=(users[0],), weight=weight[0], weight_offset=weight[1])
         elif is_op(users[0], *ADD) and isinstance(others[0], int | float) and others[0] == 0:
             norm = replace(norm, outputs=(users[0],))  # a module's stand-in for no bias
-        elif is_op(users[0], *ADD) and (bias := _match_vector(others[0], moment)):
+        elif is_op(users[0], *ADD) and (bias := match_vector(others[0], moment)):
             norm = replace(norm, outputs=(users[0],), bias=bias)
         else:
             break
@@ -262,16 +262,16 @@ def _with_affine(norm: Norm, product: _Product) -> Norm:
 
 
 def _match_weight(arg: Any, moment: Moment) -> tuple[Node, float] | None:
-    if (vector := _match_vector(arg, moment)) is None:
+    if (vector := match_vector(arg, moment)) is None:
         return None
     if is_op(vector, *ADD) and not vector.kwargs and len(vector.args) == 2:
         for inner, other in (vector.args, vector.args[::-1]):
-            if (offset := constant(other)) is not None and (weight := _match_vector(inner, moment)):
+            if (offset := constant(other)) is not None and (weight := match_vector(inner, moment)):
                 return weight, offset
     return vector, 0.0
 
 
-def _match_vector(arg: Any, moment: Moment) -> Node | None:
+def match_vector(arg: Any, moment: Moment) -> Node | None:
     """The tensor behind `arg`, where that has one value a column."""
     if not is_tensor(arg) or value(arg).dtype not in DTYPES:
         return None

@@ -10,6 +10,7 @@ from collections.abc import Collection, Iterable
 from torch.fx import Graph, Node
 
 from fused_norm import compat
+from fused_norm.ops.norm_backward import norm_backward
 from fused_norm.ops.row_norm import row_norm, row_quant
 from fused_norm.patterns.nodes import (
     CAST,
@@ -48,7 +49,9 @@ class Traffic:
     def stage(self, node: Node) -> int:
         if node not in self._stages:
             earlier = max(map(self.stage, node.all_input_nodes), default=0)
-            self._stages[node] = earlier + (_is_opaque(node) and node.target not in (row_norm, row_quant))
+            self._stages[node] = earlier + (
+                _is_opaque(node) and node.target not in (row_norm, row_quant, norm_backward)
+            )
         return self._stages[node]
 
     def lost_fusion(

@@ -1,0 +1,197 @@
+"""Recognising a norm's backward in the joint graph, and what is saved for it."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from helpers import add_rms, assert_contract, in_float64, rand, rms, trace, weight
+from torch.utils._pytree import tree_leaves
+from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
+
+from fused_norm.ops.norm_backward import norm_backward
+
+
+def gradients(run, inputs, frozen=()):
+    leaves = [each.detach().requires_grad_(index not in frozen) for index, each in enumerate(inputs)]
+    with torch.enable_grad():
+        outputs = tree_leaves(run(*leaves))
+        torch.manual_seed(1)
+        directions = [rand(*output.shape).to(output.dtype) for output in outputs]
+        return torch.autograd.grad(outputs, [each for each in leaves if each.requires_grad], directions)
+
+
+def checked(fn, *inputs, frozen=(), **settings):
+    """The run, and our backward nodes in it."""
+    runs = []
+
+    def compiled(*leaves):
+        runs.append(trace(fn, *leaves, **settings))
+        return runs[0].output
+
+    ours = gradients(compiled, inputs, frozen)
+    assert_contract(ours, gradients(fn, inputs, frozen), gradients(fn, in_float64(inputs), frozen))
+    return runs[0], runs[0].graphs[-1].find_nodes(op="call_function", target=norm_backward)
+
+
+def sums_left(run):
+    return run.graphs[-1].find_nodes(op="call_function", target=torch.ops.aten.sum.dim_IntList)
+
+
+def wide(x):
+    return x.to(torch.promote_types(x.dtype, torch.float32))
+
+
+def gemma(h, w, _):
+    return (wide(h) * torch.rsqrt(wide(h).pow(2).mean(-1, keepdim=True) + 1e-6) * (1 + wide(w))).to(h.dtype)
+
+
+def t5(h, w, _):
+    return w * (h * torch.rsqrt(wide(h).pow(2).mean(-1, keepdim=True) + 1e-6)).to(w.dtype)
+
+
+def by_hand(h, w, b):
+    centered = (f := wide(h)) - f.mean(-1, keepdim=True)
+    return (centered * (centered.square().mean(-1, keepdim=True) + 1e-5).rsqrt() * w + b).to(h.dtype)
+
+
+def summed_squares(h, w, _):
+    f = wide(h)
+    return (f * ((f * f).sum(-1, keepdim=True) / f.shape[-1] + 1e-6).rsqrt()).to(h.dtype) * w
+
+
+NORMS = {
+    "llama": lambda h, w, _: rms(h, w),
+    "gemma": gemma,
+    "t5": t5,
+    "summed squares": summed_squares,
+    "F.rms_norm": lambda h, w, _: F.rms_norm(h, w.shape, w, 1e-6),
+    "no weight": lambda h, w, _: F.rms_norm(h, w.shape, None, 1e-6),
+    "F.layer_norm": lambda h, w, b: F.layer_norm(h, w.shape, w, b),
+    "layer norm by hand": by_hand,
+}
+
+
+@pytest.mark.parametrize("name", NORMS)
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_each_spellings_backward_is_one_op(name, dynamic):
+    def fn(x, residual, w, b):
+        return NORMS[name](h := x + residual, w, b), h
+
+    unused = (2, 3) if name == "no weight" else () if "layer" in name else (3,)
+    run, (node,) = checked(fn, rand(3, 40, 64), rand(3, 40, 64), rand(64), rand(64), frozen=unused, dynamic=dynamic)
+    assert run.site.absorbed == {"add", "backward"} and not sums_left(run)
+    assert node.args[4] is not None
+
+
+def test_two_normalised_dimensions():
+    run, (_,) = checked(lambda x, w, b: F.layer_norm(x, (4, 16), w, b), rand(50, 4, 16), rand(4, 16), rand(4, 16))
+    assert not sums_left(run)
+
+
+def test_only_the_input_and_rstd_are_saved_and_only_what_is_asked_for_is_computed():
+    run, (node,) = checked(add_rms, rand(100, 64), rand(100, 64), rand(64), frozen=[2])
+    saved = [each.meta["val"] for each in run.graphs[-1].find_nodes(op="placeholder") if "tangent" not in each.name]
+    assert sorted((each.numel(), each.itemsize) for each in saved) == [(64, 2), (100, 4), (6400, 2)]
+    assert [tuple(each.shape) for each in node.meta["val"]] == [(100, 64)]
+
+
+def block(h, w, q, k, v, down):
+    y = rms(h, w)
+    return h + F.linear(F.linear(y, q) * F.linear(y, k).tanh() + F.linear(y, v), down)
+
+
+def blocks(layer):
+    def fn(h, w, *weights):
+        return rms(layer(layer(h, w[0], *weights), w[1], *weights), w[2])
+
+    return fn
+
+
+def block_inputs(**kwargs):
+    return rand(2, 64, 128, **kwargs), 1 + rand(3, 128, **kwargs) / 4, *(weight(128, 128, **kwargs) for _ in range(4))
+
+
+def test_the_gradients_from_q_k_and_v_are_added_in_the_kernel():
+    run, nodes = checked(blocks(block), *block_inputs())
+    assert [len(node.args[5]) for node in nodes] == [1, 3, 3] and run.count("backward") == 3
+
+
+def test_under_autocast_dx_is_stored_in_both_dtypes():
+    def fn(*inputs):
+        with torch.autocast("cpu", torch.bfloat16):
+            return blocks(block)(*inputs)
+
+    run, nodes = checked(fn, *block_inputs(dtype=torch.float32))
+    assert run.count("backward") == 3
+    assert (nodes[1].kwargs["dx_dtype"], nodes[1].kwargs["second_dx_dtype"]) == (torch.float32, torch.bfloat16)
+
+
+def save_products(context, op, *args, **kwargs):
+    return CheckpointPolicy.MUST_SAVE if op is torch.ops.aten.mm.default else CheckpointPolicy.PREFER_RECOMPUTE
+
+
+@pytest.mark.parametrize("selective", [False, True])
+def test_checkpointing_still_recomputes(selective):
+    def contexts():
+        return create_selective_checkpoint_contexts(save_products)
+
+    options = {"context_fn": contexts} if selective else {}
+    run, nodes = checked(
+        blocks(lambda *args: checkpoint(block, *args, use_reentrant=False, **options)), *block_inputs()
+    )
+    plain, _ = checked(blocks(block), *block_inputs())
+    assert len(nodes) == 3
+    assert len(run.graphs[-1].find_nodes(op="placeholder")) < len(plain.graphs[-1].find_nodes(op="placeholder"))
+
+
+def test_two_norms_of_one_tensor():
+    run, nodes = checked(lambda x, a, b: (rms(x, a), rms(x, b, 0.5)), rand(100, 64), rand(64), rand(64), force=True)
+    assert len(nodes) == 2 and not sums_left(run)
+
+
+def detached_statistic(x, w):
+    return w * (wide(x) * (wide(x).square().mean(-1, keepdim=True) + 1e-6).rsqrt().detach()).to(x.dtype)
+
+
+def statistic_in_the_loss(x, w):
+    rstd = (wide(x).square().mean(-1, keepdim=True) + 1e-6).rsqrt()
+    return w * (wide(x) * rstd).to(x.dtype), rstd
+
+
+class Doubled(torch.autograd.Function):
+    @staticmethod
+    def forward(context, x):
+        return x.clone()
+
+    @staticmethod
+    def backward(context, gradient):
+        return 2 * gradient
+
+
+def another_gradient(x, w):
+    return w * (wide(x) * (Doubled.apply(wide(x)).square().mean(-1, keepdim=True) + 1e-6).rsqrt()).to(x.dtype)
+
+
+@pytest.mark.parametrize(
+    "fn", [detached_statistic, statistic_in_the_loss, another_gradient, lambda x, w: F.normalize(x, dim=-1) * 8 * w]
+)
+def test_another_gradient_is_left_as_autograd_wrote_it(fn):
+    run, nodes = checked(fn, rand(64, 64, dtype=torch.float32), rand(64, dtype=torch.float32), force=True)
+    assert not nodes and not run.count("backward")
+
+
+@pytest.mark.parametrize(
+    ("fn", "width", "settings", "reason"),
+    [
+        (rms, 63, {}, "is odd"),
+        (rms, 200_000, {}, "KiB of shared memory"),
+        (rms, 64, {"backward": False}, "config.backward is off"),
+    ],
+)
+def test_guards(fn, width, settings, reason):
+    run, nodes = checked(lambda x, r, w: fn(x + r, w), rand(64, width), rand(64, width), rand(width), **settings)
+    assert not nodes and run.site.reason.startswith("in its backward") and reason in run.site.reason
+
+
+def test_a_gradient_that_inductor_computes_on_the_way_is_left_to_it():
+    _, nodes = checked(lambda x, w: rms(x, w).tanh(), rand(100, 64), rand(64))
+    assert not nodes
