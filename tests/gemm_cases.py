@@ -28,6 +28,11 @@ CASES = {
         GemmSpec(bf16, 320, (136,), partials=1, eps_is_floor=True, activation="gelu_tanh", gated=True, output=bf16),
         GemmConfig(128, cluster=1),
     ),
+    "kept": (GemmSpec(bf16, 1024, (1000,), bias=True, activation="silu", gated=True, products=2, output=bf16), GemmConfig(256)),
+    "kept_ungated": (GemmSpec(fp16, 72, (200,), activation="gelu", products=1, output=fp16), GemmConfig(192)),
+    "silu_gradient": (GemmSpec(bf16, 1024, (1000,), False, gradient_of="silu", products=2, output=bf16), GemmConfig(256)),
+    "tanh_gradient": (GemmSpec(bf16, 136, (384,), False, gradient_of="gelu_tanh", products=2, output=bf16), GemmConfig(192)),
+    "gelu_gradient": (GemmSpec(fp16, 256, (264,), gradient_of="gelu", products=1, output=fp16), GemmConfig(128, cluster=1)),
     "two_activated": (
         GemmSpec(bf16, 64, (256, 128), reads_rstd=True, activation="gelu_tanh", output=bf16),
         GemmConfig(128),
@@ -37,4 +42,5 @@ CASES = {
 
 def written(spec, operands):
     results = [*operands.outputs, operands.scaled, operands.statistics if spec.sums_squares else None]
+    results += operands.products if spec.activation else []
     return [each for each in results if each is not None]

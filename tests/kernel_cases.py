@@ -80,7 +80,8 @@ BACKWARD_SPECS = {
     "only a bias": layer_backward_spec(768, weight=None, dweight=None),
     "autocast": backward_spec(2880, FP32, dys=(BF16, BF16), dxs=(FP32, BF16)),
     "whole block": backward_spec(4096),
-    "cluster of 2": layer_backward_spec(5120, FP32),
-    "ragged cluster": backward_spec(12290, HALF),
+    "two vectors a thread": backward_spec(7168),
+    "cluster of 2": layer_backward_spec(9216, FP32),
+    "ragged cluster": backward_spec(20490, HALF),
     "cluster of 8": backward_spec(65536),
 }

@@ -7,7 +7,9 @@ from helpers import add_rms, assert_contract, in_float64, rand, rms, trace, weig
 from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
+from fused_norm.ops.activation_gradient import activation_gradient
 from fused_norm.ops.norm_backward import norm_backward
+from fused_norm.ops.norm_gemm import norm_gemm
 
 
 def gradients(run, inputs, frozen=()):
@@ -195,3 +197,51 @@ def test_guards(fn, width, settings, reason):
 def test_a_gradient_that_inductor_computes_on_the_way_is_left_to_it():
     _, nodes = checked(lambda x, w: rms(x, w).tanh(), rand(100, 64), rand(64))
     assert not nodes
+
+
+ACTIVATIONS = {"silu": F.silu, "gelu": F.gelu, "gelu_tanh": lambda x: F.gelu(x, approximate="tanh")}
+
+
+def mlp(activation, gated):
+    def fn(h, w, gate, up, down):
+        y = rms(h, w)
+        hidden = activation(F.linear(y, gate))
+        return F.linear(hidden * F.linear(y, up) if gated else hidden, down)
+
+    return fn
+
+
+def mlp_inputs(*leading):
+    return rand(*leading, 128), 1 + rand(128) / 4, weight(192, 128), weight(192, 128), weight(128, 192)
+
+
+def gemms_of(run):
+    forward, backward = run.graphs
+    return (
+        forward.find_nodes(op="call_function", target=norm_gemm),
+        backward.find_nodes(op="call_function", target=activation_gradient),
+    )
+
+
+@pytest.mark.parametrize("name", ACTIVATIONS)
+@pytest.mark.parametrize("gated", [True, False])
+@pytest.mark.parametrize(("leading", "dynamic"), [((2, 70), False), ((140,), False), ((2, 70), True)])
+def test_an_activation_joins_a_gemm_in_both_directions(name, gated, leading, dynamic):
+    fn, frozen = mlp(ACTIVATIONS[name], gated), () if gated else (3,)
+    run, _ = checked(fn, *mlp_inputs(*leading), frozen=frozen, force=True, dynamic=dynamic)
+    (forward,), (backward,) = gemms_of(run)
+    assert (forward.kwargs["activation"], forward.kwargs["keeps_products"]) == (name, True)
+    assert (backward.args[3], len(backward.args[2])) == (name, 1 + gated)
+
+
+@pytest.mark.parametrize(
+    "activation", [lambda x: x * torch.sigmoid(1.702 * x), lambda x: F.silu(Doubled.apply(x)), lambda x: F.silu(x) * x]
+)
+def test_another_activations_backward_is_left_alone(activation):
+    run, _ = checked(mlp(activation, gated=True), *mlp_inputs(140), force=True)
+    assert not gemms_of(run)[1]
+
+
+def test_small_products_stay_with_cublas():
+    run, _ = checked(mlp(F.silu, gated=True), *mlp_inputs(140))
+    assert gemms_of(run) == ([], [])

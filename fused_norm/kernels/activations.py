@@ -1,4 +1,4 @@
-"""Activations on fp32 values."""
+"""Activations and their gradients on fp32 values. Each is x times a gate."""
 
 import math
 
@@ -8,28 +8,41 @@ from cutlass import Float32
 from fused_norm.kernels.tracing import scalars_of, vector_of
 
 _LOG2_E = math.log2(math.e)
+_TANH_SLOPE, _TANH_CUBIC = 2 * math.sqrt(2 / math.pi), 0.044715
 
 
 def activate(name: str, values: cute.TensorSSA) -> cute.TensorSSA:
-    return vector_of([_FUNCTIONS[name](value) for value in scalars_of(values)])
+    return vector_of([x * _GATES[name](x)[0] for x in scalars_of(values)])
+
+
+def gradients(
+    name: str, dy: cute.TensorSSA, x: cute.TensorSSA, factor: cute.TensorSSA | None = None
+) -> list[cute.TensorSSA]:
+    """Of `activate(x) [* factor]`, for x and for the factor."""
+    gate, slope = map(vector_of, zip(*map(_GATES[name], scalars_of(x)), strict=True))
+    dx = dy * (gate + x * slope)
+    return [dx] if factor is None else [dx * factor, dy * x * gate]
 
 
 def _logistic(negated_log2_odds: Float32) -> Float32:
     return cute.arch.rcp_approx(1.0 + cute.math.exp2(negated_log2_odds, fastmath=True))
 
 
-def _silu(x: Float32) -> Float32:
-    return x * _logistic(x * -_LOG2_E)
+def _silu(x: Float32) -> tuple[Float32, Float32]:
+    gate = _logistic(x * -_LOG2_E)
+    return gate, gate - gate * gate
 
 
-def _gelu_tanh(x: Float32) -> Float32:
+def _gelu_tanh(x: Float32) -> tuple[Float32, Float32]:
     """(1 + tanh u) / 2 is the logistic function of 2u. The hardware's tanh is too coarse where that is small."""
-    slope = -2 * _LOG2_E * math.sqrt(2 / math.pi)
-    return x * _logistic(x * (x * x * (slope * 0.044715) + slope))
+    slope = -_LOG2_E * _TANH_SLOPE
+    gate = _logistic(x * (x * x * (slope * _TANH_CUBIC) + slope))
+    return gate, (gate - gate * gate) * (x * x * (3 * _TANH_SLOPE * _TANH_CUBIC) + _TANH_SLOPE)
 
 
-def _gelu(x: Float32) -> Float32:
-    return x * (cute.math.erf(x * math.sqrt(0.5)) * 0.5 + 0.5)
+def _gelu(x: Float32) -> tuple[Float32, Float32]:
+    density = cute.math.exp2(x * x * (-0.5 * _LOG2_E), fastmath=True) * (1 / math.sqrt(2 * math.pi))
+    return cute.math.erf(x * math.sqrt(0.5)) * 0.5 + 0.5, density
 
 
-_FUNCTIONS = {"silu": _silu, "gelu": _gelu, "gelu_tanh": _gelu_tanh}
+_GATES = {"silu": _silu, "gelu": _gelu, "gelu_tanh": _gelu_tanh}  # each gives the gate and its derivative

@@ -11,11 +11,11 @@ from fused_norm.kernels.row_config import ACCESS_BYTES, WARP, RowConfig, ceil_di
 MOST_SUMMANDS = 3  # of dy: q, k and v
 MOST_COPIES = 2  # of dx, each in another dtype
 
-_THREADS = 256
-_BLOCK_ELEMENTS = 4096
+_THREADS = 512  # one such block on each SM beats several smaller ones
+_BLOCK_ELEMENTS = 8192
 _MOST_ELEMENTS = 32  # of a row that a thread holds; each takes four or five registers
-_STAGES = 4, 3, 2
-_RESERVED_BYTES = 1024  # of shared memory, which the driver takes for each block
+_BYTES_IN_FLIGHT = 40 * 1024  # from each SM; more only lengthens the queues
+_MOST_STAGES = 6
 
 
 @dataclass(frozen=True)
@@ -46,12 +46,11 @@ class BackwardSpec:
 class BackwardConfig:
     row: RowConfig
     stages: int  # rows of each thread that are in shared memory or on their way
-    blocks_per_multiprocessor: int
 
     def shared_bytes(self, spec: BackwardSpec) -> int:
         row = self.row
         held = row.threads * row.steps(spec.width) * row.vector
-        stage = held * sum(dtype.itemsize for dtype in spec.staged) + row.threads * 4 * (1 + spec.centered)
+        stage = _stage_bytes(spec, row) + row.threads * 4 * (1 + spec.centered)
         column_sums = 4 * held if spec.column_sums and row.rows_per_block > 1 else 0
         reductions = 2 * (1 + spec.centered) * (4 * row.rows_per_block * row.partials_per_row + 8)
         return self.stages * stage + column_sums + round_up(reductions, 256)
@@ -59,28 +58,26 @@ class BackwardConfig:
     def workers(self, multiprocessors: int) -> int:
         """The clusters, or blocks, that run at once. Large clusters leave a few SMs of each GPC unused."""
         usable = multiprocessors if self.row.cluster <= 2 else multiprocessors * 7 // 8
-        return max(usable * self.blocks_per_multiprocessor // self.row.cluster, 1)
+        return max(usable // self.row.cluster, 1)
 
 
 def choose_backward_config(spec: BackwardSpec, chip: Chip) -> BackwardConfig:
-    """As many blocks on an SM as registers allow, then as many stages as shared memory does."""
+    """The smallest cluster that holds the row."""
     widest = max(dtype.itemsize for dtype in (*spec.staged, *spec.dxs))
     vector = math.gcd(spec.width, ACCESS_BYTES // widest)
-    cluster = 1
-    while cluster < chip.max_cluster and spec.width > _BLOCK_ELEMENTS * cluster:
-        cluster *= 2
-    share = ceil_div(spec.width, cluster)
-    threads = min(ceil_div(share, 8 if share <= 8 * _THREADS else 16), 2 * _THREADS)
-    threads = 1 << (threads - 1).bit_length() if threads < WARP else round_up(threads, WARP)
-    row = RowConfig(vector, threads, max(_THREADS // threads, 1), cluster)
-
-    registers = 40 + row.steps(spec.width) * vector * (3 + len(spec.column_sums))
-    for blocks in range(max(65536 // (registers * row.threads), 1), 0, -1):
-        for stages in _STAGES[: None if blocks == 1 else -1]:
-            config = BackwardConfig(row, stages, blocks)
-            if blocks * (config.shared_bytes(spec) + _RESERVED_BYTES) <= chip.shared_memory + _RESERVED_BYTES:
-                return config
+    for cluster in (1 << level for level in range(chip.max_cluster.bit_length())):
+        share = ceil_div(spec.width, cluster)
+        threads = min(ceil_div(share, 8 if share <= 8 * _THREADS else 16), _THREADS)
+        threads = 1 << (threads - 1).bit_length() if threads < WARP else round_up(threads, WARP)
+        row = RowConfig(vector, threads, _THREADS // threads, cluster)
+        config = BackwardConfig(row, min(1 + ceil_div(_BYTES_IN_FLIGHT, _stage_bytes(spec, row)), _MOST_STAGES))
+        if share <= _BLOCK_ELEMENTS and config.shared_bytes(spec) <= chip.shared_memory:
+            break
     return config
+
+
+def _stage_bytes(spec: BackwardSpec, row: RowConfig) -> int:
+    return row.threads * row.steps(spec.width) * row.vector * sum(dtype.itemsize for dtype in spec.staged)
 
 
 def exceeded_backward_limit(spec: BackwardSpec, chip: Chip) -> str | None:

@@ -78,24 +78,27 @@ class Gemm:
         def load_tile(index: Int32) -> None:
             tile = schedule.tile(index)
             is_last = schedule.is_last(index)
-            loader.load(tile, lambda turn: self._prefetch_residual(is_last, args, tile, ring.turns - 1 - turn))
+            loader.load(tile, lambda turn: self._prefetch_inputs(is_last, args, tile, ring.turns - 1 - turn))
 
         schedule.for_each(load_tile)
         loader.wait_until_free()
 
-    def _prefetch_residual(self, is_last: Boolean, args: GemmArguments, tile: Tile, turns_left: Int32) -> None:
-        """Nothing hides the last tile's epilogue, so its residual comes into L2 during the last turns."""
-        if self.spec.residual is None:
-            return
-        item_size, lane = self.spec.residual.itemsize, cute.arch.lane_idx()
+    def _prefetch_inputs(self, is_last: Boolean, args: GemmArguments, tile: Tile, turns_left: Int32) -> None:
+        """Nothing hides the last tile's epilogue, so what that reads comes into L2 during the last turns."""
+        spec, lane = self.spec, cute.arch.lane_idx()
+        matrices = [(args.residual, args.residual_stride, spec.residual.itemsize)] if spec.residual else []
+        if spec.gradient_of:
+            matrices += [(address, spec.widths[0], spec.dtype.itemsize) for address in args.products[: spec.products]]
         row = tile.row + turns_left * _PREFETCHED_ROWS + lane
 
         def prefetch() -> None:
-            address = args.residual + (Int64(row) * args.residual_stride + tile.column) * item_size
-            size = cutlass.min(self.spec.widths[0] - tile.column, self.config.tile_width) * item_size
-            cute.arch.inline_ptx("cp.async.bulk.prefetch.L2.global [{$r0}], {$r1};", read_only_args=[address, size])
+            for start, stride, item_size in matrices:
+                address = start + (Int64(row) * stride + tile.column) * item_size
+                size = cutlass.min(spec.widths[0] - tile.column, self.config.tile_width) * item_size
+                cute.arch.inline_ptx("cp.async.bulk.prefetch.L2.global [{$r0}], {$r1};", read_only_args=[address, size])
 
-        when(is_last & (lane < _PREFETCHED_ROWS) & (row < cutlass.min(args.rows, tile.row + TILE_ROWS)), prefetch)
+        if matrices:
+            when(is_last & (lane < _PREFETCHED_ROWS) & (row < cutlass.min(args.rows, tile.row + TILE_ROWS)), prefetch)
 
     def _compute(self, multiplier: Multiplier, held: HeldTile, schedule: Schedule) -> None:
         rows = held.operands.args.rows

@@ -36,6 +36,8 @@ class GemmSpec:
     addend: bool = False  # a matrix in the place of the bias
     activation: str | None = None
     gated: bool = False  # two weights make one output
+    gradient_of: str | None = None  # an activation, whose backward makes an output for each of `products`
+    products: int = 0  # matrices that an activation reads: stored before it, or loaded for its backward
     residual: torch.dtype | None = None
     output: torch.dtype | None = None
     sums_squares: bool = False

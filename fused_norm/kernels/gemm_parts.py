@@ -1,7 +1,8 @@
 """The parts of which a GEMM's epilogue is composed. In fp32, with every step optional:
 
 x      = round(alpha * rstd * (a @ weight) + beta * bias)    on the accumulators
-x      = activation(x), or activation(x) * x'                from here on, on vectors of a row
+x      = activation(x), or activation(x) * x'                from here on, on vectors of a row; x and x' may be kept
+         or that activation's gradients, given x as its own
 h      = branch_scale * x + residual                         stored as the output
 partials[row, tile] = sum(h^2) over the tile's columns
 scaled = h * (gamma + gamma_offset)
@@ -17,7 +18,7 @@ import cutlass
 import cutlass.cute as cute
 from cutlass import Boolean, Float32, Int32, Int64
 
-from fused_norm.kernels.activations import activate
+from fused_norm.kernels.activations import activate, gradients
 from fused_norm.kernels.gemm_config import CHUNK, VECTOR, GemmConfig, GemmSpec
 from fused_norm.kernels.gemm_tiles import GemmArguments, Tile
 from fused_norm.kernels.row_config import WARP
@@ -30,6 +31,7 @@ from fused_norm.kernels.tracing import (
     store_if,
     sum_over_lanes,
     vector_of,
+    widened,
 )
 
 QUAD = 4  # lanes that share a row of accumulators
@@ -171,6 +173,33 @@ class Activation(VectorPart):
         return activate(name, values[0]) * values[1] if self.operands.spec.gated else activate(name, values)
 
 
+class KeepProducts(VectorPart):
+    def apply(self, values: Any, place: Place, fetched: None) -> Any:
+        operands = self.operands
+        for address, product in zip(operands.args.products, values if operands.spec.gated else [values], strict=False):
+            Store(operands, [address], operands.dtype).apply(product, place, None)
+        return values
+
+
+class ActivationGradient(VectorPart):
+    """Passes the first gradient on, and stores the factor's itself."""
+
+    def fetch(self, place: Place) -> list[cute.TensorSSA]:
+        spec, args = self.operands.spec, self.operands.args
+        offset = place.row * spec.widths[0] + place.column
+        return [
+            load(in_memory(address, self.operands.dtype, offset, VECTOR)) for address in args.products[: spec.products]
+        ]
+
+    def apply(self, values: cute.TensorSSA, place: Place, fetched: list[cute.TensorSSA]) -> cute.TensorSSA:
+        operands = self.operands
+        assert operands.spec.gradient_of is not None
+        dx, *dfactor = gradients(operands.spec.gradient_of, values, *map(widened, fetched))
+        if dfactor:
+            Store(operands, [operands.args.outputs[1]], operands.dtype).apply(dfactor[0], place, None)
+        return dx
+
+
 class Residual(VectorPart):
     def fetch(self, place: Place) -> cute.TensorSSA:
         spec, args = self.operands.spec, self.operands.args
@@ -237,7 +266,9 @@ def accumulator_parts(operands: Operands, tile: Tile) -> list[AccumulatorPart]:
 def vector_parts(operands: Operands) -> list[VectorPart]:
     spec, args = operands.spec, operands.args
     parts = [
+        spec.activation and spec.products and KeepProducts(operands),
         spec.activation and Activation(operands),
+        spec.gradient_of and ActivationGradient(operands),
         spec.residual and Residual(operands),
         spec.output and Store(operands, args.outputs, ELEMENT_TYPES[spec.output]),
         spec.sums_squares and SumOfSquares(operands),

@@ -22,6 +22,7 @@ class GemmArguments(NamedTuple):
     weights: tuple[Int64, Int64, Int64]
     biases: tuple[Int64, Int64, Int64]  # the first is the addend, where there is one
     outputs: tuple[Int64, Int64, Int64]
+    products: tuple[Int64, Int64, Int64]
     residual: Int64
     gamma: Int64
     scaled: Int64

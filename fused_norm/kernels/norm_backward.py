@@ -76,8 +76,7 @@ class NormBackward:
             grid=[workers * row.cluster, 1, 1],
             block=[row.threads, 1, 1],
             cluster=[row.cluster, 1, 1] if row.cluster > 1 else None,
-            min_blocks_per_mp=self.config.blocks_per_multiprocessor,
-            preferred_smem_carveout=100,
+            min_blocks_per_mp=1,
             stream=stream,
             use_pdl=True,
         )

@@ -1,4 +1,4 @@
-"""out = activation(x) [* factor], for the row counts at which cuBLAS takes our GEMM's place."""
+"""activation(x) [* factor] and its gradients, for the row counts at which cuBLAS takes our GEMM's place."""
 
 from typing import Any
 
@@ -8,9 +8,9 @@ import torch
 from cuda.bindings.driver import CUstream
 from cutlass import Float32, Int32, Int64
 
-from fused_norm.kernels.activations import activate
+from fused_norm.kernels.activations import activate, gradients
 from fused_norm.kernels.gemm_config import VECTOR
-from fused_norm.kernels.tracing import ELEMENT_TYPES, in_memory, load, store_if
+from fused_norm.kernels.tracing import ELEMENT_TYPES, in_memory, load, store_if, when
 
 _THREADS = 128
 
@@ -46,4 +46,41 @@ class Pointwise:
         store_if(own < count, in_memory(out, dtype, own * VECTOR, VECTOR), values)
 
 
+class PointwiseGradient:
+    """On dense tensors. `dx` holds the result's gradient until it is overwritten."""
+
+    def __init__(self, activation: str, products: int, dtype: torch.dtype) -> None:
+        self.activation, self.products, self.dtype = activation, products, dtype
+
+    def example_arguments(self) -> tuple[Any, ...]:
+        return *[Int64(0)] * 5, cute.runtime.make_fake_stream()
+
+    @cute.jit
+    def __call__(self, x: Int64, factor: Int64, dx: Int64, dfactor: Int64, count: Int64, stream: CUstream) -> None:
+        blocks = Int32((count - 1) // (VECTOR * _THREADS) + 1)
+        self.kernel((x, factor), (dx, dfactor), count).launch(
+            grid=[blocks, 1, 1], block=[_THREADS, 1, 1], stream=stream, use_pdl=True
+        )
+
+    @cute.kernel
+    def kernel(self, inputs: tuple[Int64, Int64], outputs: tuple[Int64, Int64], count: Int64) -> None:
+        self._run(inputs, outputs, count)
+
+    def _run(self, inputs: tuple[Int64, Int64], outputs: tuple[Int64, Int64], count: Int64) -> None:
+        dtype = ELEMENT_TYPES[self.dtype]
+        offset = (Int64(cute.arch.block_idx()[0]) * _THREADS + cute.arch.thread_idx()[0]) * VECTOR
+
+        def run() -> None:
+            sources = (in_memory(address, dtype, offset, VECTOR) for address in (outputs[0], *inputs[: self.products]))
+            results = gradients(self.activation, *(load(source).to(Float32) for source in sources))
+            for address, result in zip(outputs, results, strict=False):
+                store_if(cutlass.Boolean(True), in_memory(address, dtype, offset, VECTOR), result)
+
+        cute.arch.griddepcontrol_wait()
+        when(offset < count, run)
+
+
+PointwiseGradient.kernel.set_name_prefix(
+    "fused_norm_activation_gradient", remove_cutlass_symbol=True, keep_mangled_name=False
+)
 Pointwise.kernel.set_name_prefix("fused_norm_activation", remove_cutlass_symbol=True, keep_mangled_name=False)

@@ -36,6 +36,7 @@ class GemmOperands(NamedTuple):
     gamma_offset: float = 0.0
     moment_scale: float = 1.0
     eps: float = 0.0
+    products: Sequence[Tensor] = ()  # dense and aligned
 
 
 def gemm_kernel(spec: GemmSpec, config: GemmConfig, chip: Chip) -> Kernel:
@@ -60,6 +61,7 @@ def gemm_launcher(spec: GemmSpec, config: GemmConfig, chip: Chip | None) -> Call
             _padded([weight.data_ptr() for weight in weights]),
             _padded([bias.data_ptr() for bias in biases]),
             _padded([output.data_ptr() for output in operands.outputs]),
+            _padded([product.data_ptr() for product in operands.products]),
             *map(address, (residual, gamma, operands.scaled, operands.statistics)),
             a.stride(0),
             _padded([weight.stride(weight_axis) for weight in weights]),
@@ -117,6 +119,17 @@ def _padded(values: list[int]) -> tuple[int, ...]:
     return (*values, 0, 0, 0)[:MOST_WEIGHTS]
 
 
+def reference_gradients(spec: GemmSpec, dy: Tensor, products: Sequence[Tensor]) -> list[Tensor]:
+    assert spec.gradient_of is not None
+    x, *factor = (product.float() for product in products)
+    scaled = dy * factor[0] if factor else dy
+    if spec.gradient_of == "silu":
+        dx = torch.ops.aten.silu_backward(scaled, x)
+    else:
+        dx = torch.ops.aten.gelu_backward(scaled, x, approximate="tanh" if spec.gradient_of == "gelu_tanh" else "none")
+    return [dx, dy * ACTIVATIONS[spec.gradient_of](x)] if factor else [dx]
+
+
 def run_reference(spec: GemmSpec, config: GemmConfig, operands: GemmOperands) -> None:
     """The kernel's algebra and roundings in plain PyTorch."""
     row_scale: Any = operands.alpha
@@ -130,7 +143,11 @@ def run_reference(spec: GemmSpec, config: GemmConfig, operands: GemmOperands) ->
     if operands.biases:
         results = [each + operands.beta * bias.float() for each, bias in zip(results, operands.biases, strict=True)]
     results = [result.to(spec.dtype).float() for result in results]
+    if spec.gradient_of:
+        results = reference_gradients(spec, results[0], operands.products)
     if spec.activation:
+        for product, result in zip(operands.products, results, strict=False):
+            product.copy_(result)
         activation = ACTIVATIONS[spec.activation]
         results = [activation(results[0]) * results[1]] if spec.gated else [activation(each) for each in results]
     if operands.residual is not None:

@@ -24,6 +24,7 @@ def sample_operands(spec: GemmSpec, config: GemmConfig, rows: int, device: torch
         return values.view(width, spec.depth).T if spec.depth_is_contiguous else values.view(spec.depth, width)
 
     widths, width = [each for each in spec.widths for _ in range(spec.weights_per_output)], spec.widths[0]
+    output_widths = spec.widths * (spec.products if spec.gradient_of else 1)
     statistics = None
     if spec.sums_squares:
         statistics = unwritten(torch.float32, *config.column_tiles(spec))
@@ -33,7 +34,7 @@ def sample_operands(spec: GemmSpec, config: GemmConfig, rows: int, device: torch
         random(spec.dtype, rows, spec.depth),
         [weight(each) for each in widths],
         [random(spec.dtype, rows, width)] if spec.addend else [random(spec.dtype, n) for n in widths if spec.bias],
-        [unwritten(spec.output, each) for each in spec.widths if spec.output],
+        [unwritten(spec.output, each) for each in output_widths if spec.output],
         random(spec.residual, rows, width),
         random(spec.gamma, width),
         unwritten(spec.dtype, width) if spec.stores_scaled else None,
@@ -44,4 +45,8 @@ def sample_operands(spec: GemmSpec, config: GemmConfig, rows: int, device: torch
         gamma_offset=1.0,
         moment_scale=0.3,
         eps=0.2,
+        products=[
+            random(spec.dtype, rows, width) if spec.gradient_of else unwritten(spec.dtype, width)
+            for _ in range(spec.products)
+        ],
     )

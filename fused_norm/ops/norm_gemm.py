@@ -30,6 +30,7 @@ class NormGemmCall(NamedTuple):
     activation: str | None = None
     gated: bool = False
     merged: Sequence[int] = ()  # for a gated pair within one weight: their width, and where each starts
+    keeps_products: bool = False  # what the activation reads follows its result among the outputs
     h: Tensor | None = None
     rstd: Tensor | None = None
     partials: Tensor | None = None
@@ -43,11 +44,15 @@ class NormGemmCall(NamedTuple):
             return (self.merged[0],)
         return tuple(hint(weight.shape[1]) for weight in self.weights[:: 2 if self.gated else 1])
 
+    @property
+    def _output_widths(self) -> tuple[int, ...]:
+        return self.widths * (1 + len(self.weights) * self.keeps_products)
+
     def output_dtypes(self) -> dict[str, torch.dtype]:
-        return {f"out{index}": self.y.dtype for index in range(len(self.widths))}
+        return {f"out{index}": self.y.dtype for index in range(len(self._output_widths))}
 
     def empty_outputs(self) -> dict[str, Tensor]:
-        widths = zip(self.output_dtypes(), self.widths, strict=True)
+        widths = zip(self.output_dtypes(), self._output_widths, strict=True)
         return {name: self.y.new_empty((self.y.shape[0], width)) for name, width in widths}
 
     def spec(self) -> GemmSpec:
@@ -63,6 +68,7 @@ class NormGemmCall(NamedTuple):
             bias=bool(self.biases),
             activation=self.activation,
             gated=self.gated,
+            products=len(self.weights) * self.keeps_products,
             output=self.y.dtype,
         )
 

@@ -60,17 +60,18 @@ def norm_gemm_launcher(plan: NormGemmPlan, chip_name: str | None) -> Launcher:
         rows = y.shape[0]
         if rows == 0:
             return
+        outputs, kept = outputs[: len(spec.widths)], outputs[len(spec.widths) :]
         if runs_kernel(plan.kernel_rows, rows):
             if plan.starts:
                 weights = [weights[0].narrow(1, start, width) for start in plan.starts]
                 biases = [bias.narrow(0, start, width) for bias in biases for start in plan.starts]
-            scalars: Any = {"alpha": alpha, "beta": beta, "moment_scale": 1 / spec.depth, "eps": eps}
+            scalars: Any = {"alpha": alpha, "beta": beta, "moment_scale": 1 / spec.depth, "eps": eps, "products": kept}
             gemm(GemmOperands(y if h is None else h, weights, biases, outputs, statistics=statistics, **scalars))
             return
-        # An activation works in place on its first product, unless that is twice as wide.
+        # An activation works in place on its first product, unless that is kept or twice as wide.
         products = [
             library_gemm(y, weight, bias, alpha, beta, out)
-            for weight, bias, out in itertools.zip_longest(weights, biases, () if plan.starts else outputs)
+            for weight, bias, out in itertools.zip_longest(weights, biases, () if plan.starts else kept or outputs)
         ]
         if activate:
             activate(products[0], products[-1], *plan.starts or (0, 0), outputs[0])

@@ -30,7 +30,7 @@ class MeasuredCosts(Costs):
     def stock(self, stage: Stage, rows: int) -> float:
         spec = stage.spec
         form = spec.dtype, spec.depth, spec.depth_is_contiguous, spec.bias, spec.addend, spec.activation, spec.residual
-        key = self, form, stage.library_widths, stage.stock_pass, rows
+        key = self, form, spec.gradient_of, spec.products, stage.library_widths, stage.stock_pass, rows
         if key not in _measured:
             with compat.outside_of_compilation():
                 section, inputs = extract(stage.replaced)

@@ -1,7 +1,8 @@
-"""The pass on the joint graph of a training step, which rewrites each norm's backward."""
+"""The passes for training: norms in the joint graph, and activations in the backward graph."""
 
+import contextlib
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,7 +11,10 @@ from torch.fx import Graph, Node
 from fused_norm import compat, config
 from fused_norm.passes.snapshot import Snapshot
 from fused_norm.patterns import editing
+from fused_norm.patterns.activation import is_gate
+from fused_norm.patterns.activation_backward import ActivationBackward
 from fused_norm.patterns.gradient import is_backward
+from fused_norm.patterns.nodes import aten
 from fused_norm.patterns.norm import Norm, recognise, root_power
 from fused_norm.patterns.norm_backward import NormBackward
 from fused_norm.patterns.rule import Context, Outcome, apply
@@ -22,36 +26,63 @@ _OUTCOME = "fused_norm_backward"  # in the metadata of a norm's root, which part
 
 
 @dataclass(frozen=True, eq=False)
-class BackwardPass(compat.CustomGraphPass):
-    context: Callable[[Norm, Traffic | None], Context | str]
+class _TrainingPass(compat.CustomGraphPass):
+    context: Callable[[Node, Traffic | None], Context | str]
+    forward_uuid: Callable[[], Any]
 
     def uuid(self) -> Any:
-        return type(self).__name__  # the forward pass's has all that this one depends on
+        return (uuid := self.forward_uuid()) and (type(self).__name__, uuid)
+
+
+class JointPass(_TrainingPass):
+    """Before partitioning, so that only what the backward op reads is saved."""
 
     def __call__(self, graph: Graph) -> None:
         roots = [node for node in graph.nodes if root_power(node) and not is_backward(node)]
         if not roots or not any(map(is_backward, graph.nodes)):
             return
-        snapshot = Snapshot(graph)
-        try:
-            self._rewrite(graph, roots)
-        except Exception:
-            log.warning("a bug in fused-norm leaves this backward graph to Inductor; please report it", exc_info=True)
-            for root in roots:
-                root.meta.pop(_OUTCOME, None)
-            snapshot.restore()
+        with _rewriting(graph) as traffic:
+            outcomes = {}
+            # The last first: its gradient is what the norm before it adds to its own.
+            for root in reversed(roots):
+                if isinstance(norm := recognise(root), Norm) and isinstance(
+                    context := self.context(root, traffic), Context
+                ):
+                    outcomes[root] = tuple(apply([NormBackward], norm, context))
+            for root, outcome in outcomes.items():
+                root.meta[_OUTCOME] = outcome
 
-    def _rewrite(self, graph: Graph, roots: list[Node]) -> None:
-        traffic = None if config.force else Traffic(graph)
-        editing.count_mutations(graph)
-        # The last first: its gradient is what the norm before it adds to its own.
-        for root in reversed(roots):
-            if isinstance(norm := recognise(root), Norm) and isinstance(
-                context := self.context(norm, traffic), Context
-            ):
-                root.meta[_OUTCOME] = tuple(apply([NormBackward], norm, context))
+
+class BackwardPass(_TrainingPass):
+    def __call__(self, graph: Graph) -> None:
+        if not any(map(is_gate, graph.nodes)):
+            return
+        with _rewriting(graph) as traffic:
+            for product in graph.find_nodes(op="call_function", target=aten.mm.default):
+                context = self.context(product, traffic)
+                if isinstance(context, Context) and (match := ActivationBackward.match(product, context)):
+                    reason = match.check()
+                    log.info(
+                        "the backward of %s after %s %s",
+                        match.gradient.name,
+                        product.name,
+                        f"is not fused: {reason}" if reason else "is fused",
+                    )
+                    if reason is None:
+                        match.rewrite()
+
+
+@contextlib.contextmanager
+def _rewriting(graph: Graph) -> Iterator[Traffic | None]:
+    snapshot = Snapshot(graph)
+    editing.count_mutations(graph)
+    try:
+        yield None if config.force else Traffic(graph)
         compat.stable_topological_sort(graph)
         graph.lint()
+    except Exception:
+        log.warning("a bug in fused-norm leaves this backward graph to Inductor; please report it", exc_info=True)
+        snapshot.restore()
 
 
 def with_backward(forward: Outcome, root: Node) -> Outcome:

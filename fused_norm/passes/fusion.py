@@ -14,7 +14,7 @@ from fused_norm.kernels import cache
 from fused_norm.ops.target import dsl_problem, find_target, summarize
 from fused_norm.passes import dump
 from fused_norm.passes.autotuning import MeasuredCosts
-from fused_norm.passes.backward import BackwardPass, with_backward
+from fused_norm.passes.backward import BackwardPass, JointPass, with_backward
 from fused_norm.passes.freezing import fold_norm_weights
 from fused_norm.passes.origins import Origins
 from fused_norm.passes.snapshot import Snapshot
@@ -70,10 +70,11 @@ class FusionPass(compat.CustomGraphPass):
         if before is not None:
             dump.dump(before, dump.render(graph), Report(self._sites(decisions)))
 
-    def backward_pass(self) -> BackwardPass:
-        return BackwardPass(
-            lambda norm, traffic: _unsupported_setting() or self._context(norm, traffic, may_measure=False)
-        )
+    def training_passes(self) -> tuple[JointPass, BackwardPass]:
+        def context(node: Node, traffic: Traffic | None) -> Context | str:
+            return _unsupported_setting() or self._context(node, traffic)
+
+        return JointPass(context, self.uuid), BackwardPass(context, self.uuid)
 
     def fold_frozen_weights(self, gm: GraphModule) -> None:
         if _unsupported_setting():
@@ -81,7 +82,7 @@ class FusionPass(compat.CustomGraphPass):
         snapshot = Snapshot(gm.graph)
         try:
             traffic = None if config.force else Traffic(gm.graph)
-            fold_norm_weights(gm, lambda norm: self._context(norm, traffic, may_measure=False))
+            fold_norm_weights(gm, lambda norm: self._context(norm.input, traffic, may_measure=False))
         except Exception:  # folding copies weights, so memory can run out
             log.warning("norm weights could not be folded, and are applied as without freezing", exc_info=True)
             snapshot.restore()
@@ -129,19 +130,19 @@ class FusionPass(compat.CustomGraphPass):
 
     def _decide(self, root: Node, found: Norm | NearMiss, traffic: Traffic | None, veto: str | None) -> Outcome:
         if isinstance(found, Norm):
-            context = veto or self._context(found, traffic)
+            context = veto or self._context(found.input, traffic)
             rules = [ActivationQuant] if isinstance(found, Activated) else RULES
             return Outcome(found.kind, reason=context) if isinstance(context, str) else apply(rules, found, context)
         reason = found.difference
         statistic = None if veto else recognise_statistic(root)
-        if statistic and not isinstance(context := self._context(statistic, traffic), str):
+        if statistic and not isinstance(context := self._context(statistic.input, traffic), str):
             if (outcome := apply([GemmNorm], statistic, context)).fused:
                 return outcome
             reason += f"; its statistic does not join its GEMM: {outcome.reason}" if outcome.reason else ""
         return Outcome("near_miss", reason=reason)
 
-    def _context(self, norm: Norm, traffic: Traffic | None, may_measure: bool = True) -> Context | str:
-        device, settings = value(norm.input).device, compat.inductor_config
+    def _context(self, node: Node, traffic: Traffic | None, may_measure: bool = True) -> Context | str:
+        device, settings = value(node).device, compat.inductor_config
         target = find_target(device, config.emulate)
         if isinstance(target, str):
             return target

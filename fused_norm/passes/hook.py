@@ -65,9 +65,15 @@ def _compile_fx(
         builds_kernels=builds_kernels.get(),
     )
 
+    joint_pass, backward_pass = fusion.training_passes()
+    our_settings = {"emulate": config.emulate, "force": config.force}  # a backward graph is compiled at its first use
+
     def compile_graph(*args: Any, **options: Any) -> Any:
         if options.get("is_backward"):
-            with inductor_config.patch({_HOOK: users_hook}):
+            with (
+                inductor_config.patch({_HOOK: compat.append_pass(users_hook, backward_pass)}),
+                config.patch(our_settings),
+            ):
                 return inner_compile(*args, **options)
         if inductor_config.freezing:
             fusion.fold_frozen_weights(args[0])
@@ -76,7 +82,7 @@ def _compile_fx(
 
     try:
         patches = patches | {_HOOK: compat.append_pass(users_hook, fusion)}
-        patches[_JOINT_HOOK] = compat.append_pass(users_joint_hook, fusion.backward_pass())
+        patches[_JOINT_HOOK] = compat.append_pass(users_joint_hook, joint_pass)
         compiled = stock(model_, example_inputs_, compile_graph, patches, **kwargs)
     finally:
         sites = fusion.take_sites()

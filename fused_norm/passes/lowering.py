@@ -10,6 +10,7 @@ import torch
 from fused_norm import compat
 from fused_norm.compat import V, ir
 from fused_norm.ops import gemm_norm, norm_backward, norm_gemm, row_norm
+from fused_norm.ops.activation_gradient import ActivationGradientCall, activation_gradient, activation_gradient_launcher
 from fused_norm.ops.backward_launcher import backward_launcher
 from fused_norm.ops.definition import from_nodes
 from fused_norm.ops.gemm_norm import GemmNormCall
@@ -110,3 +111,8 @@ def _norm_backward(call: NormBackwardCall, buffers: NormBackwardCall) -> tuple[A
     return call.plan(), call.launch_arguments(
         buffers, {name: name for name in call.output_dtypes()}, expression(call.rows)
     )
+
+
+@_lowers(activation_gradient, ActivationGradientCall, activation_gradient_launcher)
+def _activation_gradient(call: ActivationGradientCall, buffers: ActivationGradientCall) -> tuple[Any, list[Any]]:
+    return call.plan(), [*buffers[:3], list(call.output_dtypes())]

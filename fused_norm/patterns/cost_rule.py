@@ -45,7 +45,8 @@ def pass_time(moved_bytes: float, coefficients: Sequence[float] = _PASS) -> floa
 def _epilogue_bytes(spec: GemmSpec) -> int:
     """For each element of the output."""
     moved = spec.residual, spec.output, spec.dtype if spec.stores_scaled else None, spec.dtype if spec.addend else None
-    return sum(dtype.itemsize for dtype in moved if dtype)
+    products = 2 * spec.products - 1 if spec.gradient_of else spec.products
+    return sum(dtype.itemsize for dtype in moved if dtype) + products * spec.dtype.itemsize
 
 
 def _megabytes(spec: GemmSpec, rows: int) -> float:

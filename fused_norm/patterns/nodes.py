@@ -123,6 +123,15 @@ def readers(node: Node) -> list[Node]:
     return [user for user in node.users if user.op == "output" or isinstance(value(user), torch.Tensor | tuple | list)]
 
 
+def inner_readers(node: Node) -> list[Node]:
+    """Without the graph's output, which is also how a tensor is saved for the backward."""
+    return [reader for reader in readers(node) if reader.op != "output"]
+
+
+def is_returned(node: Node) -> bool:
+    return any(user.op == "output" for user in node.users)
+
+
 def sole_reader(node: Node) -> Node | None:
     found = readers(node)
     return found[0] if len(found) == 1 else None

@@ -19,7 +19,9 @@ from fused_norm.patterns.costs import Stage
 from fused_norm.patterns.linear import PRODUCTS, Linear, last_reshape, leading_sizes
 from fused_norm.patterns.nodes import (
     aten,
+    inner_readers,
     is_op,
+    is_returned,
     is_tensor,
     keeps_rows,
     operand,
@@ -47,7 +49,14 @@ class Projection:
 
     @property
     def results(self) -> list[Node]:
-        return [self.activation.output] if self.activation else [linear.result for linear in self.linears]
+        products = [linear.result for linear in self.linears]
+        return [self.activation.output, *products * self.keeps_products] if self.activation else products
+
+    @property
+    def keeps_products(self) -> bool:
+        """An activation's backward needs them."""
+        before = (*(linear.result for linear in self.linears), *self.views)
+        return self.activation is not None and any(map(is_returned, before))
 
     @property
     def nodes(self) -> list[Node]:
@@ -90,7 +99,7 @@ class Projection:
             guard_int(view.storage_offset())  # a width that is a sum leaves its terms free
             guard_int(view.shape[-1])
         first = min(linear.steps[0] for linear in self.linears)
-        leading = [leading_sizes(node) for node in ([self.x] if self.x else self.results)]
+        leading = [leading_sizes(node) for node in ([self.x, *self.results[1:]] if self.x else self.results)]
         views_of_y = [linear.current_a for linear in self.linears]
         options = self._options(config, kernel_rows) | without_defaults(NormGemmCall, deferred)
         with first.graph.inserting_before(first):
@@ -114,6 +123,7 @@ class Projection:
             "activation": activation and activation.name,
             "gated": bool(activation and activation.factor),
             "merged": self.merged,
+            "keeps_products": self.keeps_products,
         }
         return without_defaults(NormGemmCall, options)
 
@@ -207,12 +217,15 @@ def _activated(linear: Linear, others: list[Linear], context: Context) -> Projec
                 if activation.factor is factor and _is_read_only_by(factor, activation):
                     between = (node for half in halves for node in path(x, half))
                     merged = hint(value(gate).shape[-1]), gate_start, factor_start
-                    return Projection((linear,), activation, gate, (*views, *between), merged)
+                    projection = Projection((linear,), activation, gate, (*views, *between), merged)
+                    return None if projection.keeps_products else projection
     return None
 
 
 def _views_of(result: Node) -> tuple[Node, tuple[Node, ...]]:
-    last = last_reshape(result)
+    last = result
+    while len(following := inner_readers(last)) == 1 and keeps_rows(following[0]):
+        last = following[0]
     return last, path(result, last)
 
 
@@ -221,7 +234,7 @@ def _is_read_only_by(factor: Node, activation: Activation) -> bool:
         is_own_cast = strip(reader) is factor and reader is not factor
         return reader in activation.nodes or (is_own_cast and all(map(is_inside, readers(reader))))
 
-    return all(map(is_inside, readers(factor)))
+    return all(map(is_inside, inner_readers(factor)))
 
 
 def _column_slices(whole: Node) -> dict[Node, int]:

@@ -79,6 +79,9 @@ class Traffic:
                 return f"Inductor computes what follows ({op_name(neighbour)}) in the norm's kernel"
         return None
 
+    def is_stored(self, node: Node) -> bool:
+        return _is_stored(node)
+
     def must_be_stored(self, node: Node) -> bool:
         following = readers_through_views(node)
         return any(self.must_be_stored(each) if pads_rows(each) else _needs_memory(each) for each in following)

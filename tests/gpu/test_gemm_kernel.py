@@ -30,6 +30,7 @@ def run(name, operands):
 
     statistics = fenced(operands.statistics) if spec.sums_squares else operands.statistics
     outputs = [fenced(each) for each in operands.outputs]
+    operands = operands._replace(products=[*map(fenced, operands.products)]) if spec.activation else operands
     operands = operands._replace(outputs=outputs, scaled=fenced(operands.scaled), statistics=statistics)
     gemm_launcher(spec, config, HOPPER)(operands)
     assert all(buffer[:MARGIN].isnan().all() and buffer[-MARGIN:].isnan().all() for buffer in buffers)
