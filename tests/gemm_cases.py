@@ -30,7 +30,7 @@ CASES = {
     ),
     "kept": (GemmSpec(bf16, 1024, (1000,), bias=True, activation="silu", gated=True, products=2, output=bf16), GemmConfig(256)),
     "kept_ungated": (GemmSpec(fp16, 72, (200,), activation="gelu", products=1, output=fp16), GemmConfig(192)),
-    "silu_gradient": (GemmSpec(bf16, 1024, (1000,), False, gradient_of="silu", products=2, output=bf16), GemmConfig(256)),
+    "silu_gradient": (GemmSpec(bf16, 1024, (1000,), False, gradient_of="silu", products=2, output=bf16), GemmConfig(192)),
     "tanh_gradient": (GemmSpec(bf16, 136, (384,), False, gradient_of="gelu_tanh", products=2, output=bf16), GemmConfig(192)),
     "gelu_gradient": (GemmSpec(fp16, 256, (264,), gradient_of="gelu", products=1, output=fp16), GemmConfig(128, cluster=1)),
     "two_activated": (

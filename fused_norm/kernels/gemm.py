@@ -22,6 +22,7 @@ from fused_norm.kernels.tracing import Variable, either, when
 _THREADS = (MMA_WARPS + 4) * WARP
 _LOADER_REGISTERS, _MMA_REGISTERS = 24, 240
 _LOOKAHEAD = 2  # steps; one does not cover a trip to memory, and three gain nothing
+_GRADIENT_LOOKAHEAD = 4  # its steps are shorter than a trip to memory
 _PREFETCHED_ROWS = 8  # a turn
 
 
@@ -102,11 +103,12 @@ class Gemm:
 
     def _compute(self, multiplier: Multiplier, held: HeldTile, schedule: Schedule) -> None:
         rows = held.operands.args.rows
+        lookahead = _GRADIENT_LOOKAHEAD if self.spec.gradient_of else _LOOKAHEAD
         # Nothing is held during the first tile, so its chores get no rows to store.
         held_index, held_rows = Variable(schedule.first), Variable(Int32(0))
 
         def compute_tile(index: Int32) -> None:
-            drain = Drain(held, schedule.tile(held_index.get()), held_rows.get(), _LOOKAHEAD)
+            drain = Drain(held, schedule.tile(held_index.get()), held_rows.get(), lookahead)
             parts = accumulator_parts(held.operands, schedule.tile(index))
             multiplier.multiply(drain.chores(parts))
             held.take(multiplier.accumulators, parts)

@@ -80,4 +80,5 @@ CONFIGS = GemmConfig(256), GemmConfig(192), GemmConfig(128, cluster=1)
 
 
 def configs_for(spec: GemmSpec) -> list[GemmConfig]:
-    return [config for config in CONFIGS if config.output_width(spec) % CHUNK == 0]
+    """The widest tile leaves no registers for the loads of an activation's backward."""
+    return [config for config in CONFIGS[bool(spec.gradient_of) :] if config.output_width(spec) % CHUNK == 0]

@@ -13,6 +13,7 @@ MULTIPROCESSORS = 132
 _KERNEL = 4.6, 0.403, 0.0126, 0.545, 0.191, 0.176, 0.242  # for each of `kernel_terms`
 _LIBRARY = 3.68, 1.37, 0.292  # a launch, a GFLOP, a MB
 _PASS = 0.848, 0.287  # a launch, a MB
+_GRADIENT_STALL = 1.2  # a million elements of an activation's backward: the most that two timed shapes exceeded the fit
 
 
 def kernel_terms(spec: GemmSpec, config: GemmConfig, rows: int) -> list[float]:
@@ -28,7 +29,8 @@ def kernel_terms(spec: GemmSpec, config: GemmConfig, rows: int) -> list[float]:
 
 def kernel_time(spec: GemmSpec, config: GemmConfig, rows: int, coefficients: Sequence[float] = _KERNEL) -> float:
     fitted = sum(a * b for a, b in zip(coefficients, kernel_terms(spec, config, rows), strict=True))
-    return max(fitted, pass_time(_megabytes(spec, rows) * 1e6))
+    stall = _GRADIENT_STALL * rows * spec.widths[0] / 1e6 if spec.gradient_of else 0.0
+    return max(fitted, pass_time(_megabytes(spec, rows) * 1e6)) + stall
 
 
 def library_time(rows: int, depth: int, width: int, coefficients: Sequence[float] = _LIBRARY) -> float:
