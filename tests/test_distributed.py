@@ -1,0 +1,104 @@
+"""Training steps in two real gloo processes, emulated, against one process's gradients."""
+
+import os
+import sys
+from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
+
+import pytest
+import torch
+from filelock import FileLock
+from helpers import assert_contract, error, finish, in_float64, start_python
+
+from fused_norm.report import Report
+
+if not (torch.distributed.is_available() and torch.distributed.is_gloo_available()):
+    pytest.skip("needs gloo", allow_module_level=True)
+
+from distributed_worker import CASES, RANKS, gradients, problem
+
+TIMEOUT_SECONDS = 400
+NORMS = ["0.norm1", "0.norm2", "1.norm1", "1.norm2"]
+
+
+def run_ranks(folder):
+    loopback = "lo0" if sys.platform == "darwin" else "lo"
+    processes = [
+        start_python(
+            f"import distributed_worker; distributed_worker.main({rank}, {str(folder)!r})",
+            GLOO_SOCKET_IFNAME=loopback,
+            TORCHINDUCTOR_FX_GRAPH_CACHE=0,  # or one rank might load the other's decisions
+            TORCHINDUCTOR_AUTOGRAD_CACHE=0,
+        )
+        for rank in range(RANKS)
+    ]
+    with ThreadPoolExecutor(RANKS) as pool:
+        try:
+            done, running = wait([pool.submit(finish, each) for each in processes], TIMEOUT_SECONDS, FIRST_EXCEPTION)
+        finally:
+            for process in processes:
+                process.kill()
+    for future in done:
+        future.result()
+    assert not running, f"a rank was still running after {TIMEOUT_SECONDS} s"
+    return [torch.load(folder / f"{rank}.pt") for rank in range(RANKS)]
+
+
+@pytest.fixture(scope="module")
+def ranks(tmp_path_factory):
+    """Each rank's results, by case. One pair of processes serves all of xdist's workers."""
+    own = tmp_path_factory.getbasetemp()
+    saved = (own.parent if "PYTEST_XDIST_WORKER" in os.environ else own) / "ranks.pt"
+    with FileLock(saved.with_suffix(".lock")):
+        if not saved.exists():
+            torch.save(run_ranks(tmp_path_factory.mktemp("ranks")), saved)
+    return torch.load(saved)
+
+
+def sites(results, case):
+    return Report.from_json(results[case]["report"]).sites
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_gradients_are_those_of_one_process(ranks, case):
+    truth = gradients(*map(in_float64, problem(case)))
+    for results in ranks:
+        # Collectives round too, so the yardstick is eager under the same parallelism, once it is seen to be right.
+        assert max(map(error, results[case]["eager"], truth)) < 0.02
+        assert_contract(results[case]["ours"], results[case]["eager"], truth)
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_ranks_make_the_same_decisions(ranks, case):
+    first, second = (sites(results, case) for results in ranks)
+    assert first and first == second
+
+
+@pytest.mark.parametrize(
+    ("case", "modules"),
+    [
+        pytest.param("ddp", NORMS, id="ddp"),
+        pytest.param("fsdp2", ["norm1", "norm2"], id="fsdp2"),  # the blocks share one graph
+        pytest.param("tensor_parallel", NORMS, id="tensor_parallel"),
+        pytest.param("sequence_parallel", NORMS, id="sequence_parallel"),
+        pytest.param("sharded_width", ["0.norm"], id="sharded_width"),
+    ],
+)
+def test_norms_over_local_rows_fuse_with_their_backward(ranks, case, modules):
+    assert [site.module for site in sites(ranks[0], case) if site.fused and "backward" in site.absorbed] == modules
+
+
+@pytest.mark.parametrize("case", ["ddp", "fsdp2"])
+def test_a_gemm_whose_output_is_whole_is_absorbed(ranks, case):
+    _, *after_gemms = sites(ranks[0], case)
+    assert after_gemms and all({"gemm", "add"} <= site.absorbed for site in after_gemms)
+
+
+@pytest.mark.parametrize("case", ["tensor_parallel", "sequence_parallel"])
+def test_a_partial_sum_is_not_absorbed_across_its_collective(ranks, case):
+    _, *after_gemms = sites(ranks[0], case)
+    assert [site.absorbed & {"gemm", "add"} for site in after_gemms] == [{"add"}] * 3
+
+
+def test_the_next_gemm_is_absorbed_unless_its_rows_are_gathered_first(ranks):
+    assert ["next_gemm" in site.absorbed for site in sites(ranks[0], "tensor_parallel")] == [True] * 4
+    assert ["next_gemm" in site.absorbed for site in sites(ranks[0], "sequence_parallel")] == [False] * 4
