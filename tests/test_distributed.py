@@ -102,3 +102,8 @@ def test_a_partial_sum_is_not_absorbed_across_its_collective(ranks, case):
 def test_the_next_gemm_is_absorbed_unless_its_rows_are_gathered_first(ranks):
     assert ["next_gemm" in site.absorbed for site in sites(ranks[0], "tensor_parallel")] == [True] * 4
     assert ["next_gemm" in site.absorbed for site in sites(ranks[0], "sequence_parallel")] == [False] * 4
+
+
+def test_a_norm_over_a_sharded_width_falls_back_with_a_reason(ranks):
+    (site,) = [site for site in sites(ranks[0], "sharded_width") if site.module == "0.inner_norm"]
+    assert not site.fused and not site.absorbed and "sharded" in site.reason

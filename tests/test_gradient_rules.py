@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import add_rms, assert_contract, in_float64, rand, rms, trace, weight
+from helpers import add_rms, assert_contract, error, in_float64, rand, rms, trace, weight
 from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
@@ -245,3 +245,34 @@ def test_another_activations_backward_is_left_alone(activation):
 def test_small_products_stay_with_cublas():
     run, _ = checked(mlp(F.silu, gated=True), *mlp_inputs(140))
     assert gemms_of(run) == ([], [])
+
+
+def test_a_norm_of_narrowed_tensors_saves_the_narrow_ones():
+    inputs = rand(100, 64, dtype=torch.float32), rand(64, dtype=torch.float32)
+    with torch.enable_grad():
+        run = trace(lambda x, w: rms(x.bfloat16(), w.bfloat16()), *(each.requires_grad_() for each in inputs))
+        run.output.backward(run.output.detach())
+    (node,) = run.graphs[-1].find_nodes(op="call_function", target=norm_backward)
+    assert [node.args[index].meta["val"].dtype for index in (0, 3)] == [torch.bfloat16] * 2
+
+
+@pytest.mark.parametrize("index", [0, 1])
+def test_an_input_that_is_overwritten_after_the_norm(index):
+    def fn(*inputs):
+        y = rms(*(each.to(torch.bfloat16) for each in inputs))
+        with torch.no_grad():
+            inputs[index].mul_(3)
+        return y
+
+    inputs = rand(100, 64, dtype=torch.float32), rand(64, dtype=torch.float32)
+    ours = gradients(lambda *leaves: trace(fn, *leaves).output, [each.clone() for each in inputs])
+    for mine, eager in zip(ours, gradients(fn, inputs), strict=True):
+        assert error(mine, eager.double()) < 0.01
+
+
+def test_a_bias_that_is_computed_from_the_input(caplog):
+    def fn(x, w, matrix):
+        return rms(x, w) + (x @ matrix).mean(0)
+
+    run, nodes = checked(fn, rand(100, 64), rand(64), weight(64, 64))
+    assert "a bug" not in caplog.text and len(nodes) == ("backward" in run.site.absorbed)

@@ -49,6 +49,7 @@ class JointPass(_TrainingPass):
                     context := self.context(root, traffic), Context
                 ):
                     outcomes[root] = tuple(apply([NormBackward], norm, context))
+            compat.stable_topological_sort(graph)  # before the report can hear of them, since it may fail
             for root, outcome in outcomes.items():
                 root.meta[_OUTCOME] = outcome
 

@@ -168,6 +168,9 @@ def _match_leaf(node: Node) -> Moment | None:
 def _match_step(node: Node, budget: int) -> Moment | None:
     if nodes.is_float_cast(node) or is_op(node, *nodes.RESHAPE_LIKE):
         return _match_reduction(operand(node), budget)
+    if getattr(node.target, "namespace", None) == "_c10d_functional":
+        moment = _match_reduction(operand(node), budget)
+        return moment and moment.differing("its width is sharded: a collective combines its statistic across devices")
     if is_op(node, *SUB):
         return _match_difference_of_means(node)
     if (bound := lower_clamp(node)) is not None:

@@ -7,6 +7,7 @@ from typing import Any, ClassVar, Self
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import guard_int
 
+from fused_norm import compat
 from fused_norm.kernels.backward_config import MOST_COPIES, MOST_SUMMANDS, exceeded_backward_limit
 from fused_norm.kernels.row_config import DTYPES
 from fused_norm.ops.definition import from_nodes, without_defaults
@@ -20,6 +21,7 @@ from fused_norm.patterns.nodes import (
     is_cast,
     is_op,
     is_tensor,
+    is_view,
     is_widening,
     operand,
     readers,
@@ -54,6 +56,7 @@ class NormBackward:
         chip = self.context.target.chip
         return (
             self._check_operands()
+            or self._check_cycle()
             or exceeded_backward_limit(self._call.plan().spec, chip)
             or editing.crossed_boundary(self._site)
             or self._check_profit()
@@ -113,7 +116,17 @@ class NormBackward:
     def _operands(self) -> tuple[Any, ...]:
         norm, gradients = self.norm, self.gradients
         mean = norm.means[0] if norm.centered else None
-        return norm.input, norm.rstds[0], mean, gradients.weight, gradients.dresidual, self._dys
+        x, weight = (each and self._as_read(each) for each in (norm.input, gradients.weight))
+        return x, norm.rstds[0], mean, weight, gradients.dresidual, self._dys
+
+    def _as_read(self, node: Node) -> Node:
+        """After the narrowing cast through which the norm reads it: that copy is what autograd saved."""
+        forward = nodes.ancestors(self.norm.outputs, lambda each: each is self.norm.input or not nodes.holds_data(each))
+        inside = [
+            reader for reader in readers(node) if reader in forward or not self._site.keys().isdisjoint(reader.users)
+        ]
+        is_narrowed = len(inside) == 1 and is_cast(inside[0]) and value(inside[0]).itemsize < value(node).itemsize
+        return inside[0] if is_narrowed else node
 
     @cached_property
     def _options(self) -> dict[str, Any]:
@@ -126,6 +139,12 @@ class NormBackward:
     def _call(self) -> NormBackwardCall:
         return from_nodes(NormBackwardCall, self._operands, self._options)
 
+    def _check_cycle(self) -> str | None:
+        found = self.gradients
+        if found.dresidual and editing.depends_on([found.dresidual], [*found.dweights, *found.dbiases]):
+            return "its weight or bias is computed from its input"
+        return None
+
     def _check_operands(self) -> str | None:
         call = self._call
         tensors = [each for each in (*call[:5], *call.dys, value(self.gradients.dx)) if each is not None]
@@ -134,6 +153,9 @@ class NormBackward:
         width = call.x.shape[-call.dims :].numel()
         if not hint(width) or symbols(width) & self.context.dynamic_symbols:
             return DYNAMIC_WIDTH
+        sources = (strip(node, lambda each: is_cast(each) or is_view(each)) for node in self._operands[:4] if node)
+        if any(compat.mutates(user.target) and operand(user) is source for source in sources for user in source.users):
+            return "its input or weight is overwritten after the norm"
         if not all(map(is_row_major, tensors)):
             return "its input or a gradient is not contiguous"
         return None
