@@ -11,7 +11,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from transformers.activations import ACT2FN
 
 from fused_norm.patterns.activation import activations_of
-from fused_norm.patterns.nodes import CAST, ancestors, aten, is_tensor, readers, value
+from fused_norm.patterns.nodes import CAST, ancestors, aten, inner_readers, is_tensor, readers, value
 
 FUNCTIONS = {"silu": F.silu, "gelu": F.gelu, "gelu_tanh": partial(F.gelu, approximate="tanh")}
 IN_TRANSFORMERS = {
@@ -66,7 +66,8 @@ def readings(graph, x=None):
         assert (value(each.output).shape, value(each.output).dtype) == (value(x).shape, value(x).dtype)
         upstream = ancestors([each.output], stop=lambda node: node is x)
         assert each.nodes == {node for node in upstream if x in ancestors([node], stop=lambda _: False)}
-        assert all(set(readers(node)) <= each.nodes for node in {x, *each.nodes} - {each.output})
+        assert all(set(readers(node)) <= each.nodes for node in each.nodes - {each.output})
+        assert set(inner_readers(x)) <= each.nodes
         torch.testing.assert_close(*in_float64(each, x), rtol=2e-6, atol=2e-6)
     return [f"{each.name} * factor" if each.factor else each.name for each in found]
 
@@ -212,7 +213,6 @@ class TestNearMisses:
 
     @cases(
         {
-            "x returned": lambda x, up: (F.silu(x), x),
             "x read before": lambda x, up: (x.sum(), F.silu(x)),
             "x read after": lambda x, up: F.silu(x) + x,
             "x viewed": lambda x, up: (F.silu(x), x.t()),
@@ -227,6 +227,9 @@ class TestNearMisses:
     )
     def test_escapes(self, case):
         assert readings(graph_of(case)) == []
+
+    def test_returning_x_is_no_escape(self):
+        assert readings(graph_of(lambda x, up: (F.silu(x), x))) == ["silu"]
 
     @pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
     def test_wide_inputs(self, dtype):

@@ -124,8 +124,10 @@ SECOND_SIDES = {
     "sliced": (lambda y, w, b: F.silu((x := F.linear(y, w[0]))[..., :48]) * x[..., 48:], WHOLE, 1),
     "interleaved": (lambda y, w, b: F.silu((x := F.linear(y, w[0]))[..., ::2]) * x[..., 1::2], CHAIN, 1),
     "sliced rows": (lambda y, w, b: F.silu((x := F.linear(y, w[0]))[:1]) * x[1:], CHAIN, 1),
-    "gate kept": (lambda y, w, b: (F.silu(x := F.linear(y, w[0])) * F.linear(y, w[1]), x), CHAIN, 1),
-    "up kept": (lambda y, w, b: (F.silu(F.linear(y, w[0])) * (x := F.linear(y, w[1])), x), WHOLE, 2),
+    "gate kept": (lambda y, w, b: (F.silu(x := F.linear(y, w[0])) * F.linear(y, w[1]), x), WHOLE, 1),
+    "up kept": (lambda y, w, b: (F.silu(F.linear(y, w[0])) * (x := F.linear(y, w[1])), x), WHOLE, 1),
+    "gate read": (lambda y, w, b: (F.silu(x := F.linear(y, w[0])) * F.linear(y, w[1]), x.cos()), CHAIN, 1),
+    "up read": (lambda y, w, b: (F.silu(F.linear(y, w[0])) * (x := F.linear(y, w[1])), x.cos()), WHOLE, 2),
     "relu": (lambda y, w, b: F.relu(F.linear(y, w[0])), CHAIN, 1),
 }
 
