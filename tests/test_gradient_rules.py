@@ -276,3 +276,15 @@ def test_a_bias_that_is_computed_from_the_input(caplog):
 
     run, nodes = checked(fn, rand(100, 64), rand(64), weight(64, 64))
     assert "a bug" not in caplog.text and len(nodes) == ("backward" in run.site.absorbed)
+
+
+def test_a_width_that_is_marked_dynamic_stays_symbolic():
+    def compiled(*leaves):
+        for leaf in leaves:
+            torch._dynamo.mark_dynamic(leaf, leaf.ndim - 1)
+        run = trace(rms, *leaves)
+        assert not run.site.fused and "backward" not in run.site.absorbed
+        return run.output
+
+    inputs = rand(100, 64), rand(64)
+    assert_contract(gradients(compiled, inputs), gradients(rms, inputs), gradients(rms, in_float64(inputs)))

@@ -1,5 +1,6 @@
 """A norm's backward as one op, put in before the graph is partitioned, so that only x and its statistics are saved."""
 
+import math
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, ClassVar, Self
@@ -150,7 +151,7 @@ class NormBackward:
         tensors = [each for each in (*call[:5], *call.dys, value(self.gradients.dx)) if each is not None]
         if any(each.dtype not in DTYPES for each in tensors):
             return "the kernels take float16, bfloat16 and float32"
-        width = call.x.shape[-call.dims :].numel()
+        width = math.prod(call.x.shape[-call.dims :])
         if not hint(width) or symbols(width) & self.context.dynamic_symbols:
             return DYNAMIC_WIDTH
         sources = (strip(node, lambda each: is_cast(each) or is_view(each)) for node in self._operands[:4] if node)
