@@ -15,9 +15,22 @@ os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")  # the cases already
 
 import torch
 
-from benchmarks import chains, compile_time, host, models, perplexity, plot, quant, rows, training
+from benchmarks import (
+    chains,
+    compile_time,
+    generation,
+    host,
+    models,
+    other_norms,
+    perplexity,
+    plot,
+    quant,
+    rows,
+    training,
+)
 from benchmarks.worker import measure
 
+CHECKPOINT = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PEER_SHAPES = [
     (1, 4096), (64, 4096), (16384, 2880), (16384, 4096), (8192, 8192), (4096, 16384), (1024, 65536), (262144, 128),
 ]  # fmt: skip
@@ -25,9 +38,9 @@ BACKWARD_SHAPES = [(16384, 4096), (8192, 8192), (262144, 128), (8192, 1024), (20
 MODEL_STEPS = {
     "training": ["llama-1b", "qwen3-0.6b"],
     "fp8-prefill": ["llama-1b"],
-    "decode": ["llama-1b", "llama-8b", "qwen3-0.6b"],
     "prefill": ["llama-1b", "llama-8b", "qwen3-0.6b", "gemma3-1b"],
 }
+DECODING = [(name, "decode", batch) for name in ("llama-1b", "llama-8b", "qwen3-0.6b") for batch in (1, 8, 32)]
 SWEEP = [
     *[("add_rms", "bfloat16", width) for width in (16, 64, 100, 576, 1023, 1152, 5120, 7168, 28672, 131072, 262144)],
     *[("add_rms", "float32", width) for width in (768, 4096)],
@@ -45,10 +58,14 @@ CHAIN_SWEEP = [
 SUITES: dict[str, tuple[Callable[..., dict], list[tuple]]] = {
     "compile": (compile_time.pass_share, [(80, 8192), (80, 128), (8, 8192), (8, 128)]),
     "models": (models.whole_model, [(name, step) for step, names in MODEL_STEPS.items() for name in names]),
-    "perplexity": (perplexity.beside_stock, [("HuggingFaceTB/SmolLM2-135M-Instruct",)]),
-    "chains": (chains.beside_quack, LARGE_CHAINS),
+    "decode": (models.whole_model, DECODING),
+    "generate": (generation.beside_stock, [(CHECKPOINT,)]),
+    "invariance": (models.invariance_cost, [("llama-1b", "decode"), ("llama-1b", "prefill")]),
+    "perplexity": (perplexity.beside_stock, [(CHECKPOINT,)]),
+    "chains": (chains.beside_quack, [*LARGE_CHAINS, (16, 4096, 4096, 6144)]),
     "chain-sweep": (chains.sweep, [(*chain, shapes) for shapes in ("static", "dynamic") for chain in CHAIN_SWEEP]),
     "peers": (rows.beside_peers, PEER_SHAPES),
+    "other-norms": (other_norms.beside_stock, [(name,) for name in other_norms.FORMS]),
     "quant": (quant.beside_stock, [(name,) for name in quant.FORMATS]),
     "activation": (quant.after_activation, [(name,) for name in quant.AFTER_ACTIVATION]),
     "backward": (training.beside_peers, BACKWARD_SHAPES),

@@ -18,7 +18,7 @@ from fused_norm.kernels.gemm_config import GemmSpec
 from fused_norm.ops.gemm_launcher import GemmOperands, gemm_launcher
 from fused_norm.patterns.costs import Costs
 
-SWEEP_ROWS = 1, 7, 48, 200, 700, 1300, 2500, 5000, 11000, 32768
+SWEEP_ROWS = 1, 7, 48, 64, 200, 700, 1300, 2500, 5000, 11000, 32768
 QUACK_TILES = (128, 192, True), (128, 256, False), (128, 128, True)  # rows, columns, ping-pong
 
 

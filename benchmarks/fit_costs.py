@@ -1,6 +1,7 @@
 """Times our GEMM, cuBLAS and the row kernel, and prints the coefficients of `patterns/cost_rule.py`."""
 
 import multiprocessing
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import partial
 
@@ -8,7 +9,7 @@ import torch
 
 from benchmarks.timing import microseconds
 from fused_norm.kernels.chips import CHIPS
-from fused_norm.kernels.gemm_config import GemmSpec, configs_for
+from fused_norm.kernels.gemm_config import GemmSpec, configs_for, skinny_config
 from fused_norm.kernels.row_config import RowSpec
 from fused_norm.ops.building import build_problem
 from fused_norm.ops.gemm_launcher import GemmOperands, gemm_kernel, gemm_launcher
@@ -18,7 +19,9 @@ from fused_norm.patterns import cost_rule
 
 BF16, HOPPER = torch.bfloat16, CHIPS["sm_90"]
 ROWS = 256, 512, 1024, 1536, 2048, 3072, 4096, 6144, 8192, 16384
+SKINNY_ROWS = 8, 32, 64
 MOST_FLOPS = 2e12
+MORE_THAN_L2 = 2**27  # bytes
 
 _first = partial(GemmSpec, BF16, residual=BF16, output=BF16, sums_squares=True, gamma=BF16, stores_scaled=True)
 _FIRST = (2048, 1024), (2048, 2048), (8192, 2048), (4096, 4096), (1536, 576), (512, 768), (3072, 1536), (7168, 7168)
@@ -39,11 +42,18 @@ Samples = list[tuple[Callable[[Sequence], float], float]]  # a prediction from c
 
 
 def main() -> None:
-    kernels = [gemm_kernel(spec, config, HOPPER) for spec in SPECS for config in configs_for(spec)]
+    kernels = [
+        gemm_kernel(spec, config, HOPPER)
+        for spec in SPECS
+        for rows in (*SKINNY_ROWS, ROWS[0])
+        for config in configs_for(spec, rows)
+    ]
     with multiprocessing.get_context("fork").Pool() as pool:
         pool.map(build_problem, kernels, chunksize=1)
-    samples: dict[str, Samples] = {"_KERNEL": [], "_LIBRARY": [], "_PASS": []}
+    samples: dict[str, Samples] = defaultdict(list)
     for spec in SPECS:
+        for rows in SKINNY_ROWS:
+            _measure_skinny(spec, rows, samples)
         for rows in ROWS:
             if 2 * rows * spec.depth * sum(spec.widths) * spec.weights_per_output < MOST_FLOPS:
                 _measure(spec, rows, samples)
@@ -57,7 +67,7 @@ def _measure(spec: GemmSpec, rows: int, samples: dict[str, Samples]) -> None:
         return lambda index: launch(sets[index])
 
     contenders = {}
-    for config in configs_for(spec):
+    for config in configs_for(spec, rows):
         sets = [sample_operands(spec, config, rows, "cuda") for _ in range(3)]
         contenders[config] = rotating(gemm_launcher(spec, config, HOPPER), sets)
     contenders["library"] = rotating(lambda each: each.a @ each.weights[0], sets)
@@ -72,12 +82,31 @@ def _measure(spec: GemmSpec, rows: int, samples: dict[str, Samples]) -> None:
         contenders["with norm"] = rotating(then_norm, sets)
     times = microseconds(contenders, [(0,), (1,), (2,)], calls=6, rounds=5)
     samples["_KERNEL"] += [
-        (partial(cost_rule.kernel_time, spec, each, rows), times[each]) for each in configs_for(spec)
+        (partial(cost_rule.kernel_time, spec, each, rows), times[each]) for each in configs_for(spec, rows)
     ]
     samples["_LIBRARY"].append((partial(cost_rule.library_time, rows, spec.depth, width), times["library"]))
     if spec.residual:
         after_library = partial(_after, times["library"], partial(cost_rule.pass_time, 8 * rows * width))
         samples["_PASS"].append((after_library, times["with norm"]))
+
+
+def _measure_skinny(spec: GemmSpec, rows: int, samples: dict[str, Samples]) -> None:
+    """In a layer, about half of the launches overlap with one of ours before them. So half do here."""
+    config, tiny = skinny_config(spec, rows), torch.zeros(8, device="cuda")
+    count = min(24, 2 + MORE_THAN_L2 // (2 * spec.depth * spec.widths[0]))
+    sets = [(sample_operands(spec, config, rows, "cuda")._replace(weights_are_settled=True),) for _ in range(count)]
+    launch = gemm_launcher(spec, config, HOPPER)
+    contenders = {
+        "overlapping": launch,
+        "apart": lambda each: (launch(each), tiny.add_(1)),
+        "between": lambda each: tiny.add_(1),
+        "library": lambda each: each.a @ each.weights[0],
+    }
+    times = microseconds(contenders, sets, calls=24, rounds=5)
+    ours = (times["overlapping"] + times["apart"] - times["between"]) / 2
+    samples["_SKINNY"].append((partial(cost_rule.skinny_time, spec, config, rows), ours))
+    library = partial(cost_rule.skinny_library_time, rows, spec.depth, spec.widths[0])
+    samples["_SKINNY_LIBRARY"].append((library, times["library"]))
 
 
 def _after(earlier: float, predict: Callable[[Sequence], float], coefficients: Sequence) -> float:

@@ -45,9 +45,9 @@ def prepare(architecture: str) -> None:
     torch._inductor.config.compile_threads = 4
 
 
-def whole_model(architecture: str, step: str) -> dict:
+def whole_model(architecture: str, step: str, batch: int | None = None) -> dict:
     prepare(architecture)
-    layers, shape = STEPS[step]
+    layers, (usual_batch, length) = STEPS[step]
     if step == "fp8-prefill":
         from torchao.quantization import Float8DynamicActivationFloat8WeightConfig, PerRow, quantize_
 
@@ -55,7 +55,7 @@ def whole_model(architecture: str, step: str) -> dict:
         model = build(architecture, layers, "cuda")
         if step == "fp8-prefill":
             quantize_(model, Float8DynamicActivationFloat8WeightConfig(granularity=PerRow()))
-        tokens = torch.randint(VOCABULARY, shape, device="cuda")
+        tokens = torch.randint(VOCABULARY, (batch or usual_batch, length), device="cuda")
 
         def run(compiled: Callable[..., Any]) -> Any:
             with torch.set_grad_enabled(step == "training"):
@@ -77,6 +77,18 @@ def whole_model(architecture: str, step: str) -> dict:
         "backward": sum("backward" in site.absorbed for site in report.sites),
         "with our GEMM": sum(bool(site.absorbed & {"gemm", "next_gemm"}) for site in report.sites),
     }
+
+
+@torch.no_grad()
+def invariance_cost(architecture: str, step: str) -> dict:
+    prepare(architecture)
+    layers, shape = STEPS[step]
+    with card.exclusive():
+        model, tokens = build(architecture, layers, "cuda"), torch.randint(VOCABULARY, shape, device="cuda")
+        contenders = both_backends(model)
+        with fused_norm.config.patch(batch_invariant=True):
+            times = microseconds(contenders, [(tokens,)], calls=20 if step == "decode" else 2, rounds=21)
+    return times | {"speed-up": round(times["inductor"] / times["ours"], 3)}
 
 
 def _peak_mebibytes(fn: Callable[[], Any]) -> int:

@@ -215,6 +215,15 @@ def is_fallback(op: OpOverload) -> bool:
     return op in lowering.fallbacks or op not in lowering.lowerings
 
 
+def is_input(lowered: Any) -> bool:
+    return lowered.get_name() in V.graph.graph_inputs or lowered.get_name() in V.graph.constants
+
+
+def is_untouched_input(lowered: Any) -> bool:
+    """By the nodes that have been lowered so far."""
+    return is_input(lowered) and lowered.get_name() not in V.graph.mutated_buffers
+
+
 def mutates(op: Any) -> bool:
     return isinstance(op, OpOverload) and op._schema.is_mutable
 

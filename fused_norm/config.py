@@ -13,7 +13,12 @@ add_norm: bool = True
 plain_norm: bool = True
 norm_quant: bool = True
 activation_quant: bool = True
+rope: bool = True
+gated_norm: bool = True
 backward: bool = True
+
+# Each row's result from our kernels is the same in any batch. This also skips the profitability check.
+batch_invariant: bool = False
 
 # A chip such as "sm_90". Graphs of CPU tensors are rewritten as for that chip, and run each kernel's reference.
 emulate: str | None = None

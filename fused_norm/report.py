@@ -10,7 +10,7 @@ from dataclasses import asdict, dataclass, field
 from typing import Self
 
 FORMAT_VERSION = 1
-_PARTS = "gemm", "add", "norm", "next_gemm", "activation", "quant", "backward"  # in the order in which they run
+_PARTS = "gemm", "add", "norm", "rope", "next_gemm", "activation", "quant", "backward"  # in their usual order
 
 
 @dataclass(kw_only=True)

@@ -15,6 +15,7 @@ settings.load_profile("seeded")
 
 def pytest_configure(config):
     """One empty kernel cache a run, which the workers inherit."""
+    config.addinivalue_line("markers", "plants_a_bug: makes a pass raise, to see it recover")
     if "FUSED_NORM_CACHE_DIR" not in os.environ:
         folder = tempfile.TemporaryDirectory()
         config.add_cleanup(folder.cleanup)
@@ -27,6 +28,14 @@ def pytest_collection_modifyitems(items):
             torch.cuda.is_available() and torch.cuda.get_device_capability() == (9, 0)
         ):
             item.add_marker(pytest.mark.skip(reason="needs a Hopper GPU"))
+
+
+@pytest.fixture(autouse=True)
+def no_bug_is_swallowed(request, caplog):
+    """A pass that raises leaves a correct graph, so no other check would notice."""
+    yield
+    if not request.node.get_closest_marker("plants_a_bug"):
+        assert not [each.exc_info for each in caplog.get_records("call") if "a bug in fused-norm" in each.message]
 
 
 @pytest.fixture(autouse=True)

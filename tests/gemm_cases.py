@@ -39,6 +39,17 @@ CASES = {
     ),
 }  # fmt: skip
 
+# The same parts after the main loop for few rows, with depths that their clusters split unevenly.
+SKINNY_TILINGS = {
+    "plain": (8, 8), "tiny": (1, 8), "by_columns": (3, 16), "stage_one": (2, 64), "stage_one_ragged": (7, 32),
+    "fp32_stream": (1, 64), "addend": (2, 16), "qkv": (4, 32), "silu_gated": (1, 32), "gelu_gated": (3, 64),
+    "tanh_gated": (5, 8), "kept": (2, 16), "silu_gradient": (6, 64), "two_activated": (1, 16),
+}  # fmt: skip
+SKINNY_CASES = {
+    f"skinny {name}": (CASES[name][0], GemmConfig(64 * CASES[name][0].weights_per_output, *tiling))
+    for name, tiling in SKINNY_TILINGS.items()
+}
+
 
 def written(spec, operands):
     results = [*operands.outputs, operands.scaled, operands.statistics if spec.sums_squares else None]

@@ -5,7 +5,8 @@ import math
 import torch
 
 from fused_norm.kernels.backward_config import BackwardSpec
-from fused_norm.kernels.row_config import RowSpec
+from fused_norm.kernels.rope_config import RopeSpec, Rotation
+from fused_norm.kernels.row_config import BranchSpec, RowSpec
 
 HALF, BF16, FP32 = torch.float16, torch.bfloat16, torch.float32
 
@@ -36,6 +37,12 @@ SPECS = {
     "cluster of 8": spec(65536),
     "large blocks": layer_spec(131072, FP32),
     "row in shared memory": layer_spec(458752),
+    "sandwich": spec(1152, branch=BranchSpec(BF16, save_rstd=True), save_rstd=True),
+    "sandwich on a cluster": spec(5376, HALF, branch=BranchSpec(None)),
+    "sandwich in shared memory": spec(147456, FP32, branch=BranchSpec(BF16)),
+    "late add": layer_spec(2048, h=None, residual_is_late=True),
+    "gate before, in groups": spec(520, h=None, gate="silu", groups=3, save_rstd=True),
+    "gate after": spec(128, h=None, gate="gelu_tanh", residual=FP32, residual_is_late=True),
 }
 
 
@@ -84,4 +91,15 @@ BACKWARD_SPECS = {
     "cluster of 2": layer_backward_spec(9216, FP32),
     "ragged cluster": backward_spec(20490, HALF),
     "cluster of 8": backward_spec(65536),
+}
+
+
+ROPE_SPECS = {
+    "queries and keys": RopeSpec(128, Rotation(128), BF16, BF16, BF16, BF16, count=2),
+    "training": RopeSpec(256, Rotation(256), BF16, FP32, FP32, FP32, count=2, save_rstd=True),
+    "partial": RopeSpec(256, Rotation(64), HALF, HALF, HALF, HALF),
+    "idle lanes": RopeSpec(96, Rotation(96, has_angle_per_pair=True), FP32, FP32, BF16, eps_is_floor=True),
+    "interleaved": RopeSpec(512, Rotation(512, interleaved=True), BF16, BF16, FP32, BF16, count=2),
+    "partial pairs": RopeSpec(80, Rotation(20, True, True), BF16, BF16, BF16, BF16, save_rstd=True),
+    "wide pairs": RopeSpec(16, Rotation(16, True, True), HALF, HALF, FP32),
 }

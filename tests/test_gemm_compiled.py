@@ -1,5 +1,7 @@
 """The GEMM rules through all of Inductor: with real kernels on a GPU, emulated without one."""
 
+import re
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -37,14 +39,14 @@ def statistic(a, w, r, *_):
 
 
 @pytest.mark.parametrize("fn", [mlp_block, merged_block, projections, norm_alone, statistic])
-def test_both_routes_of_a_dynamic_graph(fn, monkeypatch):
+def test_every_route_of_a_dynamic_graph(fn, monkeypatch):
     monkeypatch.setattr(costs, "_winning_rows", lambda *_: (100, 200))
     monkeypatch.setattr(costs.Costs, "stock", lambda *_: 1e6)
     monkeypatch.setattr(torch, "mm", counted(torch.mm, library_calls := []))
     monkeypatch.setattr(torch, "addmm", counted(torch.addmm, library_calls))
     compiled = torch.compile(fn, backend="fused_norm", dynamic=True, options={"fx_graph_cache": False})
     with fused_norm.config.patch(emulate="sm_90"), fused_norm.record() as report:
-        for rows in (33, 50, 99, 100):
+        for rows in (33, 50, 99, 100, 3, 9, 32):
             args = block_inputs(2, rows, device=DEVICE)
             library_calls.clear()
             assert_contract(compiled(*args), fn(*args), fn(*in_float64(args)))
@@ -147,3 +149,22 @@ def test_stock_compiles_a_section_from_within_the_pass(monkeypatch):
     args = block_inputs(2, 45, device=DEVICE)
     run = checked(mlp_block, *args, runner=compile_and_run, force=True, options={"fx_graph_cache": False})
     assert shapes == [[(2, 45, 128), (2, 45, 128)], [(2, 45, 192)]] and run.site.absorbed == WHOLE
+
+
+@pytest.mark.parametrize(
+    ("prepare", "settled"),
+    [
+        (lambda a, w: (a, w), "False"),
+        (lambda a, w: (a.tanh(), w), "True"),
+        (lambda a, w: (a.clone(), w), "False"),  # Inductor drops the copy
+        (lambda a, w: (a.tanh(), w * 2), "False"),
+        (lambda a, w: (a.tanh(), w.mul_(2)), "False"),
+    ],
+)
+def test_weights_load_early_only_if_a_kernel_of_this_graph_has_waited_for_them(prepare, settled):
+    def site(a, w, r, gamma, *_):
+        return add_rms(F.linear(*prepare(a, w)), r, gamma)
+
+    with fused_norm.config.patch(emulate="sm_90", force=True):
+        _, (code,) = run_and_get_code(torch.compile(site, backend="fused_norm"), *block_inputs(8, device=DEVICE))
+    assert re.findall(r"fused_norm_\w{8}\(.*, (True|False)\)", code) == [settled]

@@ -6,12 +6,13 @@ import pytest
 import torch
 import torch.nn.functional as F
 from helpers import add_rms, block_inputs, mlp_block, padded_block, rms
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 import fused_norm
 from fused_norm.kernels.chips import CHIPS
-from fused_norm.kernels.gemm_config import MOST_ROWS, GemmConfig, GemmSpec
-from fused_norm.ops.gemm_launcher import runs_kernel
-from fused_norm.patterns.costs import Costs, Stage, _winning_rows
+from fused_norm.kernels.gemm_config import MOST_ROWS, GemmSpec
+from fused_norm.ops.gemm_routes import from_numbers, router, to_numbers
+from fused_norm.patterns.costs import Costs, Stage, choose
 
 bf16 = torch.bfloat16
 
@@ -26,7 +27,8 @@ def site_of(fn, rows, depth=2048, width=2048, hidden=8192):
     [
         (8192, {"gemm", "add", "next_gemm", "activation"}, ""),
         (512, {"add", "next_gemm", "activation"}, "better left to cuBLAS"),
-        (16, {"add"}, "would not beat cuBLAS at 16 rows"),
+        (100, {"add"}, "would not beat cuBLAS at 100 rows"),
+        (16, {"gemm", "add", "next_gemm", "activation"}, ""),
     ],
 )
 def test_each_side_is_taken_where_it_pays(rows, absorbed, reason):
@@ -43,16 +45,12 @@ def test_an_activation_that_inductor_fuses_onwards_is_left_to_it():
 
 
 def test_a_norm_that_shares_its_kernel_keeps_its_gemm_and_gives_up_its_activation():
-    def sandwich(a, w, r, gamma, w_gate, w_up):
-        h = r + rms(F.linear(a, w), gamma)
-        return F.gelu(F.linear(rms(h, gamma), w_gate)), h
+    def squashed(a, w, r, gamma, w_gate, w_up):
+        return F.gelu(F.linear(rms(F.linear(a, w).tanh(), gamma), w_gate))
 
-    first, second = fused_norm.explain(
-        sandwich, *block_inputs(8192, depth=1024, width=1024, hidden=4096, device="meta")
-    ).sites
-    assert not first.fused
-    assert (second.fused, second.absorbed) == (False, {"next_gemm", "activation"}) and "its input" in second.reason
-    assert "only next_gemm+activation" in str(fused_norm.Report([second]))
+    site = site_of(squashed, 8192, depth=1024, width=1024, hidden=4096)
+    assert (site.fused, site.absorbed) == (False, {"next_gemm", "activation"}) and "its input" in site.reason
+    assert "only next_gemm+activation" in str(fused_norm.Report([site]))
 
 
 def test_a_residual_that_inductor_would_not_store_is_not_stored_for_us():
@@ -71,11 +69,18 @@ def test_the_fitted_rule_is_not_trusted_on_another_number_of_sms(monkeypatch):
     assert site.absorbed == {"add"} and "this GPU has 78" in site.reason
 
 
-def test_a_dynamic_graph_leaves_few_rows_to_cublas():
+@pytest.mark.parametrize(
+    ("invariant", "tile_rows"),
+    [(False, [16, 16, 32, 64, None, None, 128, None]), (True, [16, 16, 32, 64, 128, 128, 128, None])],
+)
+def test_a_dynamic_graph_picks_its_main_loop_from_the_rows(invariant, tile_rows):
     spec = GemmSpec(bf16, 2048, (2048,), residual=bf16, output=bf16, sums_squares=True, stores_scaled=True)
-    kernel_rows = _winning_rows((Stage(spec, (2048,), stock_pass=8 * 2048),), (GemmConfig(256),))
-    taken = [rows for rows in (1, 64, 512, 8192, 10**6, MOST_ROWS) if runs_kernel(kernel_rows, rows)]
-    assert taken == [8192, 10**6]
+    stage, rows = Stage(spec, (2048,), stock_pass=8 * 2048), ShapeEnv().create_unbacked_symint()
+    (routes,) = choose([stage], rows, Costs(), forced=invariant, batch_invariant=invariant).routes
+    taken = list(map(router(spec, routes, lambda spec, config: config), (1, 16, 17, 64, 65, 512, 10**6, MOST_ROWS)))
+    assert [config and config.tile_rows for config in taken] == tile_rows
+    assert taken[0].cluster == (1 if invariant else 3)
+    assert from_numbers(to_numbers(routes)) == routes
 
 
 @pytest.mark.parametrize(("rows", "width", "tile"), [(8192, 4096, 256), (16384, 576, 192), (1024, 2048, 128)])

@@ -25,6 +25,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import fused_norm
+from fused_norm.ops.gemm_routes import from_numbers
 
 CHAIN = {"gemm", "add", "next_gemm"}
 WHOLE = CHAIN | {"activation"}
@@ -54,13 +55,13 @@ v4: bfloat16[192, 128]
 v5: bfloat16[192, 128]
 v6 = reshape(v0, [40, 64])
 v7 = permute(v1, [1, 0])
-v8 = _gemm_norm(v6, v7, None, v2, v3, None, y_dtype=bfloat16, eps=1e-06, h_dtype=bfloat16, deferred=True)
+v8 = _gemm_norm(v6, v7, None, v2, v3, None, y_dtype=bfloat16, eps=1e-06, h_dtype=bfloat16, routes=[0, 0, 64, 1, 64], deferred=True)
 v9 = reshape(v8[0], [2, 20, 128])
 v10 = reshape(v8[1], [2, 20, 128])
 v11 = reshape(v9, [40, 128])
 v12 = permute(v4, [1, 0])
 v13 = permute(v5, [1, 0])
-v14 = _norm_gemm(v11, [v12, v13], [], activation=silu, gated=True, partials=v8[2], eps=1e-06)
+v14 = _norm_gemm(v11, [v12, v13], [], routes=[0, 2, 128, 2, 64], activation=silu, gated=True, partials=v8[2], eps=1e-06)
 v15 = reshape(v14[0], [2, 20, 192])
 return [v15, v10]""",
     )
@@ -95,7 +96,7 @@ def test_first_sides(name, projected):
         return F.linear(rms(h, gamma), w2) if projected else rms(h, gamma), h
 
     run = forced(site, rand(2, 20, 64), weight(128, 64), rand(128), rand(2, 20, 128), rand(128), weight(72, 128))
-    assert run.site.absorbed == absorbed | ({"next_gemm"} if projected and "gemm" in absorbed else set())
+    assert run.site.absorbed == absorbed | ({"next_gemm"} if projected else set())
 
 
 def test_a_zero_beta_ignores_a_nan():
@@ -181,8 +182,27 @@ def test_rstd_for_another_reader_comes_from_the_final_reduce():
     assert run.site.absorbed == CHAIN and "rstd" in calls(run, "_norm_gemm")[0].kwargs
 
 
+def test_autocast_projections_of_a_stored_norm_share_a_launch():
+    def block(x, r, w, q, k):
+        with torch.autocast("cpu", torch.bfloat16):
+            y, h = add_rms(x, r, w)
+            return y @ q, y @ k, h
+
+    run = forced(block, *(rand(*shape, dtype=torch.float32) for shape in [(8, 64), (8, 64), (64,), (64, 16), (64, 16)]))
+    assert run.site.fused and len(calls(run, "_norm_gemm")) == 1
+
+
+@pytest.mark.parametrize("rows", [1, 64, 65, 3000])
+def test_batch_invariance_decides_alike_for_every_row_count_and_never_splits_the_depth(rows):
+    run = checked(mlp_block, *block_inputs(rows, depth=512), batch_invariant=True)
+    assert run.site.absorbed == WHOLE and "batch_invariant" in run.site.reason
+    for call in (*calls(run, "_gemm_norm"), *calls(run, "_norm_gemm")):
+        (route,) = from_numbers(call.kwargs["routes"])
+        assert not call.kwargs.get("deferred") and (route.config.cluster == 1 or not route.config.is_skinny)
+
+
 def test_too_many_partials_to_fold():
-    run = forced(mlp_block, *block_inputs(4, depth=8, width=8448, hidden=64))
+    run = forced(mlp_block, *block_inputs(70, depth=8, width=8448, hidden=64))
     assert run.site.absorbed == WHOLE and "rstd" in calls(run, "_norm_gemm")[0].kwargs
 
 

@@ -133,6 +133,7 @@ class TestOnAFakeGpu:
         assert_declined(self.trace(), "OSError: no assembler")
 
 
+@pytest.mark.plants_a_bug
 def test_a_bug_half_way_through_restores_the_graph(monkeypatch, caplog):
     model, ids = decoder("llama"), tokens(2, 8)
     untouched = trace(model, ids, emulate=None)

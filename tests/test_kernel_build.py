@@ -5,19 +5,22 @@ import re
 from dataclasses import replace
 
 import pytest
-from gemm_cases import CASES
+from gemm_cases import CASES, SKINNY_CASES
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from kernel_cases import BACKWARD_SPECS, BF16, FP32, HALF, QUANT_SPECS, SPECS, spec
+from kernel_cases import BACKWARD_SPECS, BF16, FP32, HALF, QUANT_SPECS, ROPE_SPECS, SPECS, spec
 from quantizers import every_step, quant_spec
 
 from fused_norm.kernels.backward_config import choose_backward_config, exceeded_backward_limit
 from fused_norm.kernels.chips import CHIPS
+from fused_norm.kernels.gemm_config import GemmSpec, skinny_config
+from fused_norm.kernels.rope_config import exceeded_rope_limit
 from fused_norm.kernels.row_config import WARP, choose_config, exceeded_limit
 from fused_norm.ops.backward_launcher import BackwardPlan
 from fused_norm.ops.building import Kernel, first_build_problem
 from fused_norm.ops.gemm_norm_launcher import final_reduce_kernel
 from fused_norm.ops.quant_launcher import row_kernels
+from fused_norm.ops.rope_launcher import rope_kernel
 from fused_norm.ops.row_launcher import row_kernel
 from fused_norm.patterns.terms import cast
 
@@ -95,7 +98,33 @@ def test_the_gemm_compiles_to_tma_and_wgmma(name, tmp_path):
     assert f"wgmma.mma_async.sync.aligned.m64n{config.tile_width}k16" in ptx and "cp.async.bulk.tensor" in ptx
     assert ("multicast" in ptx) == (config.cluster > 1)
     assert "atom." not in ptx and ".local" not in ptx
-    assert config.stages(HOPPER) >= 4
+    assert config.stages(gemm, HOPPER) >= 4
+
+
+@pytest.mark.parametrize("name", SKINNY_CASES)
+def test_the_skinny_gemm_compiles_and_lets_the_next_kernel_start_only_after_its_own_wait(name, tmp_path):
+    from fused_norm.kernels.skinny_gemm import SkinnyGemm
+
+    gemm, config = SKINNY_CASES[name]
+    ptx = ptx_of(SkinnyGemm(gemm, config, HOPPER), tmp_path)
+    assert f"wgmma.mma_async.sync.aligned.m64n{config.tile_rows}k16" in ptx
+    assert ("st.async" in ptx) == (config.cluster > 1)
+    assert "atom." not in ptx and ".local" not in ptx
+    assert ptx.index("griddepcontrol.wait") < ptx.index("griddepcontrol.launch_dependents")
+
+
+@given(depth=st.integers(1, 4000), width=st.integers(1, 20000), gated=st.booleans(), rows=st.integers(1, 64))
+def test_every_skinny_config_has_work_and_room_for_its_ring(depth, width, gated, rows):
+    gemm = GemmSpec(BF16, 8 * depth, (8 * width,), gated=gated)
+    config = skinny_config(gemm, rows)
+    assert rows <= config.tile_rows and config.cluster <= min(gemm.turns, HOPPER.max_cluster)
+    assert config.stages(gemm, HOPPER) >= min(2, -(-gemm.turns // config.cluster))  # a stage is freed a turn late
+
+
+@pytest.mark.parametrize("name", ROPE_SPECS)
+def test_rope_compiles(name):
+    assert exceeded_rope_limit(ROPE_SPECS[name]) is None
+    assert callable(rope_kernel(ROPE_SPECS[name], HOPPER).load())
 
 
 @pytest.mark.parametrize("name", BACKWARD_SPECS)

@@ -47,16 +47,16 @@ TIES = {
 
 @pytest.mark.parametrize("name", TIES)
 def test_ties_fuse(name):
-    assert checked(TIES[name], *row_inputs(64, 64)).site.absorbed == {"add"}
+    assert checked(TIES[name], *row_inputs(64, 64), gemm_norm=False, next_gemm=False).site.absorbed == {"add"}
 
 
 @pytest.mark.parametrize(
-    ("family", "adds"), [("llama", 4), ("granite", 4), ("phi3", 4), ("qwen3", 4), ("gpt2", 4), ("gemma3_text", 0)]
+    ("family", "adds"), [("llama", 4), ("granite", 4), ("phi3", 4), ("qwen3", 4), ("gpt2", 4), ("gemma3_text", 8)]
 )
 @pytest.mark.parametrize("dynamic", [False, True])
 def test_models(family, adds, dynamic):
     run = trace(decoder(family, residual_multiplier=0.22), tokens(2, 16), dynamic=dynamic)
-    assert run.count() == run.count("add") == adds
+    assert run.count() - run.count("rope") == run.count("add") == adds
     assert all(site.fused or site.reason.startswith("not faster") or "broadcast" in site.reason for site in run.sites)
 
 

@@ -166,7 +166,7 @@ def test_any_rank(shape):
 
 @pytest.mark.parametrize(
     ("family", "norms", "adds"),
-    [("llama", 5, 4), ("granite", 5, 4), ("qwen3", 9, 4), ("gemma3_text", 13, 4), ("olmo2", 9, 1), ("cohere", 3, 2)],
+    [("llama", 5, 4), ("granite", 5, 4), ("qwen3", 9, 4), ("gemma3_text", 13, 8), ("olmo2", 9, 5), ("cohere", 3, 2)],
 )
 def test_unedited_models(family, norms, adds):
     run = checked(decoder(family, residual_multiplier=0.22), tokens(2, 16), force=True)

@@ -23,11 +23,11 @@ def test_the_table_groups_repeated_layers():
         re.sub(r"py:\d\d", "py:NN", table),
         """\
 fused-norm: 6 of 7 norms fused
-count  module                             kind      fused     source                reason
-1      layers.0.input_layernorm           rms_norm  no        modeling_llama.py:NN  not faster: Inductor computes its input (embedding) in the norm's kernel
-3      layers.*.post_attention_layernorm  rms_norm  add+norm  modeling_llama.py:NN  not faster: our GEMM would not beat cuBLAS at 16 rows
-2      layers.*.input_layernorm           rms_norm  add+norm  modeling_llama.py:NN  not faster: our GEMM would not beat cuBLAS at 16 rows
-1      norm                               rms_norm  add+norm  modeling_llama.py:NN  not faster: our GEMM would not beat cuBLAS at 16 rows""",
+count  module                             kind      fused                               source                reason
+1      layers.0.input_layernorm           rms_norm  only next_gemm                      modeling_llama.py:NN  not faster: Inductor computes its input (embedding) in the norm's kernel
+3      layers.*.post_attention_layernorm  rms_norm  gemm+add+norm+next_gemm+activation  modeling_llama.py:NN
+2      layers.*.input_layernorm           rms_norm  gemm+add+norm+next_gemm             modeling_llama.py:NN
+1      norm                               rms_norm  gemm+add+norm                       modeling_llama.py:NN""",
     )
     assert str(Report()) == "fused-norm: no norms in the graphs that were compiled"
 

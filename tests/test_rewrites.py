@@ -89,7 +89,7 @@ def test_a_stream_added_in_fp32_is_stored_narrow_between_sites():
         return vllm(y @ projection, r, w)
 
     assert_expected_inline(
-        rewritten(two_sites, *row_inputs(8, 64), rand(64, 64)),
+        rewritten(two_sites, *row_inputs(8, 64), rand(64, 64), next_gemm=False),
         """\
 v0: bfloat16[8, 64]
 v1: bfloat16[8, 64]
@@ -110,7 +110,7 @@ def test_autocast_stores_the_narrow_output_once():
 
     _, r, w = row_inputs(8, 64, dtype=torch.float32)
     assert_expected_inline(
-        listing(trace(block, rand(8, 64), r, w, rand(64, 16), rand(64, 16)).graphs[0]),
+        listing(trace(block, rand(8, 64), r, w, rand(64, 16), rand(64, 16), next_gemm=False).graphs[0]),
         """\
 v0: bfloat16[8, 64]
 v1: float32[8, 64]

@@ -1,6 +1,5 @@
 """The Hopper GEMM: persistent, warp-specialised, with each tile's epilogue hidden in the next tile's main loop."""
 
-import typing
 from typing import Any
 
 import cutlass
@@ -16,7 +15,7 @@ from fused_norm.kernels.gemm_mainloop import Loader, Multiplier, Ring, Source, d
 from fused_norm.kernels.gemm_parts import Operands, accumulator_parts
 from fused_norm.kernels.gemm_tiles import GemmArguments, Schedule, Tile
 from fused_norm.kernels.row_config import WARP
-from fused_norm.kernels.tracing import Variable, either, when
+from fused_norm.kernels.tracing import Variable, either, when, zeros_of
 
 # Registers move between whole warpgroups, so the loading warp brings three idle ones.
 _THREADS = (MMA_WARPS + 4) * WARP
@@ -31,10 +30,7 @@ class Gemm:
         self.spec, self.config, self.chip = spec, config, chip
 
     def example_arguments(self) -> tuple[Any, ...]:
-        def zero(kind: Any) -> Any:
-            return tuple(map(zero, typing.get_args(kind))) or kind(0)
-
-        return GemmArguments(*map(zero, GemmArguments.__annotations__.values())), cute.runtime.make_fake_stream()
+        return zeros_of(GemmArguments), cute.runtime.make_fake_stream()
 
     @cute.jit
     def __call__(self, args: GemmArguments, stream: CUstream) -> None:
@@ -55,7 +51,7 @@ class Gemm:
 
     def _run(self, args: GemmArguments, sources: tuple[Source, ...]) -> None:
         shared = SmemAllocator()
-        ring = Ring(self.spec, self.config, self.config.stages(self.chip), shared)
+        ring = Ring(self.spec, self.config, self.config.stages(self.spec, self.chip), shared)
         staging = shared.allocate_array(ring.dtype, TILE_ROWS * CHUNK * self.config.staged_chunks, byte_alignment=128)
         schedule = Schedule(self.spec, self.config, args.rows)
         warp = cute.arch.make_warp_uniform(cute.arch.warp_idx())
@@ -79,7 +75,7 @@ class Gemm:
         def load_tile(index: Int32) -> None:
             tile = schedule.tile(index)
             is_last = schedule.is_last(index)
-            loader.load(tile, lambda turn: self._prefetch_inputs(is_last, args, tile, ring.turns - 1 - turn))
+            loader.load(tile, lambda turn: self._prefetch_inputs(is_last, args, tile, self.spec.turns - 1 - turn))
 
         schedule.for_each(load_tile)
         loader.wait_until_free()
@@ -110,7 +106,7 @@ class Gemm:
         def compute_tile(index: Int32) -> None:
             drain = Drain(held, schedule.tile(held_index.get()), held_rows.get(), lookahead)
             parts = accumulator_parts(held.operands, schedule.tile(index))
-            multiplier.multiply(drain.chores(parts))
+            multiplier.multiply(self.spec.turns, drain.chores(parts))
             held.take(multiplier.accumulators, parts)
             held_index.set(index)
             held_rows.set(rows)

@@ -5,12 +5,11 @@ from dataclasses import dataclass
 import torch
 
 from fused_norm.kernels.chips import Chip
-from fused_norm.kernels.row_config import FULL_ALIGNMENT
+from fused_norm.kernels.row_config import FULL_ALIGNMENT, ceil_div
 
 GEMM_DTYPES = (torch.float16, torch.bfloat16)
 MOST_WEIGHTS = 3
 MOST_ROWS = 2**30  # tile coordinates are 32-bit
-MOST_FOLDED_PARTIALS = 32  # they wait in registers
 VECTOR = FULL_ALIGNMENT  # divides every width, address and row stride
 
 TILE_ROWS = 128
@@ -18,6 +17,13 @@ TILE_DEPTH = 64
 WARP_ROWS = 16
 MMA_WARPS = TILE_ROWS // WARP_ROWS
 CHUNK = 64  # columns that the epilogue transposes at a time
+
+SKINNY_ROWS = 8, 16, 32, 64  # the tiles of the main loop for few rows
+PAIR_WORDS = 2 * CHUNK + 4  # two rows of fp32 sums in shared memory, padded to spread them over the banks
+_SPLITS = 1, 2, 3, 4, 6, 8
+_ENOUGH_BLOCKS = 96
+_BLOCKS_PER_SKINNY_SM = 2  # one computes while one of the next kernel loads its weights
+_RESERVED_BYTES = 1024  # of shared memory, by the driver, for each block
 
 
 @dataclass(frozen=True)
@@ -48,24 +54,66 @@ class GemmSpec:
     def weights_per_output(self) -> int:
         return 2 if self.gated else 1
 
+    @property
+    def scales_rows(self) -> bool:
+        return bool(self.partials or self.reads_rstd)
+
+    @property
+    def turns(self) -> int:
+        return ceil_div(self.depth, TILE_DEPTH)
+
 
 @dataclass(frozen=True)
 class GemmConfig:
+    """A cluster's blocks lie one above the other and share the loads of a weight tile. Skinny ones split the depth."""
+
     tile_width: int  # columns of accumulators
-    cluster: int = 2  # blocks, one above the other, that share the loads of a weight tile
+    cluster: int = 2
+    tile_rows: int = TILE_ROWS
+
+    @property
+    def is_skinny(self) -> bool:
+        """One tile then holds all the rows."""
+        return self.tile_rows < TILE_ROWS
+
+    @property
+    def sharers(self) -> int:
+        return 1 if self.is_skinny else self.cluster
+
+    @property
+    def mma_warps(self) -> int:
+        return 4 if self.is_skinny else MMA_WARPS
+
+    @property
+    def most_partials(self) -> int:
+        """That the kernel can reduce itself. They wait in registers."""
+        return 256 if self.is_skinny else 32
 
     @property
     def stage_bytes(self) -> int:
-        return 2 * TILE_DEPTH * (TILE_ROWS + self.tile_width)
+        return 2 * TILE_DEPTH * (self.tile_rows + self.tile_width)
 
     @property
     def staged_chunks(self) -> int:
         return 2 if self.tile_width % (2 * CHUNK) == 0 else 1
 
-    def stages(self, chip: Chip) -> int:
-        barriers_and_padding = 2048
-        staging = 2 * TILE_ROWS * CHUNK * self.staged_chunks
-        return (chip.shared_memory - staging - barriers_and_padding) // self.stage_bytes
+    @property
+    def pairs_per_block(self) -> int:
+        """Of rows, whose epilogue one block of a skinny cluster does."""
+        return ceil_div(self.tile_rows // 2, self.cluster)
+
+    @property
+    def exchanged_words(self) -> int:
+        return self.cluster * self.tile_width // CHUNK * self.pairs_per_block * PAIR_WORDS
+
+    def stages(self, spec: GemmSpec, chip: Chip) -> int:
+        if not self.is_skinny:
+            barriers_and_padding, staging = 2048, 2 * TILE_ROWS * CHUNK * self.staged_chunks
+            return (chip.shared_memory - staging - barriers_and_padding) // self.stage_bytes
+        share = (chip.shared_memory + _RESERVED_BYTES) // _BLOCKS_PER_SKINNY_SM - _RESERVED_BYTES
+        barriers = 256
+        fitting = (share - 4 * self.exchanged_words - barriers) // self.stage_bytes
+        return min(fitting, ceil_div(spec.turns, self.cluster))
 
     def output_width(self, spec: GemmSpec) -> int:
         """Of one tile."""
@@ -73,12 +121,24 @@ class GemmConfig:
 
     def column_tiles(self, spec: GemmSpec) -> tuple[int, ...]:
         """For each output."""
-        return tuple(-(-width // self.output_width(spec)) for width in spec.widths)
+        return tuple(ceil_div(width, self.output_width(spec)) for width in spec.widths)
+
+    def skinny_blocks(self, spec: GemmSpec) -> int:
+        return sum(self.column_tiles(spec)) * self.cluster
 
 
 CONFIGS = GemmConfig(256), GemmConfig(192), GemmConfig(128, cluster=1)
 
 
-def configs_for(spec: GemmSpec) -> list[GemmConfig]:
-    """The widest tile leaves no registers for the loads of an activation's backward."""
-    return [config for config in CONFIGS[bool(spec.gradient_of) :] if config.output_width(spec) % CHUNK == 0]
+def configs_for(spec: GemmSpec, rows: int) -> list[GemmConfig]:
+    if rows <= SKINNY_ROWS[-1]:
+        return [skinny_config(spec, rows)]
+    wide = CONFIGS[bool(spec.gradient_of) :]  # the widest leaves no registers for the loads of an activation's backward
+    return [config for config in wide if config.output_width(spec) % CHUNK == 0]
+
+
+def skinny_config(spec: GemmSpec, rows: int) -> GemmConfig:
+    """The depth is split no further than it takes to keep memory busy."""
+    tile_rows = next(each for each in SKINNY_ROWS if each >= rows)
+    configs = [GemmConfig(CHUNK * spec.weights_per_output, each, tile_rows) for each in _SPLITS if each <= spec.turns]
+    return next((each for each in configs if each.skinny_blocks(spec) >= _ENOUGH_BLOCKS), configs[-1])

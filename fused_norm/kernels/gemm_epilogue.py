@@ -9,7 +9,6 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-import cutlass
 import cutlass.cute as cute
 from cutlass import Float32, Int32
 from cutlass.cute.nvgpu.warp import StMatrix8x8x16bOp
@@ -132,16 +131,4 @@ class Drain:
         chunk, row_index = divmod(step, _ROWS_PER_THREAD)
         row = tile.row + operands.warp_row + self._row(row_index)
         column = tile.column + chunk * CHUNK + cute.arch.lane_idx() % LANES_PER_ROW * VECTOR
-        has_column = cutlass.Boolean(True)
-        if any(width % (self._chunks * CHUNK) for width in operands.spec.widths):
-            has_column = column < operands.width(tile)
-            column = cutlass.min(column, operands.width(tile) - VECTOR)
-        return Place(
-            tile,
-            row_index,
-            is_last_chunk=chunk == self._chunks - 1,
-            row=cutlass.Int64(cutlass.min(row, operands.args.rows - 1)),
-            column=column,
-            has_row=row < self._row_limit,
-            has_column=has_column,
-        )
+        return operands.place(tile, row_index, row, column, self._row_limit, is_last_chunk=chunk == self._chunks - 1)

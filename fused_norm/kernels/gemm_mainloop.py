@@ -1,4 +1,4 @@
-"""The GEMM's main loop: one warp fills a ring of stages by TMA, and two warpgroups multiply them with WGMMA."""
+"""The GEMM's main loop: one warp fills a ring of stages by TMA, and warpgroups multiply them with WGMMA."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -10,11 +10,12 @@ from cutlass import Float32, Int32, Int64
 from cutlass.cute.nvgpu import OperandMajorMode, cpasync, warpgroup
 from cutlass.memory import SmemAllocator
 
-from fused_norm.kernels.gemm_config import MMA_WARPS, TILE_DEPTH, TILE_ROWS, VECTOR, GemmConfig, GemmSpec
+from fused_norm.kernels.gemm_config import TILE_DEPTH, TILE_ROWS, VECTOR, GemmConfig, GemmSpec
 from fused_norm.kernels.gemm_tiles import GemmArguments, Tile
 from fused_norm.kernels.tracing import ELEMENT_TYPES, Variable, repeat, select, when
 
 _MMA_ROWS, _MMA_DEPTH = 64, 16
+_EVICT_FIRST = 0x12F0 << 48  # as `createpolicy` encodes it
 _SWIZZLE_SPAN = 1024  # bytes after which the 128-byte swizzle repeats
 
 
@@ -39,10 +40,10 @@ def describe_sources(spec: GemmSpec, config: GemmConfig, args: GemmArguments) ->
 
     widths = [width for width in spec.widths for _ in range(spec.weights_per_output)]
     weights = (
-        describe(address, width, stride, config.output_width(spec), spec.depth_is_contiguous, config.cluster)
+        describe(address, width, stride, config.output_width(spec), spec.depth_is_contiguous, config.sharers)
         for width, address, stride in zip(widths, args.weights, args.weight_strides, strict=False)
     )
-    return describe(args.a, args.rows, args.a_stride, TILE_ROWS, True, 1), *weights
+    return describe(args.a, args.rows, args.a_stride, config.tile_rows, True, 1), *weights
 
 
 def _staged_layout(dtype: Any, length: int, by_depth: bool, stages: int) -> cute.ComposedLayout:
@@ -74,8 +75,7 @@ class Ring:
     def __init__(self, spec: GemmSpec, config: GemmConfig, stages: int, shared: SmemAllocator) -> None:
         self.spec, self.config, self.stages = spec, config, stages
         self.dtype = ELEMENT_TYPES[spec.dtype]
-        self.turns = -(-spec.depth // TILE_DEPTH)
-        self.a = self._allocate(shared, TILE_ROWS, True)
+        self.a = self._allocate(shared, config.tile_rows, True)
         self.b = self._allocate(shared, config.tile_width, spec.depth_is_contiguous)
         self.full, self.free = (shared.allocate_array(Int64, stages, byte_alignment=8) for _ in range(2))
 
@@ -89,11 +89,11 @@ class Ring:
         def initialise_barriers() -> None:
             for stage in range(self.stages):
                 cute.arch.mbarrier_init(self.full + stage, 1)
-                cute.arch.mbarrier_init(self.free + stage, MMA_WARPS * self.config.cluster)
+                cute.arch.mbarrier_init(self.free + stage, self.config.mma_warps * self.config.sharers)
             cute.arch.mbarrier_init_fence()
 
         when(cute.arch.thread_idx()[0] == 0, initialise_barriers)
-        if self.config.cluster > 1:
+        if self.config.sharers > 1:
             cute.arch.cluster_arrive_relaxed()
             cute.arch.cluster_wait()
         cute.arch.sync_threads()
@@ -109,60 +109,79 @@ class Loader:
             cpasync.prefetch_descriptor(source.atom)
 
     def load(self, tile: Tile, after_turn: Callable[[Int32], None]) -> None:
+        def turn(weights: Sequence[Source], turn: Int32) -> None:
+            self.request(weights, tile, turn)
+            after_turn(turn)
+
+        self.with_weights(tile, lambda weights: repeat(0, self._ring.spec.turns, 1, partial(turn, weights)))
+
+    def with_weights(self, tile: Tile, body: Callable[[Sequence[Source]], None]) -> None:
+        """Traces `body` for each output, since a descriptor cannot be selected at run time."""
         spec = self._ring.spec
         output = tile.pick([Int32(index) for index in range(len(spec.widths))])
         for index in range(len(spec.widths)):
             weights = self._sources[1 + index * spec.weights_per_output :][: spec.weights_per_output]
-            turn = partial(self._turn, tile, weights, after_turn)
-            when(output == index, partial(repeat, 0, self._ring.turns, 1, turn))
+            when(output == index, partial(body, weights))
 
-    def wait_until_free(self) -> None:
-        """A block must not exit while another may still signal its barriers."""
-        if self._ring.config.cluster > 1:
-            repeat(0, self._ring.stages, 1, lambda _: self._cursor.take(self._ring.free))
+    def request(self, weights: Sequence[Source], tile: Tile, turn: Int32) -> None:
+        self.request_rows(tile, turn, self.request_weights(weights, tile, turn))
 
-    def _turn(self, tile: Tile, weights: Sequence[Source], after_turn: Callable[[Int32], None], turn: Int32) -> None:
+    def request_weights(self, weights: Sequence[Source], tile: Tile, turn: Int32) -> Int32:
+        """Into the next free stage, which is returned. It is full once its rows of `a` have arrived too."""
         ring, config = self._ring, self._ring.config
         stage = self._cursor.take(ring.free)
         with cute.arch.elect_one():
             cute.arch.mbarrier_arrive_and_expect_tx(ring.full + stage, config.stage_bytes)
-        self._copy(self._sources[0], (tile.row // TILE_ROWS, turn), ring.a[None, None, stage], ring.full + stage, 1)
         width = config.output_width(ring.spec)
         for index, weight in enumerate(weights):
             destination = cute.local_tile(ring.b[None, None, stage], (width, TILE_DEPTH), (index, 0))
-            self._copy(weight, (tile.column // width, turn), destination, ring.full + stage, config.cluster)
-        after_turn(turn)
+            self._copy(weight, (tile.column // width, turn), destination, ring.full + stage, config.sharers)
+        return stage
+
+    def request_rows(self, tile: Tile, turn: Int32, stage: Int32) -> None:
+        ring = self._ring
+        self._copy(self._sources[0], (tile.row // TILE_ROWS, turn), ring.a[None, None, stage], ring.full + stage, 1)
+
+    def wait_until_free(self) -> None:
+        """A block must not exit while another may still signal its barriers."""
+        if self._ring.config.sharers > 1:
+            repeat(0, self._ring.stages, 1, lambda _: self._cursor.take(self._ring.free))
 
     def _copy(self, source: Source, at: tuple, destination: cute.Tensor, barrier: cute.Pointer, sharers: int) -> None:
         box = cute.local_tile(source.coordinates, (cute.size(destination, [0]), TILE_DEPTH), at)
         share = self._block_in_cluster if sharers > 1 else 0
         whole = cute.group_modes(destination, 0, 2), cute.group_modes(box, 0, 2)
         destination, box = cpasync.tma_partition(source.atom, share, cute.make_layout(sharers), *whole)
-        multicast = {"mcast_mask": cutlass.Int16(2**sharers - 1)} if sharers > 1 else {}
-        cute.copy(source.atom, box, destination, tma_bar_ptr=barrier, **multicast)
+        options: dict[str, Any] = {"mcast_mask": cutlass.Int16(2**sharers - 1)} if sharers > 1 else {}
+        if self._ring.config.is_skinny and source is not self._sources[0]:
+            options["cache_policy"] = Int64(_EVICT_FIRST)  # a weight is read once, and should not push anything out
+        cute.copy(source.atom, box, destination, tma_bar_ptr=barrier, **options)
 
 
 class Multiplier:
-    """A warpgroup that empties the ring into its 64 rows of accumulators."""
+    """A warpgroup that empties the ring into its 64 rows of accumulators.
+
+    WGMMA's rows come in 64s and its columns in 8s, so a skinny tile is computed transposed.
+    """
 
     def __init__(self, ring: Ring, warp: Int32) -> None:
         self._ring = ring
         self._cursor = _Cursor(ring.stages, parity=0)
         self._in_use = Variable(Int32(0))
-        mma = self._mma(accumulates=False)
+        config = ring.config
+        self._swap = slice(None, None, -1 if config.is_skinny else 1)
+        self._shape: Any = (config.tile_rows, config.tile_width)[self._swap]
+        mma, (left, right) = self._mma(accumulates=False), (ring.a, ring.b)[self._swap]
         share = mma.get_slice(warp // 4 * 128)
-        self._a, self._b = (
-            mma.make_fragment_A(share.partition_A(ring.a)),
-            mma.make_fragment_B(share.partition_B(ring.b)),
-        )
-        self.accumulators = cute.make_rmem_tensor(mma.partition_shape_C((TILE_ROWS, ring.config.tile_width)), Float32)
+        self._a, self._b = mma.make_fragment_A(share.partition_A(left)), mma.make_fragment_B(share.partition_B(right))
+        self.accumulators = cute.make_rmem_tensor(mma.partition_shape_C(self._shape), Float32)
 
-    def multiply(self, chores: Sequence[Callable[[], None]]) -> None:
+    def multiply(self, turns: Any, chores: Sequence[Callable[[], None]] = ()) -> None:
         """Computes one tile, and does `chores` in order while the tensor cores are busy.
 
         The chores are spread evenly: all blocks are at about the same turn, and a burst would starve the loads.
         """
-        turns, done = self._ring.turns, 1
+        done = 1
         self._turn(is_first=True)
         for index, chore in enumerate(chores):
             due = 1 + index * turns // len(chores)
@@ -173,8 +192,8 @@ class Multiplier:
         warpgroup.wait_group(0)
         self._release()
 
-    def _turns(self, count: int) -> None:
-        if count:
+    def _turns(self, count: Any) -> None:
+        if not isinstance(count, int) or count:
             repeat(0, count, 1, lambda _: self._turn(is_first=False))
 
     def _turn(self, is_first: bool) -> None:
@@ -192,17 +211,15 @@ class Multiplier:
 
     def _release(self) -> None:
         """Every block of the cluster writes to this block's stages, so each is told."""
-        cluster, lane = self._ring.config.cluster, cute.arch.lane_idx()
+        cluster, lane = self._ring.config.sharers, cute.arch.lane_idx()
         barrier = self._ring.free + self._in_use.get()
         when(lane < cluster, lambda: cute.arch.mbarrier_arrive(barrier, lane if cluster > 1 else None))
 
     def _mma(self, accumulates: bool) -> cute.TiledMma:
         ring = self._ring
-        b_major = OperandMajorMode.K if ring.spec.depth_is_contiguous else OperandMajorMode.MN
-        shape = _MMA_ROWS, ring.config.tile_width, _MMA_DEPTH
-        op = warpgroup.MmaF16BF16Op(
-            ring.dtype, Float32, shape, warpgroup.OperandSource.SMEM, OperandMajorMode.K, b_major
-        )
-        mma = cute.make_tiled_mma(cute.make_mma_atom(op), (TILE_ROWS // _MMA_ROWS, 1, 1))
+        majors = OperandMajorMode.K, OperandMajorMode.K if ring.spec.depth_is_contiguous else OperandMajorMode.MN
+        shape = _MMA_ROWS, self._shape[1], _MMA_DEPTH
+        op = warpgroup.MmaF16BF16Op(ring.dtype, Float32, shape, warpgroup.OperandSource.SMEM, *majors[self._swap])
+        mma = cute.make_tiled_mma(cute.make_mma_atom(op), (ring.config.mma_warps // 4, 1, 1))
         mma.set(warpgroup.Field.ACCUMULATE, accumulates)
         return mma

@@ -27,6 +27,7 @@ from fused_norm.kernels.tracing import (
     in_memory,
     inverse_root,
     load,
+    prefetch,
     select,
     store_if,
     sum_over_lanes,
@@ -51,6 +52,30 @@ class Operands:
 
     def width(self, tile: Tile) -> Int32:
         return tile.pick([Int32(width) for width in self.spec.widths])
+
+    def place(
+        self, tile: Tile, row_index: int, row: Int32, column: Int32, row_limit: Int32, is_last_chunk: bool = True
+    ) -> "Place":
+        has_column = Boolean(True)
+        if any(width % self.config.output_width(self.spec) for width in self.spec.widths):
+            has_column = column < self.width(tile)
+            column = cutlass.min(column, self.width(tile) - VECTOR)
+        last_row = Int64(cutlass.min(row, self.args.rows - 1))
+        return Place(tile, row_index, is_last_chunk, last_row, column, row < row_limit, has_column)
+
+    def load_statistics(self, row: Int64, lanes: int) -> list[Float32]:
+        """This lane's share of a row's, among a group of `lanes`."""
+        count, lane = self.spec.partials or 1, cute.arch.lane_idx() % lanes
+        columns = [cutlass.min(first + lane, count - 1) for first in range(0, count, lanes)]
+        return [in_memory(self.args.statistics, Float32, row * count + column, 1)[0] for column in columns]
+
+    def rstd(self, loaded: list[Float32], lanes: int) -> Float32:
+        spec, args = self.spec, self.args
+        if spec.reads_rstd:
+            return loaded[0]
+        *whole, last = loaded
+        last = select(len(whole) * lanes + cute.arch.lane_idx() % lanes < spec.partials, last, Float32(0.0))
+        return inverse_root(sum_over_lanes(sum(whole, last), lanes) * args.moment_scale, args.eps, spec.eps_is_floor)
 
     def accumulator_rows(self, tile: Tile) -> list[Int64]:
         """This thread's two. One past the end stands for the last, which keeps loads free of branches."""
@@ -77,24 +102,11 @@ class AccumulatorPart:
 
 class RowScale(AccumulatorPart):
     def fetch(self) -> None:
-        count, lane = self.operands.spec.partials or 1, cute.arch.lane_idx() % QUAD
-        columns = [cutlass.min(first + lane, count - 1) for first in range(0, count, QUAD)]
-        self._loaded = [
-            [in_memory(self.operands.args.statistics, Float32, row * count + column, 1)[0] for column in columns]
-            for row in self.operands.accumulator_rows(self.tile)
-        ]
+        self._loaded = [self.operands.load_statistics(row, QUAD) for row in self.operands.accumulator_rows(self.tile)]
 
     def prepare(self) -> None:
-        upper, lower = (self._rstd(row) * self.operands.args.alpha for row in self._loaded)
+        upper, lower = (self.operands.rstd(row, QUAD) * self.operands.args.alpha for row in self._loaded)
         self._scales = vector_of([upper, upper, lower, lower])
-
-    def _rstd(self, loaded: list[Float32]) -> Float32:
-        spec, args = self.operands.spec, self.operands.args
-        if spec.reads_rstd:
-            return loaded[0]
-        *whole, last = loaded
-        last = select(len(whole) * QUAD + cute.arch.lane_idx() % QUAD < spec.partials, last, Float32(0.0))
-        return inverse_root(sum_over_lanes(sum(whole, last), QUAD) * args.moment_scale, args.eps, spec.eps_is_floor)
 
     def apply(self, values: cute.TensorSSA, block: int) -> cute.TensorSSA:
         return values * self._scales
@@ -159,11 +171,39 @@ class VectorPart:
     def __init__(self, operands: Operands) -> None:
         self.operands = operands
 
+    def warm(self, place: Place) -> None:
+        """Brings parameters into L2, which is safe while the kernel before still runs."""
+
     def fetch(self, place: Place) -> Any:
         """Starts the loads that `apply` will need a little later."""
 
     def apply(self, values: Any, place: Place, fetched: Any) -> cute.TensorSSA:
         raise NotImplementedError
+
+
+class FinishSums(VectorPart):
+    """In place of the accumulator parts, where blocks split the depth and their sums meet as vectors."""
+
+    def fetch(self, place: Place) -> tuple[Any, list[cute.TensorSSA]]:
+        operands, spec, args = self.operands, self.operands.spec, self.operands.args
+        sides = spec.weights_per_output
+        offset = place.row * args.addend_stride + place.column if spec.addend else place.column
+        addresses = [place.tile.pick(args.biases[side::sides]) for side in range(sides) if spec.bias or spec.addend]
+        statistics = operands.load_statistics(place.row, LANES_PER_ROW) if spec.scales_rows else None
+        return statistics, [load(in_memory(address, operands.dtype, offset, VECTOR)) for address in addresses]
+
+    def apply(self, values: Any, place: Place, fetched: tuple[Any, list[cute.TensorSSA]]) -> Any:
+        operands, (statistics, biases) = self.operands, fetched
+        sides = values
+        if statistics or operands.spec.has_alpha:
+            scale = (
+                operands.rstd(statistics, LANES_PER_ROW) * operands.args.alpha if statistics else operands.args.alpha
+            )
+            sides = [each * scale for each in sides]
+        if biases:
+            sides = [each + widened(bias) * operands.args.beta for each, bias in zip(sides, biases, strict=True)]
+        sides = [widened(each.to(operands.dtype)) for each in sides]
+        return sides if operands.spec.gated else sides[0]
 
 
 class Activation(VectorPart):
@@ -241,11 +281,16 @@ class SumOfSquares(VectorPart):
 
 
 class Gamma(VectorPart):
+    def warm(self, place: Place) -> None:
+        prefetch(self._vector(place))
+
     def fetch(self, place: Place) -> cute.TensorSSA:
         if place.row_index == 0:
-            dtype = ELEMENT_TYPES[self.operands.spec.gamma]
-            self._of_chunk = load(in_memory(self.operands.args.gamma, dtype, place.column, VECTOR))
+            self._of_chunk = load(self._vector(place))
         return self._of_chunk
+
+    def _vector(self, place: Place) -> cute.Tensor:
+        return in_memory(self.operands.args.gamma, ELEMENT_TYPES[self.operands.spec.gamma], place.column, VECTOR)
 
     def apply(self, values: cute.TensorSSA, place: Place, fetched: cute.TensorSSA) -> cute.TensorSSA:
         return values * (fetched.to(Float32) + self.operands.args.gamma_offset)
@@ -253,10 +298,9 @@ class Gamma(VectorPart):
 
 def accumulator_parts(operands: Operands, tile: Tile) -> list[AccumulatorPart]:
     spec = operands.spec
-    scales_rows = bool(spec.partials or spec.reads_rstd)
     wanted = {
-        RowScale: scales_rows,
-        Alpha: spec.has_alpha and not scales_rows,
+        RowScale: spec.scales_rows,
+        Alpha: spec.has_alpha and not spec.scales_rows,
         Bias: spec.bias,
         Addend: spec.addend,
     }
@@ -266,6 +310,7 @@ def accumulator_parts(operands: Operands, tile: Tile) -> list[AccumulatorPart]:
 def vector_parts(operands: Operands) -> list[VectorPart]:
     spec, args = operands.spec, operands.args
     parts = [
+        operands.config.is_skinny and FinishSums(operands),
         spec.activation and spec.products and KeepProducts(operands),
         spec.activation and Activation(operands),
         spec.gradient_of and ActivationGradient(operands),

@@ -33,6 +33,7 @@ class GemmArguments(NamedTuple):
     residual_stride: Int64
     rows: Int32
     multiprocessors: Int32
+    weights_are_settled: Int32  # no kernel that may still be running writes them
     alpha: Float32
     beta: Float32
     branch_scale: Float32
@@ -48,6 +49,12 @@ class Tile:
     column_tile: Int32  # counted across all outputs
     first_tiles: tuple[int, ...]  # of each output
 
+    @classmethod
+    def at(cls, spec: GemmSpec, config: GemmConfig, row: Int32, column_tile: Int32) -> "Tile":
+        firsts = tuple(itertools.accumulate(config.column_tiles(spec)[:-1], initial=0))
+        first = cls(row, Int32(0), column_tile, firsts).pick([Int32(each) for each in firsts])
+        return cls(row, (column_tile - first) * config.output_width(spec), column_tile, firsts)
+
     def pick(self, choices: Sequence[Any]) -> Any:
         """That of `choices` which belongs to this tile's output."""
         picked = choices[0]
@@ -60,10 +67,8 @@ class Schedule:
     """Clusters take turns at a list of tiles, which runs down a band of rows and then across it."""
 
     def __init__(self, spec: GemmSpec, config: GemmConfig, rows: Int32) -> None:
-        self._config = config
-        self._output_width = config.output_width(spec)
-        *firsts, self._column_tiles = itertools.accumulate(config.column_tiles(spec), initial=0)
-        self._first_tiles = tuple(firsts)
+        self._spec, self._config = spec, config
+        self._column_tiles = sum(config.column_tiles(spec))
         self._row_tiles = (rows - 1) // (TILE_ROWS * config.cluster) + 1
         self.length = self._row_tiles * self._column_tiles
 
@@ -94,5 +99,4 @@ class Schedule:
         row_tile, column_tile = Int32(band * _BAND + within % height), Int32(within // height)
         column_tile = select(band % 2 == 0, column_tile, self._column_tiles - 1 - column_tile)  # turns where L2 is warm
         row = (row_tile * config.cluster + self.block_in_cluster) * TILE_ROWS
-        first = Tile(row, Int32(0), column_tile, self._first_tiles).pick([Int32(each) for each in self._first_tiles])
-        return Tile(row, (column_tile - first) * self._output_width, column_tile, self._first_tiles)
+        return Tile.at(self._spec, config, row, column_tile)

@@ -19,6 +19,14 @@ _FEWEST_BYTES = 4096  # with less traffic a block, the rate at which blocks star
 
 
 @dataclass(frozen=True)
+class BranchSpec:
+    """An RMSNorm that x goes through before the add."""
+
+    weight: torch.dtype | None
+    save_rstd: bool = False
+
+
+@dataclass(frozen=True)
 class RowSpec:
     """All that is fixed when a row kernel is compiled. An operand whose dtype is `None` is absent."""
 
@@ -39,12 +47,20 @@ class RowSpec:
     recipe: Recipe | None = None
     rounds_sum: bool = False  # normalises h as it is stored, so that a second stage can read it back
     only_measures: bool = False  # the first of two stages, which stores each row's amax and no codes
+    gate: str | None = None  # an activation, through which the residual multiplies instead of being added
+    residual_is_late: bool = False  # it joins the norm's result, not its input
+    groups: int = 1  # consecutive rows that lie side by side in each input, with weights of their own
+    branch: BranchSpec | None = None
+
+    @property
+    def branch_weight(self) -> torch.dtype | None:
+        return self.branch.weight if self.branch else None
 
     @property
     def reductions(self) -> int:
         recipe = self.recipe
         has_row_amax = recipe is not None and recipe.group == self.width and AMAX in recipe.leaves()
-        return (0 if self.activation else 1 + self.centered) + (self.only_measures or has_row_amax)
+        return (0 if self.activation else 1 + self.centered + bool(self.branch)) + (self.only_measures or has_row_amax)
 
 
 @dataclass(frozen=True)

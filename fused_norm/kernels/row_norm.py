@@ -1,21 +1,23 @@
 """The row kernel. In fp32, rounding only what it stores:
 
-h    = x_scale * x + residual
+x    = x, or its own RMSNorm: the branch's
+h    = x_scale * x + residual, or x * gate(residual)
 mean = sum(h) / width, or 0 for RMSNorm
 rstd = rsqrt(sum((h - mean)^2) / width + eps), or with eps as a floor under the root
 y    = (h - mean) * rstd * (weight + weight_offset) + bias
 
-or y = activation(x) * residual. Either may then be quantized.
+A late residual joins y in that way instead. Or y = activation(x) * residual. Then y may be quantized.
 """
 
-from collections.abc import Iterator
+import functools
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import cutlass
 import cutlass.cute as cute
 import torch
 from cuda.bindings.driver import CUstream
-from cutlass import Float32, Int32, Int64
+from cutlass import Float32, Int32, Int64, Uint64
 from cutlass.memory import SmemAllocator
 
 from fused_norm.kernels.activations import activate
@@ -42,6 +44,10 @@ class RowArguments(NamedTuple):
     eps: Float32
     x_scale: Float32
     weight_offset: Float32
+    branch_weight: cute.Pointer
+    branch_rstd: cute.Pointer
+    branch_eps: Float32
+    branch_weight_offset: Float32
 
 
 class RowNorm:
@@ -52,9 +58,13 @@ class RowNorm:
     def example_arguments(self) -> tuple[Any, ...]:
         """Stand-ins to compile against. An absent operand keeps its place, and its pointer is never read."""
         spec = self.spec
-        dtypes = spec.x, spec.residual, spec.weight, spec.bias, spec.y, spec.h, torch.float32, torch.float32
-        pointers = [cute.runtime.nullptr(ELEMENT_TYPES[dtype or spec.x], cutlass.AddressSpace.gmem) for dtype in dtypes]
-        return *pointers, *[Int64(0)] * 3, *[Float32(0)] * 3, *[Int64(0)] * 7, cute.runtime.make_fake_stream()
+
+        def pointers(*dtypes: torch.dtype | None) -> list[cute.Pointer]:
+            return [cute.runtime.nullptr(ELEMENT_TYPES[dtype or spec.x], cutlass.AddressSpace.gmem) for dtype in dtypes]
+
+        row = pointers(spec.x, spec.residual, spec.weight, spec.bias, spec.y, spec.h, torch.float32, torch.float32)
+        branch = *pointers(spec.branch_weight, torch.float32), *[Float32(0)] * 2
+        return *row, *[Int64(0)] * 3, *[Float32(0)] * 3, *branch, *[Int64(0)] * 7, cute.runtime.make_fake_stream()
 
     @cute.jit
     def __call__(
@@ -73,6 +83,10 @@ class RowNorm:
         eps: Float32,
         x_scale: Float32,
         weight_offset: Float32,
+        branch_weight: cute.Pointer,
+        branch_rstd: cute.Pointer,
+        branch_eps: Float32,
+        branch_weight_offset: Float32,
         codes: Int64,
         scales: Int64,
         second_scales: Int64,
@@ -83,9 +97,9 @@ class RowNorm:
         stream: CUstream,
     ) -> None:
         config = self.config
-        args = RowArguments(
-            x, residual, weight, bias, y, h, rstd, mean, rows, x_stride, residual_stride, eps, x_scale, weight_offset
-        )
+        scalars = rows, x_stride, residual_stride, eps, x_scale, weight_offset
+        branch = branch_weight, branch_rstd, branch_eps, branch_weight_offset
+        args = RowArguments(x, residual, weight, bias, y, h, rstd, mean, *scalars, *branch)
         quantizer = QuantizerArguments(codes, scales, second_scales, maxima, maxima_count, first_input, second_input)
         row_groups = Int32((rows + config.rows_per_block - 1) // config.rows_per_block)
         self.kernel(args, quantizer).launch(
@@ -108,9 +122,8 @@ class RowNorm:
         reducer = RowReducer(tile, shared, spec.reductions)
 
         # The kernel before this one may write any input, the weight too. Until it is done, only L2 may be warmed.
-        for pointer, dtype in ((args.weight, spec.weight), (args.bias, spec.bias)):
-            if dtype is not None:
-                tile.prefetch_once(pointer)
+        for pointer in self._vectors(args).values():
+            tile.prefetch_once(pointer)
         cute.arch.griddepcontrol_wait()
 
         quantizer = None
@@ -130,8 +143,8 @@ class RowNorm:
     def _activated(self, args: RowArguments, tile: RowTile, row: HeldRow) -> Iterator[cute.TensorSSA]:
         assert self.spec.activation is not None
         for step in tile.steps:
-            x, factor = self._inputs(args, tile, step)
-            row[step] = activate(self.spec.activation, x) * (1.0 if factor is None else factor)
+            x, factor = self._x(args, tile, step), self._residual(args, tile, step)
+            row[step] = activate(self.spec.activation, x) * (1.0 if factor is None else widened(factor))
         cute.arch.griddepcontrol_launch_dependents()
         return (row[step] for step in tile.steps)
 
@@ -139,13 +152,20 @@ class RowNorm:
         self, args: RowArguments, tile: RowTile, row: HeldRow, reducer: RowReducer
     ) -> Iterator[cute.TensorSSA]:
         spec = self.spec
-        # Where registers allow, weight and bias load beside the row, which saves a second trip to memory.
-        early = None if self.config.row_in_shared else [self._affine(args, tile, step) for step in tile.steps]
-        for step in tile.steps:
-            x, residual = self._inputs(args, tile, step)
-            row[step] = x if residual is None else x * args.x_scale + residual
-            if spec.rounds_sum:
-                row[step] = rounded_vector(row[step], str(spec.h).removeprefix("torch."))
+        vector, residual = self._loaders(args, tile)
+        xs = (self._x(args, tile, step) for step in tile.steps)
+        if spec.branch:
+            for step, x in enumerate(xs):
+                row[step] = x
+            held = (row[step] for step in tile.steps)
+            scale = self._rstd(tile, reducer, held, 1 / spec.width, args.branch_eps, is_floor=False)
+            if spec.branch.save_rstd:
+                tile.store_per_row(args.branch_rstd, scale)
+            offset = args.branch_weight_offset
+            xs = (_weighted(row[step] * scale, vector("branch_weight", step), offset) for step in tile.steps)
+        for step, x in enumerate(xs):
+            h = self._joined(args, x, residual(step)) if spec.residual and not spec.residual_is_late else x
+            row[step] = rounded_vector(h, str(spec.h).removeprefix("torch.")) if spec.rounds_sum else h
         if spec.h is not None:
             for step in tile.steps:
                 tile.store(args.h + tile.row * spec.width, step, row[step])
@@ -153,21 +173,46 @@ class RowNorm:
         cute.arch.griddepcontrol_launch_dependents()
 
         for step in tile.steps:
-            weight, bias = early[step] if early else self._affine(args, tile, step)
             values = (row[step] - mean if spec.centered else row[step]) * rstd
-            if weight is not None:
-                values *= widened(weight) + args.weight_offset
-            yield values if bias is None else values + widened(bias)
+            values = _weighted(values, vector("weight", step), args.weight_offset)
+            values = values + widened(vector("bias", step)) if spec.bias else values
+            yield self._joined(args, values, residual(step)) if spec.residual_is_late else values
 
-    def _inputs(self, args: RowArguments, tile: RowTile, step: int) -> tuple[cute.TensorSSA, cute.TensorSSA | None]:
-        x = widened(tile.load(args.x + tile.row * args.x_stride, step))
-        if self.spec.residual is None:
-            return x, None
-        return x, widened(tile.load(args.residual + tile.row * args.residual_stride, step))
+    def _loaders(self, args: RowArguments, tile: RowTile) -> tuple[Callable[..., Any], Callable[..., Any]]:
+        """For the vectors by name, and the residual. Where registers allow, all load now, in one trip to memory."""
+        pointers, offset = self._vectors(args), self._start(tile, stride=0)
 
-    def _affine(self, args: RowArguments, tile: RowTile, step: int) -> tuple[cute.TensorSSA | None, ...]:
-        operands = (args.weight, self.spec.weight), (args.bias, self.spec.bias)
-        return tuple(None if dtype is None else tile.load(pointer, step) for pointer, dtype in operands)
+        @functools.cache
+        def vector(name: str, step: int) -> cute.TensorSSA | None:
+            return tile.load(pointers[name] + offset, step) if name in pointers else None
+
+        residual = functools.cache(functools.partial(self._residual, args, tile))
+        for step in () if self.config.row_in_shared else tile.steps:
+            residual(step)
+            for name in pointers:
+                vector(name, step)
+        return vector, residual
+
+    def _vectors(self, args: RowArguments) -> dict[str, cute.Pointer]:
+        spec = self.spec
+        dtypes = {"weight": spec.weight, "bias": spec.bias, "branch_weight": spec.branch_weight}
+        return {name: getattr(args, name) for name, dtype in dtypes.items() if dtype}
+
+    def _x(self, args: RowArguments, tile: RowTile, step: int) -> cute.TensorSSA:
+        return widened(tile.load(args.x + self._start(tile, args.x_stride), step))
+
+    def _residual(self, args: RowArguments, tile: RowTile, step: int) -> cute.TensorSSA | None:
+        return tile.load(args.residual + self._start(tile, args.residual_stride), step) if self.spec.residual else None
+
+    def _start(self, tile: RowTile, stride: Int64 | int) -> Int64:
+        groups = self.spec.groups
+        if groups == 1:
+            return tile.row * stride
+        return Int64(Uint64(tile.row) // groups) * stride + Int64(Uint64(tile.row) % groups) * self.spec.width
+
+    def _joined(self, args: RowArguments, values: cute.TensorSSA, residual: cute.TensorSSA) -> cute.TensorSSA:
+        gate = self.spec.gate
+        return values * activate(gate, widened(residual)) if gate else values * args.x_scale + widened(residual)
 
     def _statistics(
         self, args: RowArguments, tile: RowTile, row: HeldRow, reducer: RowReducer
@@ -177,13 +222,22 @@ class RowNorm:
         if spec.centered:
             mean = reducer.sum(sum(tile.sum(row[step], step) for step in tile.steps)) / spec.width
         deviations = (row[step] - mean if spec.centered else row[step] for step in tile.steps)
-        squares = reducer.sum(sum(tile.sum(d * d, step) for step, d in enumerate(deviations)))
-        rstd = inverse_root(squares * (spec.moment_scale or 1 / spec.width), args.eps, spec.eps_is_floor)
+        rstd = self._rstd(tile, reducer, deviations, spec.moment_scale or 1 / spec.width, args.eps, spec.eps_is_floor)
         if spec.save_rstd:
             tile.store_per_row(args.rstd, rstd)
         if spec.save_mean:
             tile.store_per_row(args.mean, mean)
         return mean, rstd
+
+    def _rstd(
+        self, tile: RowTile, reducer: RowReducer, steps: Iterator[Any], scale: float, eps: Float32, is_floor: bool
+    ) -> Float32:
+        squares = reducer.sum(sum(tile.sum(values * values, step) for step, values in enumerate(steps)))
+        return inverse_root(squares * scale, eps, is_floor)
+
+
+def _weighted(values: cute.TensorSSA, weight: cute.TensorSSA | None, offset: Float32) -> cute.TensorSSA:
+    return values if weight is None else values * (widened(weight) + offset)
 
 
 RowNorm.kernel.set_name_prefix("fused_norm_row", remove_cutlass_symbol=True, keep_mangled_name=False)

@@ -35,7 +35,9 @@ class RowReducer:
             self._partials = shared.allocate_tensor(Float32, layout, 16)
         if rounds and config.cluster > 1:
             self._barriers = shared.allocate_array(Int64, rounds)
-            when(tile.thread < rounds, lambda: cute.arch.mbarrier_init(self._barriers + tile.thread, 1))
+            when(
+                tile.thread == 0, lambda: [cute.arch.mbarrier_init(self._barriers + each, 1) for each in range(rounds)]
+            )
             cute.arch.mbarrier_init_fence()
             cute.arch.cluster_arrive_relaxed()
 

@@ -2,7 +2,7 @@
 
 import cutlass.cute as cute
 from cutlass import Int32
-from cutlass.cute.nvgpu import cpasync
+from cutlass.cute.nvgpu import LoadCacheMode, cpasync
 from cutlass.memory import SmemAllocator
 
 from fused_norm.kernels.row_config import ACCESS_BYTES
@@ -24,7 +24,7 @@ class Staged:
 
     def request(self, tile: RowTile, stage: Int32) -> None:
         bits = self._count * self._start.dtype.width
-        caching = cpasync.LoadCacheMode.GLOBAL if bits == 8 * ACCESS_BYTES else cpasync.LoadCacheMode.ALWAYS
+        caching = LoadCacheMode.GLOBAL if bits == 8 * ACCESS_BYTES else LoadCacheMode.ALWAYS
         atom = cute.make_copy_atom(cpasync.CopyG2SOp(caching), self._start.dtype, num_bits_per_copy=bits)
         for step in self._steps:
             if self._per_row:

@@ -9,7 +9,7 @@ from cutlass import Boolean, Float32, Int32, Int64
 from cutlass.memory import SmemAllocator
 
 from fused_norm.kernels.row_config import ACCESS_BYTES, WARP, RowConfig
-from fused_norm.kernels.tracing import in_memory, load, select, store_if, vector_of, when
+from fused_norm.kernels.tracing import in_memory, load, prefetch, select, store_if, vector_of, when
 
 
 class RowTile:
@@ -56,8 +56,7 @@ class RowTile:
     def prefetch_once(self, row_start: cute.Pointer) -> None:
         """The first row's threads bring a vector that all rows share into L2."""
         for step in self.steps:
-            address = self.vector_at(row_start, step, self.config.vector).iterator
-            when(self.row == 0, partial(cute.arch.prefetch, address.llvm_ptr, cache_level="L2"))
+            when(self.row == 0, partial(prefetch, self.vector_at(row_start, step, self.config.vector)))
 
     def store(self, row_start: cute.Pointer, step: int, values: cute.TensorSSA) -> None:
         """`values` stand for one vector, and are fewer where they are packed."""

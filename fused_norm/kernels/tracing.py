@@ -4,6 +4,7 @@ A body is traced once. What it must hand to a later iteration, or to the code af
 """
 
 import operator
+import typing
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -47,6 +48,13 @@ def select(condition: Boolean, chosen: Any, otherwise: Any) -> Any:
     return type(chosen)(cutlass.select_(condition, chosen, otherwise))
 
 
+def zeros_of(kind: Any) -> Any:
+    """A stand-in to compile against, for a scalar type or a tuple type of them."""
+    if fields := getattr(kind, "_fields", None):
+        return kind(*(zeros_of(kind.__annotations__[field]) for field in fields))
+    return tuple(map(zeros_of, typing.get_args(kind))) or kind(0)
+
+
 class Variable:
     """A scalar that keeps its value across run-time loops and branches."""
 
@@ -73,6 +81,10 @@ def load(source: cute.Tensor) -> cute.TensorSSA:
     registers = cute.make_rmem_tensor(source.shape, source.element_type)
     cute.autovec_copy(source, registers)
     return registers.load()
+
+
+def prefetch(source: cute.Tensor) -> None:
+    cute.arch.prefetch(source.iterator.llvm_ptr, cache_level="L2")
 
 
 def store_if(condition: Boolean, destination: cute.Tensor, values: cute.TensorSSA) -> None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -9,19 +10,11 @@ from torch import Tensor
 
 from fused_norm import compat
 from fused_norm.kernels.chips import Chip
-from fused_norm.kernels.gemm_config import GemmConfig, GemmSpec
+from fused_norm.kernels.gemm_config import GemmSpec
 from fused_norm.ops.building import Kernel, usable_chip
 from fused_norm.ops.definition import define
-from fused_norm.ops.gemm_launcher import (
-    ALWAYS,
-    GemmOperands,
-    aligned,
-    gemm_kernel,
-    gemm_launcher,
-    may_fall_back,
-    reference_gradients,
-    runs_kernel,
-)
+from fused_norm.ops.gemm_launcher import GemmOperands, aligned, gemm_launcher, reference_gradients
+from fused_norm.ops.gemm_routes import Routes, from_numbers, gemm_kernels, may_fall_back, router
 from fused_norm.ops.row_launcher import Launcher
 from fused_norm.ops.shapes import depth_is_contiguous, hint
 
@@ -29,14 +22,16 @@ from fused_norm.ops.shapes import depth_is_contiguous, hint
 @dataclass(frozen=True)
 class ActivationGradientPlan:
     gemm: GemmSpec
-    config: GemmConfig
-    kernel_rows: tuple[int, ...]
+    routes: Routes
 
     def kernels(self, chip: Chip) -> Iterator[Kernel]:
-        spec = self.gemm
-        yield gemm_kernel(spec, self.config, chip)
-        if may_fall_back(self.kernel_rows):
-            yield Kernel("pointwise.PointwiseGradient", (spec.gradient_of, spec.products, spec.dtype), chip)
+        yield from gemm_kernels(self.gemm, self.routes, chip)
+        if may_fall_back(self.routes):
+            yield _pointwise_kernel(self.gemm, chip)
+
+
+def _pointwise_kernel(spec: GemmSpec, chip: Chip) -> Kernel:
+    return Kernel("pointwise.PointwiseGradient", (spec.gradient_of, spec.products, spec.dtype), chip)
 
 
 class ActivationGradientCall(NamedTuple):
@@ -46,8 +41,7 @@ class ActivationGradientCall(NamedTuple):
     weight: Tensor
     products: Sequence[Tensor]  # dense
     activation: str
-    tiling: Sequence[int] = (256, 2)
-    kernel_rows: Sequence[int] = ALWAYS
+    routes: Sequence[int]
 
     def output_dtypes(self) -> dict[str, torch.dtype]:
         return {f"out{index}": self.dy.dtype for index in range(len(self.products))}
@@ -61,24 +55,24 @@ class ActivationGradientCall(NamedTuple):
         dtype, (depth, width) = self.dy.dtype, map(hint, self.weight.shape)
         parts: Any = {"gradient_of": self.activation, "products": len(self.products), "output": dtype}
         spec = GemmSpec(dtype, depth, (width,), depth_is_contiguous(self.weight), **parts)
-        return ActivationGradientPlan(spec, GemmConfig(*self.tiling), tuple(self.kernel_rows))
+        return ActivationGradientPlan(spec, from_numbers(self.routes))
 
 
 def activation_gradient_launcher(plan: ActivationGradientPlan, chip_name: str | None) -> Launcher:
     chip = usable_chip(chip_name, plan.kernels)
-    gemm = gemm_launcher(plan.gemm, plan.config, chip)
-    pointwise = [kernel.load() for kernel in plan.kernels(chip)][1:] if chip else []
+    route_for = router(plan.gemm, plan.routes, partial(gemm_launcher, chip=chip))
+    pointwise = _pointwise_kernel(plan.gemm, chip).load() if chip and may_fall_back(plan.routes) else None
 
     def launch(dy: Tensor, weight: Tensor, products: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
         if (rows := dy.shape[0]) == 0:
             return
         products = [aligned(product.view(rows, -1)) for product in products]
-        if runs_kernel(plan.kernel_rows, rows):
+        if gemm := route_for(rows):
             return gemm(GemmOperands(dy, [weight], outputs=outputs, products=products))
         gradient = torch.mm(dy, weight, out=outputs[0])
         if pointwise:
             addresses = (each.data_ptr() for each in (products[0], products[-1], gradient, outputs[-1]))
-            return pointwise[0](*addresses, gradient.numel(), compat.raw_stream_getter()(dy.get_device()))
+            return pointwise(*addresses, gradient.numel(), compat.raw_stream_getter()(dy.get_device()))
         for output, result in zip(outputs, reference_gradients(plan.gemm, gradient.float(), products), strict=True):
             output.copy_(result)
 

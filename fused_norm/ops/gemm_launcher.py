@@ -1,7 +1,7 @@
 """Runs one GEMM kernel, or its reference, on tensors."""
 
-import bisect
 import functools
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -15,8 +15,6 @@ from fused_norm.kernels.row_config import ACCESS_BYTES
 from fused_norm.ops.building import Kernel
 from fused_norm.ops.row_launcher import ACTIVATIONS, reference_rstd
 from fused_norm.ops.target import multiprocessors
-
-ALWAYS = (0,)  # as `kernel_rows`
 
 
 class GemmOperands(NamedTuple):
@@ -37,10 +35,11 @@ class GemmOperands(NamedTuple):
     moment_scale: float = 1.0
     eps: float = 0.0
     products: Sequence[Tensor] = ()  # dense and aligned
+    weights_are_settled: bool = False  # the kernel before this one does not write them, so they may load while it runs
 
 
 def gemm_kernel(spec: GemmSpec, config: GemmConfig, chip: Chip) -> Kernel:
-    return Kernel("gemm.Gemm", (spec, config, chip), chip)
+    return Kernel("skinny_gemm.SkinnyGemm" if config.is_skinny else "gemm.Gemm", (spec, config, chip), chip)
 
 
 def gemm_launcher(spec: GemmSpec, config: GemmConfig, chip: Chip | None) -> Callable[[GemmOperands], None]:
@@ -69,6 +68,7 @@ def gemm_launcher(spec: GemmSpec, config: GemmConfig, chip: Chip | None) -> Call
             0 if residual is None else residual.stride(0),
             a.shape[0],
             multiprocessors(device),
+            int(operands.weights_are_settled and all(map(operator.is_, weights, operands.weights))),
             operands.alpha,
             operands.beta,
             operands.branch_scale,
@@ -79,15 +79,6 @@ def gemm_launcher(spec: GemmSpec, config: GemmConfig, chip: Chip | None) -> Call
         kernel(arguments, current_stream(device))
 
     return launch
-
-
-def runs_kernel(kernel_rows: Sequence[int], rows: int) -> bool:
-    """`kernel_rows` are the row counts at which our GEMM takes over from cuBLAS and hands back, in turn."""
-    return bisect.bisect(kernel_rows, rows) % 2 == 1
-
-
-def may_fall_back(kernel_rows: Sequence[int]) -> bool:
-    return tuple(kernel_rows) != ALWAYS
 
 
 def library_gemm(
@@ -109,6 +100,11 @@ def aligned(tensor: Any, strided_axis: int = 0) -> Any:
     if strided_axis:
         return aligned(tensor.T).T
     return tensor.clone(memory_format=torch.contiguous_format)
+
+
+def packed(partials: Tensor, count: int) -> Tensor:
+    """A route with fewer partial sums than the buffer has room for keeps them at its front."""
+    return partials.as_strided((len(partials), count), (count, 1))
 
 
 def address(tensor: Tensor | None) -> int:
@@ -136,7 +132,7 @@ def run_reference(spec: GemmSpec, config: GemmConfig, operands: GemmOperands) ->
     if operands.statistics is not None and not spec.sums_squares:
         rstd = operands.statistics
         if spec.partials:
-            rstd = reference_rstd(rstd, operands.moment_scale, operands.eps, spec.eps_is_floor)
+            rstd = reference_rstd(packed(rstd, spec.partials), operands.moment_scale, operands.eps, spec.eps_is_floor)
         row_scale = rstd * operands.alpha
 
     results = [(operands.a.float() @ weight.float()) * row_scale for weight in operands.weights]
@@ -158,6 +154,6 @@ def run_reference(spec: GemmSpec, config: GemmConfig, operands: GemmOperands) ->
     h = results[0]
     if operands.statistics is not None and spec.sums_squares:
         tiles = h.square().split(config.tile_width, dim=1)
-        operands.statistics.copy_(torch.stack([tile.sum(1) for tile in tiles], dim=1))
+        packed(operands.statistics, len(tiles)).copy_(torch.stack([tile.sum(1) for tile in tiles], dim=1))
     if operands.scaled is not None:
         operands.scaled.copy_(h if operands.gamma is None else h * (operands.gamma.float() + operands.gamma_offset))

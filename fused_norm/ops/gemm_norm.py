@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fused_norm.kernels.gemm_config import MOST_FOLDED_PARTIALS, GemmConfig, GemmSpec
+from fused_norm.kernels.gemm_config import GemmSpec
 from fused_norm.kernels.row_config import RowSpec
 from fused_norm.ops.definition import define, times
-from fused_norm.ops.gemm_launcher import ALWAYS
 from fused_norm.ops.gemm_norm_launcher import GemmNormPlan, gemm_norm_launcher
+from fused_norm.ops.gemm_routes import from_numbers
 from fused_norm.ops.shapes import depth_is_contiguous, hint, row_stride
 
 OUTPUTS = ("y", "h", "rstd", "mean", "partials")
@@ -24,7 +24,7 @@ class GemmNormCall(NamedTuple):
     - with `deferred`, a `y` that lacks its factor rstd, which `_norm_gemm` makes up for;
     - with no `y_dtype`, only `rstd`.
 
-    Outside `kernel_rows`, cuBLAS and the row kernel run and nothing is deferred. All outputs are matrices.
+    On a route to cuBLAS the row kernel follows it, and nothing is deferred. All outputs are matrices.
     """
 
     a: Tensor
@@ -36,8 +36,7 @@ class GemmNormCall(NamedTuple):
     y_dtype: torch.dtype | None
     h_dtype: torch.dtype | None
     eps: float
-    tiling: Sequence[int] = (256, 2)
-    kernel_rows: Sequence[int] = ALWAYS
+    routes: Sequence[int]
     deferred: bool = False
     alpha: float = 1.0
     beta: float = 1.0
@@ -65,13 +64,17 @@ class GemmNormCall(NamedTuple):
         return self.deferred and self.gamma is None and self.h_dtype == self.a.dtype
 
     @property
-    def partials(self) -> int:
-        return GemmConfig(*self.tiling).column_tiles(self.spec())[0]
+    def partial_counts(self) -> list[int]:
+        """For each route."""
+        spec = self.spec()
+        return [route.config.column_tiles(spec)[0] if route.config else 0 for route in from_numbers(self.routes)]
 
     @property
     def reduces(self) -> bool:
         """Whether the final reduce is a kernel of its own."""
-        return self.spec().sums_squares and (self.save_rstd or self.partials > MOST_FOLDED_PARTIALS)
+        counts = zip(from_numbers(self.routes), self.partial_counts, strict=True)
+        too_many = any(route.config and count > route.config.most_partials for route, count in counts)
+        return self.spec().sums_squares and (self.save_rstd or too_many)
 
     def output_dtypes(self) -> dict[str, torch.dtype]:
         """Those of `OUTPUTS` that there are."""
@@ -80,7 +83,7 @@ class GemmNormCall(NamedTuple):
         return {name: dtype for name, dtype in zip(OUTPUTS, dtypes, strict=True) if dtype is not None}
 
     def empty_outputs(self) -> dict[str, Tensor]:
-        widths = dict(zip(OUTPUTS, (self.width, self.width, 1, 1, self.partials), strict=True))
+        widths = dict(zip(OUTPUTS, (self.width, self.width, 1, 1, max(1, *self.partial_counts)), strict=True))
         return {
             name: self.a.new_empty((self.a.shape[0], widths[name]), dtype=dtype)
             for name, dtype in self.output_dtypes().items()
@@ -118,7 +121,7 @@ class GemmNormCall(NamedTuple):
             moment_scale=self.moment_scale,
         )
         add_norm = replace(norm, x=spec.dtype, residual=spec.residual, h=spec.residual and self.h_dtype)
-        return GemmNormPlan(spec, GemmConfig(*self.tiling), tuple(self.kernel_rows), add_norm, norm, self.reduces)
+        return GemmNormPlan(spec, from_numbers(self.routes), add_norm, norm, self.reduces)
 
 
 def _dtype(tensor: Tensor | None) -> torch.dtype | None:
@@ -128,7 +131,8 @@ def _dtype(tensor: Tensor | None) -> torch.dtype | None:
 def _interpret(call: GemmNormCall, outputs: dict[str, Tensor]) -> None:
     eps, x_scale = times(call.eps, call.eps_factor), times(call.x_scale, call.x_scale_factor)
     scalars = call.alpha, call.beta, eps, x_scale, call.weight_offset
-    gemm_norm_launcher(call.plan(), None)(*call[:6], *map(outputs.get, OUTPUTS), call.residual_stride, *scalars)
+    buffers = *call[:6], *map(outputs.get, OUTPUTS)
+    gemm_norm_launcher(call.plan(), None)(*buffers, call.residual_stride, *scalars, False)
 
 
 gemm_norm = define("_gemm_norm", GemmNormCall, _interpret)

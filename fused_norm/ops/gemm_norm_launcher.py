@@ -11,44 +11,41 @@ from fused_norm.kernels.chips import Chip
 from fused_norm.kernels.gemm_config import GemmConfig, GemmSpec
 from fused_norm.kernels.row_config import RowSpec
 from fused_norm.ops.building import Kernel, usable_chip
-from fused_norm.ops.gemm_launcher import (
-    GemmOperands,
-    gemm_kernel,
-    gemm_launcher,
-    library_gemm,
-    may_fall_back,
-    runs_kernel,
-)
+from fused_norm.ops.gemm_launcher import GemmOperands, gemm_launcher, library_gemm, packed
+from fused_norm.ops.gemm_routes import Routes, gemm_kernels, may_fall_back, router
 from fused_norm.ops.row_launcher import Launcher, reference_rstd, row_kernel, row_launcher
 
 
 @dataclass(frozen=True)
 class GemmNormPlan:
     gemm: GemmSpec
-    config: GemmConfig
-    kernel_rows: tuple[int, ...]
+    routes: Routes
     after_library: RowSpec
     after_gemm: RowSpec  # runs unless the GEMM sums the squares itself
     reduces: bool
 
     def kernels(self, chip: Chip) -> Iterator[Kernel]:
-        yield gemm_kernel(self.gemm, self.config, chip)
+        yield from gemm_kernels(self.gemm, self.routes, chip)
         if not self.gemm.sums_squares:
             yield row_kernel(self.after_gemm, chip)
-        if self.reduces:
-            yield final_reduce_kernel(self.config.column_tiles(self.gemm)[0], self.after_gemm.eps_is_floor, chip)
-        if may_fall_back(self.kernel_rows):
+        for config in (route.config for route in self.routes if route.config and self.reduces):
+            yield final_reduce_kernel(config.column_tiles(self.gemm)[0], self.after_gemm.eps_is_floor, chip)
+        if may_fall_back(self.routes):
             yield row_kernel(self.after_library, chip)
 
 
 def gemm_norm_launcher(plan: GemmNormPlan, chip_name: str | None) -> Launcher:
     chip = usable_chip(chip_name, plan.kernels)
     spec, norm, name = plan.gemm, plan.after_gemm, chip.name if chip else None
-    width, (tiles,) = norm.width, plan.config.column_tiles(spec)
-    gemm = gemm_launcher(spec, plan.config, chip)
+    width = norm.width
+
+    def launchers(spec: GemmSpec, config: GemmConfig) -> tuple[Launcher, Launcher | None]:
+        reduce = final_reduce_launcher(config.column_tiles(spec)[0], norm.eps_is_floor, chip) if plan.reduces else None
+        return gemm_launcher(spec, config, chip), reduce
+
+    route_for = router(spec, plan.routes, launchers)
     after_gemm = None if spec.sums_squares else row_launcher(norm, name)
-    final_reduce = final_reduce_launcher(tiles, norm.eps_is_floor, chip) if plan.reduces else None
-    after_library: Any = row_launcher(plan.after_library, name) if may_fall_back(plan.kernel_rows) else None
+    after_library: Any = row_launcher(plan.after_library, name) if may_fall_back(plan.routes) else None
 
     def launch(
         a: Tensor,
@@ -68,11 +65,12 @@ def gemm_norm_launcher(plan: GemmNormPlan, chip_name: str | None) -> Launcher:
         eps: float,
         x_scale: float,
         weight_offset: float,
+        weight_is_settled: bool,
     ) -> None:
         rows = a.shape[0]
         if rows == 0:
             return
-        if not runs_kernel(plan.kernel_rows, rows):
+        if (ours := route_for(rows)) is None:
             x = library_gemm(a, weight, bias, alpha, beta, out=h if residual is None else None)
             outputs = y, None if residual is None else h, rstd, mean
             after_library(
@@ -92,7 +90,9 @@ def gemm_norm_launcher(plan: GemmNormPlan, chip_name: str | None) -> Launcher:
             beta,
             x_scale,
             weight_offset,
+            weights_are_settled=weight_is_settled,
         )
+        gemm, final_reduce = ours
         gemm(operands)
         if after_gemm:
             after_gemm(h, None, gamma, norm_bias, y, None, rstd, mean, rows, width, 0, eps, 1.0, weight_offset)
@@ -108,7 +108,7 @@ def final_reduce_kernel(partials: int, eps_is_floor: bool, chip: Chip) -> Kernel
 
 def final_reduce_launcher(tiles: int, eps_is_floor: bool, chip: Chip | None) -> Launcher:
     def reference(partials: Tensor, rstd: Tensor, scale: float, eps: float) -> None:
-        rstd.copy_(reference_rstd(partials, scale, eps, eps_is_floor))
+        rstd.copy_(reference_rstd(packed(partials, tiles), scale, eps, eps_is_floor))
 
     if chip is None:
         return reference

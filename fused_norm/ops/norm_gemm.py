@@ -6,9 +6,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fused_norm.kernels.gemm_config import GemmConfig, GemmSpec
+from fused_norm.kernels.gemm_config import GemmSpec
 from fused_norm.ops.definition import define, times
-from fused_norm.ops.gemm_launcher import ALWAYS
+from fused_norm.ops.gemm_routes import from_numbers
 from fused_norm.ops.norm_gemm_launcher import NormGemmPlan, norm_gemm_launcher
 from fused_norm.ops.shapes import depth_is_contiguous, hint
 
@@ -16,15 +16,13 @@ from fused_norm.ops.shapes import depth_is_contiguous, hint
 class NormGemmCall(NamedTuple):
     """`activation(alpha * y @ weight + beta * bias)` for each weight, or with `gated` the first times the second.
 
-    Within `kernel_rows`, a deferred `y`, or `h` in its place, is completed by `rstd` or by `partials`.
-    Outside them, cuBLAS runs.
+    On the routes to our GEMM, a deferred `y`, or `h` in its place, is completed by `rstd` or by `partials`.
     """
 
     y: Tensor
     weights: Sequence[Tensor]
     biases: Sequence[Tensor]
-    tiling: Sequence[int] = (256, 2)
-    kernel_rows: Sequence[int] = ALWAYS
+    routes: Sequence[int]
     alpha: float = 1.0
     beta: float = 1.0
     activation: str | None = None
@@ -61,7 +59,6 @@ class NormGemmCall(NamedTuple):
             hint(self.weights[0].shape[0]),
             self.widths,
             depth_is_contiguous(self.weights[0]),
-            partials=0 if self.partials is None else self.partials.shape[1],
             reads_rstd=self.rstd is not None,
             eps_is_floor=self.eps_is_floor,
             has_alpha=self.alpha != 1,
@@ -73,7 +70,7 @@ class NormGemmCall(NamedTuple):
         )
 
     def plan(self) -> NormGemmPlan:
-        return NormGemmPlan(self.spec(), GemmConfig(*self.tiling), tuple(self.kernel_rows), tuple(self.merged[1:]))
+        return NormGemmPlan(self.spec(), from_numbers(self.routes), tuple(self.merged[1:]))
 
     @property
     def statistics(self) -> Tensor | None:
@@ -81,7 +78,7 @@ class NormGemmCall(NamedTuple):
 
 
 def _interpret(call: NormGemmCall, outputs: dict[str, Tensor]) -> None:
-    scalars = call.alpha, call.beta, times(call.eps, call.eps_factor)
+    scalars = call.alpha, call.beta, times(call.eps, call.eps_factor), False
     norm_gemm_launcher(call.plan(), None)(*call[:3], call.h, call.statistics, list(outputs.values()), *scalars)
 
 

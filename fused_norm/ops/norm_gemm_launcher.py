@@ -3,46 +3,39 @@
 import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from torch import Tensor
 
 from fused_norm import compat
 from fused_norm.kernels.chips import Chip
-from fused_norm.kernels.gemm_config import GemmConfig, GemmSpec
+from fused_norm.kernels.gemm_config import GemmSpec
 from fused_norm.ops.building import Kernel, usable_chip
-from fused_norm.ops.gemm_launcher import (
-    ACTIVATIONS,
-    GemmOperands,
-    gemm_kernel,
-    gemm_launcher,
-    library_gemm,
-    may_fall_back,
-    runs_kernel,
-)
-from fused_norm.ops.row_launcher import Launcher
+from fused_norm.ops.gemm_launcher import GemmOperands, gemm_launcher, library_gemm
+from fused_norm.ops.gemm_routes import Routes, gemm_kernels, may_fall_back, router
+from fused_norm.ops.row_launcher import ACTIVATIONS, Launcher
 
 
 @dataclass(frozen=True)
 class NormGemmPlan:
     gemm: GemmSpec
-    config: GemmConfig
-    kernel_rows: tuple[int, ...]
+    routes: Routes
     starts: tuple[int, ...]  # of a gated pair within one weight
 
     @property
     def activates_apart(self) -> bool:
-        return self.gemm.activation is not None and may_fall_back(self.kernel_rows)
+        return self.gemm.activation is not None and may_fall_back(self.routes)
 
     def kernels(self, chip: Chip) -> Iterator[Kernel]:
-        yield gemm_kernel(self.gemm, self.config, chip)
+        yield from gemm_kernels(self.gemm, self.routes, chip)
         if self.activates_apart:
             yield _activation_kernel(self.gemm, chip)
 
 
 def norm_gemm_launcher(plan: NormGemmPlan, chip_name: str | None) -> Launcher:
     chip, spec = usable_chip(chip_name, plan.kernels), plan.gemm
-    gemm = gemm_launcher(spec, plan.config, chip)
+    route_for = router(spec, plan.routes, partial(gemm_launcher, chip=chip))
     activate: Any = activation_launcher(spec, chip) if plan.activates_apart else None
     width = spec.widths[0]
 
@@ -56,16 +49,18 @@ def norm_gemm_launcher(plan: NormGemmPlan, chip_name: str | None) -> Launcher:
         alpha: float,
         beta: float,
         eps: float,
+        weights_are_settled: bool,
     ) -> None:
         rows = y.shape[0]
         if rows == 0:
             return
         outputs, kept = outputs[: len(spec.widths)], outputs[len(spec.widths) :]
-        if runs_kernel(plan.kernel_rows, rows):
+        if gemm := route_for(rows):
             if plan.starts:
                 weights = [weights[0].narrow(1, start, width) for start in plan.starts]
                 biases = [bias.narrow(0, start, width) for bias in biases for start in plan.starts]
-            scalars: Any = {"alpha": alpha, "beta": beta, "moment_scale": 1 / spec.depth, "eps": eps, "products": kept}
+            scalars: Any = {"alpha": alpha, "beta": beta, "moment_scale": 1 / spec.depth, "eps": eps}
+            scalars |= {"products": kept, "weights_are_settled": weights_are_settled}
             gemm(GemmOperands(y if h is None else h, weights, biases, outputs, statistics=statistics, **scalars))
             return
         # An activation works in place on its first product, unless that is kept or twice as wide.

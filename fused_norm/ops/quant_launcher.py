@@ -8,7 +8,7 @@ import functools
 import struct
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -18,26 +18,7 @@ from fused_norm.kernels.recipe import MOST_INPUTS, MOST_MAXIMA
 from fused_norm.kernels.row_config import RowConfig, RowSpec, choose_config
 from fused_norm.ops import quant_reference
 from fused_norm.ops.building import Kernel, usable_chip
-from fused_norm.ops.row_launcher import Launcher, kernel_launcher, row_kernel, row_launcher
-
-
-class _Row(NamedTuple):
-    """A row launcher's arguments."""
-
-    x: Tensor
-    residual: Tensor | None
-    weight: Tensor | None
-    bias: Tensor | None
-    y: Tensor | None
-    h: Any
-    rstd: Tensor | None
-    mean: Tensor | None
-    rows: int
-    x_stride: int
-    residual_stride: int
-    eps: float
-    x_scale: float
-    weight_offset: float
+from fused_norm.ops.row_launcher import Launcher, RowOperands, kernel_launcher, row_kernel, row_launcher
 
 
 def stages(spec: RowSpec) -> list[RowSpec]:
@@ -76,7 +57,7 @@ def quant_kernel_launcher(spec: RowSpec, chip: Chip, config: RowConfig) -> Launc
             words[index] = _bits(tensor.item()) if index in on_host else tensor.data_ptr()
         maxima_at = count = 0
         if first_stage:
-            row = _Row(*row)
+            row = RowOperands(*row)
             maxima_at, count = maxima.data_ptr(), row.rows
             first_stage[0](*row, (0, 0, 0, maxima_at, 0, 0, 0))
             if spec.rounds_sum:
@@ -87,7 +68,7 @@ def quant_kernel_launcher(spec: RowSpec, chip: Chip, config: RowConfig) -> Launc
                 maxima_at, count = flat[count].data_ptr(), 1
         scales_at = 0 if scales is None else scales.data_ptr()
         others_at = 0 if others is None else others.data_ptr()
-        last_stage(*row, (codes.data_ptr(), scales_at, others_at, maxima_at, count, *words))
+        last_stage(*row, quantizer=(codes.data_ptr(), scales_at, others_at, maxima_at, count, *words))
 
     return launch
 
@@ -102,7 +83,7 @@ def run_reference(
     *row: Any,
 ) -> None:
     assert spec.recipe is not None
-    if (row := _Row(*row)).rows == 0:
+    if (row := RowOperands(*row)).rows == 0:
         return
     y = codes.new_empty((row.rows, spec.width), dtype=torch.float32)
     row_launcher(spec, None)(*row._replace(y=y))

@@ -1,6 +1,7 @@
 """The row kernel's ops, which exist only between our pass and our lowering.
 
-`fused_norm::_row_norm` is [add ->] RMSNorm or LayerNorm. `fused_norm::_row_quant` quantizes that, or an activation.
+`fused_norm::_row_norm` is RMSNorm or LayerNorm, with an add or a gate before or after it.
+`fused_norm::_row_quant` quantizes that, or an activation.
 """
 
 import math
@@ -10,7 +11,7 @@ import torch
 from torch import Tensor
 
 from fused_norm.kernels.recipe import Recipe, swizzled_shape
-from fused_norm.kernels.row_config import RowSpec
+from fused_norm.kernels.row_config import BranchSpec, RowSpec
 from fused_norm.ops.definition import define, times
 from fused_norm.ops.quant_launcher import quant_launcher
 from fused_norm.ops.quant_reference import dtype_named
@@ -18,6 +19,7 @@ from fused_norm.ops.row_launcher import row_launcher
 from fused_norm.ops.shapes import Size, alignment, hint, row_order, row_stride
 
 OUTPUTS = ("y", "h", "rstd", "mean")
+ROW_OUTPUTS = (*OUTPUTS, "branch_rstd")
 SCALES = ("scales", "second_scales")
 QUANT_OUTPUTS = ("codes", *SCALES, "maxima")
 
@@ -47,6 +49,14 @@ class RowNormCall(NamedTuple):
     rounds_sum: bool = False
     first_input: Tensor | None = None  # of the recipe
     second_input: Tensor | None = None
+    gate: str | None = None
+    residual_is_late: bool = False
+    groups: int = 1  # of the last dimension, each of which is normalised by itself
+    branch_eps: float | None = None  # of an RMSNorm that x goes through first
+    branch_weight: Tensor | None = None
+    branch_weight_offset: float = 0.0
+    branch_eps_factor: Tensor | None = None
+    save_branch_rstd: bool = False
 
     @property
     def inputs(self) -> list[Tensor]:
@@ -54,11 +64,11 @@ class RowNormCall(NamedTuple):
 
     @property
     def width(self) -> int:
-        return math.prod(map(hint, self.x.shape[-self.dims :]))
+        return math.prod(map(hint, self.x.shape[-self.dims :])) // self.groups
 
     @property
     def rows(self) -> Size:
-        return math.prod(self.x.shape[: -self.dims])
+        return math.prod(self.x.shape[: -self.dims]) * self.groups
 
     def row_strides(self) -> tuple[Any, Any]:
         """Of x and the residual, each `None` if the kernel cannot address it."""
@@ -66,9 +76,10 @@ class RowNormCall(NamedTuple):
         return row_stride(self.x, order), 0 if self.residual is None else row_stride(self.residual, order)
 
     def output_dtypes(self) -> dict[str, torch.dtype]:
-        """Those of `OUTPUTS` and `QUANT_OUTPUTS` that are asked for."""
-        statistics = [torch.float32 if saved else None for saved in (self.save_rstd, self.save_mean)]
-        dtypes = zip(OUTPUTS, (self.y_dtype, self.h_dtype, *statistics), strict=True)
+        """Those of `ROW_OUTPUTS` and `QUANT_OUTPUTS` that are asked for."""
+        saves = self.save_rstd, self.save_mean, self.save_branch_rstd
+        statistics = [torch.float32 if saved else None for saved in saves]
+        dtypes = zip(ROW_OUTPUTS, (self.y_dtype, self.h_dtype, *statistics), strict=True)
         quantized = {name: dtype for name, (dtype, _) in self._quant_outputs().items()}
         return {name: dtype for name, dtype in dtypes if dtype is not None} | quantized
 
@@ -76,11 +87,11 @@ class RowNormCall(NamedTuple):
         """They are dense, with their rows in the order of x's. The quantizer's are matrices, or flat."""
         x = self.x
         layout = [*row_order(x, self.dims), *range(x.ndim - self.dims, x.ndim)]
-        per_row = (*x.shape[: -self.dims], *[1] * self.dims)
+        per_row = (*x.shape[: -self.dims], *[1] * (self.dims - 1), self.groups)
         return {
             name: torch.empty_permuted(x.shape if name in ("y", "h") else per_row, layout, dtype=dtype, device=x.device)
             for name, dtype in self.output_dtypes().items()
-            if name in OUTPUTS
+            if name in ROW_OUTPUTS
         } | {name: x.new_empty(size, dtype=dtype) for name, (dtype, size) in self._quant_outputs().items()}
 
     def _quant_outputs(self) -> dict[str, tuple[torch.dtype, tuple[Size, ...]]]:
@@ -97,7 +108,8 @@ class RowNormCall(NamedTuple):
     def spec(self) -> RowSpec:
         width = self.width
         inputs = {"x": self.x, "residual": self.residual, "weight": self.weight, "bias": self.bias}
-        offsets = [tensor.storage_offset() for tensor in inputs.values() if tensor is not None]
+        offsets = [tensor.storage_offset() for tensor in (*inputs.values(), self.branch_weight) if tensor is not None]
+        branch_weight = None if self.branch_weight is None else self.branch_weight.dtype
         dtypes: dict[str, Any] = {name: tensor.dtype for name, tensor in inputs.items() if tensor is not None}
         return RowSpec(
             width,
@@ -112,12 +124,19 @@ class RowNormCall(NamedTuple):
             activation=self.activation,
             rounds_sum=self.rounds_sum,
             recipe=Recipe.from_text(self.recipe) if self.recipe else None,
+            gate=self.gate,
+            residual_is_late=self.residual_is_late,
+            groups=self.groups,
+            branch=None if self.branch_eps is None else BranchSpec(branch_weight, self.save_branch_rstd),
         )
 
 
 def _interpret(call: RowNormCall, outputs: dict[str, Tensor]) -> None:
     scalars = times(call.eps, call.eps_factor), times(call.x_scale, call.x_scale_factor), call.weight_offset
-    row = *call[:4], *map(outputs.get, OUTPUTS), call.rows, *call.row_strides(), *scalars
+    row: Any = *call[:4], *map(outputs.get, OUTPUTS), call.rows, *call.row_strides(), *scalars
+    if call.branch_eps is not None:
+        eps = times(call.branch_eps, call.branch_eps_factor)
+        row = *row, (call.branch_weight, outputs.get("branch_rstd"), eps, call.branch_weight_offset)
     if call.recipe:
         quant_launcher(call.spec(), None)(call.inputs, *map(outputs.get, QUANT_OUTPUTS), *row)
     else:

@@ -8,7 +8,7 @@ from typing import Any
 
 from torch.fx import Graph, Node
 
-from fused_norm import compat, config
+from fused_norm import compat
 from fused_norm.passes.snapshot import Snapshot
 from fused_norm.patterns import editing
 from fused_norm.patterns.activation import is_gate
@@ -78,7 +78,7 @@ def _rewriting(graph: Graph) -> Iterator[Traffic | None]:
     snapshot = Snapshot(graph)
     editing.count_mutations(graph)
     try:
-        yield None if config.force else Traffic(graph)
+        yield Traffic.unless_skipped(graph)
         compat.stable_topological_sort(graph)
         graph.lint()
     except Exception:

@@ -24,8 +24,9 @@ from fused_norm.patterns.costs import Costs
 from fused_norm.patterns.gemm_norm import GemmNorm
 from fused_norm.patterns.nodes import CAST, value
 from fused_norm.patterns.norm import NearMiss, Norm, recognise, recognise_statistic, root_power
+from fused_norm.patterns.norm_add import add_after
 from fused_norm.patterns.row_quant import Activated, ActivationQuant
-from fused_norm.patterns.rule import Context, Outcome, apply
+from fused_norm.patterns.rule import Context, Outcome, apply, taken_along
 from fused_norm.patterns.traffic import Traffic
 from fused_norm.report import Report, Site
 
@@ -61,6 +62,7 @@ class FusionPass(compat.CustomGraphPass):
             sorted(self.rules_off),
             config.emulate,
             config.force,
+            config.batch_invariant,
         )
 
     def __call__(self, graph: Graph) -> None:
@@ -81,7 +83,7 @@ class FusionPass(compat.CustomGraphPass):
             return
         snapshot = Snapshot(gm.graph)
         try:
-            traffic = None if config.force else Traffic(gm.graph)
+            traffic = Traffic.unless_skipped(gm.graph)
             fold_norm_weights(gm, lambda norm: self._context(norm.input, traffic, may_measure=False))
         except Exception:  # folding copies weights, so memory can run out
             log.warning("norm weights could not be folded, and are applied as without freezing", exc_info=True)
@@ -115,14 +117,17 @@ class FusionPass(compat.CustomGraphPass):
                 return []
 
     def _decide_all(self, graph: Graph, veto: str | None) -> list[Decision]:
-        traffic = None if config.force or veto else Traffic(graph)
+        traffic = None if veto else Traffic.unless_skipped(graph)
         editing.count_mutations(graph)
-        decisions = []
+        origins = {root: self.origins.number(root) for root in _anchors(graph)}
+        outcomes = {}
         # One at a time, because a rewrite replaces nodes that the next norm reads.
-        for root in _anchors(graph):
-            origin = self.origins.number(root)
-            if root.users and (found := Activated.at(root) if is_gate(root) else recognise(root)):
-                decisions.append((origin, with_backward(self._decide(root, found, traffic, veto), root)))
+        for root in _branches_last(origins):
+            if outcome := taken_along(root):
+                outcomes[root] = outcome
+            elif root.users and (found := Activated.at(root) if is_gate(root) else recognise(root)):
+                outcomes[root] = self._decide(root, found, traffic, veto)
+        decisions = [(origins[root], with_backward(outcomes[root], root)) for root in origins if root in outcomes]
         if any(outcome.fused or outcome.absorbed for _, outcome in decisions):
             compat.stable_topological_sort(graph)
             graph.lint()
@@ -159,6 +164,7 @@ class FusionPass(compat.CustomGraphPass):
             self.rules_off,
             cuda_graphs,
             self.builds_kernels,
+            config.batch_invariant,
         )
 
 
@@ -166,6 +172,11 @@ def _anchors(graph: Graph) -> list[Node]:
     """The roots of norms and, where anything is quantized, the gates of activations."""
     quantizes = any(value(cast).itemsize == 1 for cast in graph.find_nodes(op="call_function", target=CAST))
     return [node for node in graph.nodes if root_power(node) or (quantizes and is_gate(node))]
+
+
+def _branches_last(roots: Iterable[Node]) -> list[Node]:
+    """A norm that only feeds an add waits, so that a norm after that add can take it along."""
+    return sorted(roots, key=lambda root: isinstance(norm := recognise(root), Norm) and bool(add_after(norm)))
 
 
 def _unsupported_setting() -> str | None:

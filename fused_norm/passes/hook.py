@@ -66,7 +66,8 @@ def _compile_fx(
     )
 
     joint_pass, backward_pass = fusion.training_passes()
-    our_settings = {"emulate": config.emulate, "force": config.force}  # a backward graph is compiled at its first use
+    # A backward graph is compiled at its first use.
+    our_settings = {name: getattr(config, name) for name in ("emulate", "force", "batch_invariant")}
 
     def compile_graph(*args: Any, **options: Any) -> Any:
         if options.get("is_backward"):

@@ -1,7 +1,7 @@
 """Lowers each of our ops to a `Launch`."""
 
 import dataclasses
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -18,7 +18,9 @@ from fused_norm.ops.gemm_norm_launcher import gemm_norm_launcher
 from fused_norm.ops.norm_backward import NormBackwardCall
 from fused_norm.ops.norm_gemm import NormGemmCall
 from fused_norm.ops.norm_gemm_launcher import norm_gemm_launcher
+from fused_norm.ops.norm_rope import NormRopeCall, norm_rope
 from fused_norm.ops.quant_launcher import quant_launcher
+from fused_norm.ops.rope_launcher import rope_launcher
 from fused_norm.ops.row_launcher import row_launcher
 from fused_norm.ops.row_norm import RowNormCall
 from fused_norm.ops.target import chip_name
@@ -28,7 +30,7 @@ Describe = Callable[[Any, Any], tuple[Any, list[Any]]]
 
 
 def _lowers(
-    op: Any, call_type: type[Any], make_launcher: Callable[..., Any], dense: bool = False
+    op: Any, call_type: type[Any], make_launcher: Callable[..., Any], dense: bool = False, reused: bool = True
 ) -> Callable[[Describe], Describe]:
     """For a function that gives what `make_launcher` is made from, and the launch's arguments.
 
@@ -43,7 +45,8 @@ def _lowers(
             plan, arguments = describe(
                 call, call_type(*map(partial(_as_traced, dense), call_type(*args, **kwargs), call))
             )
-            chip = chip_name(call[0].device) if call[0].is_cuda else None
+            device = node.meta["val"][0].device
+            chip = chip_name(device) if device.type == "cuda" else None
             imports = sorted({*_imports(plan), _import(make_launcher)})
             launch = Launch(
                 imports,
@@ -51,6 +54,8 @@ def _lowers(
                 arguments,
                 dict(zip(call.output_dtypes(), node.meta["val"], strict=True)),
             )
+            if not reused:
+                V.graph.never_reuse_buffers.update(buffer.get_name() for buffer in launch.get_outputs())
             return [ir.TensorBox.create(buffer) for buffer in launch.get_outputs()]
 
         return describe
@@ -62,8 +67,9 @@ def _imports(plan: Any) -> Iterator[str]:
     """Of the classes in its `repr`."""
     if dataclasses.is_dataclass(plan):
         yield _import(type(plan))
-        for member in vars(plan).values():
-            yield from _imports(member)
+        yield from _imports(tuple(vars(plan).values()))
+    for member in plan if isinstance(plan, tuple) else ():
+        yield from _imports(member)
 
 
 def _import(thing: Any) -> str:
@@ -80,6 +86,14 @@ def _as_traced(dense: bool, lowered: Any, fake: Any) -> Any:
     return ir.ExternKernel.require_exact_strides(ir.ExternKernel.realize_input(lowered), strides)
 
 
+def _are_settled(weights: Sequence[Any], a: Any) -> bool:
+    """Whether a GEMM may load them while the kernel before it runs.
+
+    Nothing in this graph has written them, and the kernel that computes `a` has waited for whatever did before.
+    """
+    return all(map(compat.is_untouched_input, weights)) and not compat.is_input(a)
+
+
 @_lowers(row_norm.row_quant, RowNormCall, quant_launcher)
 def _row_quant(call: RowNormCall, buffers: RowNormCall) -> tuple[Any, list[Any]]:
     spec, row = _row_norm(call, buffers)
@@ -90,19 +104,30 @@ def _row_quant(call: RowNormCall, buffers: RowNormCall) -> tuple[Any, list[Any]]
 def _row_norm(call: RowNormCall, buffers: RowNormCall) -> tuple[Any, list[Any]]:
     sizes = map(expression, (call.rows, *call.row_strides()))
     scalars = (call.eps, buffers.eps_factor), (call.x_scale, buffers.x_scale_factor), call.weight_offset
-    return call.spec(), [*buffers[:4], *row_norm.OUTPUTS, *sizes, *scalars]
+    branch = [
+        buffers.branch_weight,
+        "branch_rstd",
+        (call.branch_eps, buffers.branch_eps_factor),
+        call.branch_weight_offset,
+    ]
+    return call.spec(), [*buffers[:4], *row_norm.OUTPUTS, *sizes, *scalars, *[branch] * (call.branch_eps is not None)]
+
+
+@_lowers(norm_rope, NormRopeCall, rope_launcher)
+def _norm_rope(call: NormRopeCall, buffers: NormRopeCall) -> tuple[Any, list[Any]]:
+    return call.spec(), call.launch_arguments(buffers, list(call.output_dtypes()), (call.eps, buffers.eps_factor))
 
 
 @_lowers(gemm_norm.gemm_norm, GemmNormCall, gemm_norm_launcher)
 def _gemm_norm(call: GemmNormCall, buffers: GemmNormCall) -> tuple[Any, list[Any]]:
     scalars = (call.eps, buffers.eps_factor), (call.x_scale, buffers.x_scale_factor), call.weight_offset
-    stride = expression(call.residual_stride)
-    return call.plan(), [*buffers[:6], *gemm_norm.OUTPUTS, stride, call.alpha, call.beta, *scalars]
+    stride, is_settled = expression(call.residual_stride), _are_settled([buffers.weight], buffers.a)
+    return call.plan(), [*buffers[:6], *gemm_norm.OUTPUTS, stride, call.alpha, call.beta, *scalars, is_settled]
 
 
 @_lowers(norm_gemm.norm_gemm, NormGemmCall, norm_gemm_launcher)
 def _norm_gemm(call: NormGemmCall, buffers: NormGemmCall) -> tuple[Any, list[Any]]:
-    scalars = call.alpha, call.beta, (call.eps, buffers.eps_factor)
+    scalars = call.alpha, call.beta, (call.eps, buffers.eps_factor), _are_settled(buffers.weights, buffers.y)
     return call.plan(), [*buffers[:3], buffers.h, buffers.statistics, list(call.output_dtypes()), *scalars]
 
 
@@ -113,6 +138,7 @@ def _norm_backward(call: NormBackwardCall, buffers: NormBackwardCall) -> tuple[A
     )
 
 
-@_lowers(activation_gradient, ActivationGradientCall, activation_gradient_launcher)
+# Inductor would keep its large outputs for the next layer's, on top of attention's workspace, which it does not count.
+@_lowers(activation_gradient, ActivationGradientCall, activation_gradient_launcher, reused=False)
 def _activation_gradient(call: ActivationGradientCall, buffers: ActivationGradientCall) -> tuple[Any, list[Any]]:
     return call.plan(), [*buffers[:3], list(call.output_dtypes())]

@@ -1,13 +1,31 @@
 """What is recognised, and the rules that rewrite it."""
 
 from fused_norm.patterns.add_norm import AddNorm
+from fused_norm.patterns.gated_norm import GatedNorm
 from fused_norm.patterns.gemm_chain import GemmChain
 from fused_norm.patterns.gemm_norm import GemmNorm
 from fused_norm.patterns.next_gemm import NextGemm
+from fused_norm.patterns.norm_add import NormAdd, NormAddNorm
+from fused_norm.patterns.norm_rope import NormRope
 from fused_norm.patterns.plain_norm import PlainNorm
 from fused_norm.patterns.row_quant import AddNormQuant, NormQuant
 from fused_norm.patterns.rule import Rule
 
 # Tried in order, so a site that fails one rule's guards falls back one step.
-RULES: tuple[type[Rule], ...] = AddNormQuant, NormQuant, GemmChain, NextGemm, GemmNorm, AddNorm, PlainNorm
-SWITCHES = "gemm_norm", "next_gemm", "add_norm", "plain_norm", "norm_quant", "activation_quant", "backward"
+RULES: tuple[type[Rule], ...] = (
+    AddNormQuant,
+    NormQuant,
+    NormRope,
+    GemmChain,
+    NextGemm,
+    NormAddNorm,
+    NormAdd,
+    GatedNorm,
+    GemmNorm,
+    AddNorm,
+    PlainNorm,
+)
+SWITCHES = (
+    "gemm_norm", "next_gemm", "add_norm", "plain_norm", "norm_quant", "activation_quant", "rope", "gated_norm",
+    "backward",
+)  # fmt: skip

@@ -1,15 +1,14 @@
 """In a backward graph: GEMM -> the backward of an activation, gated or not, as one launch."""
 
-from dataclasses import astuple, dataclass
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Self
 
 from torch.fx import Node
 
-from fused_norm.kernels.gemm_config import CONFIGS, GemmConfig
 from fused_norm.ops.activation_gradient import ActivationGradientCall, activation_gradient
-from fused_norm.ops.definition import from_nodes, without_defaults
-from fused_norm.ops.gemm_launcher import ALWAYS
+from fused_norm.ops.definition import from_nodes
+from fused_norm.ops.gemm_routes import ANY_ROUTES, Routes, to_numbers
 from fused_norm.ops.shapes import is_row_major
 from fused_norm.patterns import editing
 from fused_norm.patterns.activation_gradient import ActivationGradient, gradient_after
@@ -51,21 +50,14 @@ class ActivationBackward:
                 return "not faster: Inductor recomputes the activation's inputs in its backward"
             if self._choice.gain <= 0:
                 return not_faster(value(self.linear.a).shape[0])
-        return context.build_problem(
-            self._call(self._choice.configs[0], self._choice.kernel_rows).plan().kernels(context.target.chip)
-        )
+        return context.build_problem(self._call(self._choice.routes[0]).plan().kernels(context.target.chip))
 
     def rewrite(self) -> None:
         self.linear.specialize()
-        options, first, leading = (
-            self._options(self._choice.configs[0], self._choice.kernel_rows),
-            self.linear.steps[0],
-            leading_sizes(self.dy),
-        )
+        first, leading = self.linear.steps[0], leading_sizes(self.dy)
+        options = {"routes": to_numbers(self._choice.routes[0])}
         with first.graph.inserting_before(first):
-            outputs = editing.call_ours(
-                activation_gradient, ActivationGradientCall, self._operands, options, like=first
-            )
+            outputs = editing.call_ours(activation_gradient, ActivationGradientCall, self._operands, options, first)
             for result, output in zip(self.gradient.results, outputs.values(), strict=True):
                 editing.substitute([result], editing.unflatten_rows(output, leading))
         editing.erase_unused(self._nodes)
@@ -85,8 +77,5 @@ class ActivationBackward:
     def _operands(self) -> tuple[Any, ...]:
         return self.linear.a, self.linear.weight, list(self.gradient.products), self.gradient.name
 
-    def _options(self, config: GemmConfig, kernel_rows: tuple[int, ...]) -> dict[str, Any]:
-        return without_defaults(ActivationGradientCall, {"tiling": astuple(config), "kernel_rows": kernel_rows})
-
-    def _call(self, config: GemmConfig = CONFIGS[0], kernel_rows: tuple[int, ...] = ALWAYS) -> ActivationGradientCall:
-        return from_nodes(ActivationGradientCall, self._operands, self._options(config, kernel_rows))
+    def _call(self, routes: Routes = ANY_ROUTES) -> ActivationGradientCall:
+        return from_nodes(ActivationGradientCall, self._operands, {"routes": to_numbers(routes)})

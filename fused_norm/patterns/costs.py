@@ -8,13 +8,16 @@ from typing import ClassVar, NamedTuple
 
 from torch.fx import Node
 
-from fused_norm.kernels.gemm_config import MOST_ROWS, TILE_ROWS, GemmConfig, GemmSpec, configs_for
-from fused_norm.ops.gemm_launcher import ALWAYS
+from fused_norm.kernels.gemm_config import MOST_ROWS, SKINNY_ROWS, TILE_ROWS, GemmConfig, GemmSpec, configs_for
+from fused_norm.ops.gemm_routes import Route, Routes, only
 from fused_norm.ops.shapes import Size, hint, symbols
 from fused_norm.patterns import cost_rule
 
 _USUAL_ROWS = 8192  # a dynamic graph is tiled for at least this many
+_DYNAMIC_SKINNY_ROWS = SKINNY_ROWS[1:]  # each is a kernel to build, and 16 rows take hardly longer than 8
 _SETTLED_ROWS = 32768  # from here on, a last partial wave of tiles no longer decides
+
+Configs = tuple[GemmConfig, ...]  # one a stage
 
 
 @dataclass(frozen=True)
@@ -29,43 +32,61 @@ class Stage:
 
 
 class Costs:
-    """Microseconds by the fitted rule. Ours are padded, so that a near tie goes to stock."""
+    """Microseconds by the fitted rule. The large tiles' are padded, so that a near tie goes to stock."""
 
     are_measured: ClassVar[bool] = False
 
     def stock(self, stage: Stage, rows: int) -> float:
-        products = sum(cost_rule.library_time(rows, stage.spec.depth, width) for width in stage.library_widths)
+        time = cost_rule.skinny_library_time if rows <= SKINNY_ROWS[-1] else cost_rule.library_time
+        products = sum(time(rows, stage.spec.depth, width) for width in stage.library_widths)
         return products + _pass_time(stage.stock_pass, rows)
 
     def kernel(self, spec: GemmSpec, config: GemmConfig, rows: int) -> float:
+        if config.is_skinny:
+            return cost_rule.skinny_time(spec, config, rows)
         return cost_rule.kernel_time(spec, config, rows) * 1.03 + 2 if rows >= cost_rule.FEWEST_ROWS else float("inf")
 
     def fastest(self, spec: GemmSpec, rows: int) -> GemmConfig:
-        return min(configs_for(spec), key=lambda config: self.kernel(spec, config, rows))
+        return min(configs_for(spec, rows), key=lambda config: self.kernel(spec, config, rows))
 
     def gain(self, stage: Stage, config: GemmConfig, rows: int) -> float:
         return self.stock(stage, rows) - self.kernel(stage.spec, config, rows) - _pass_time(stage.own_pass, rows)
 
 
 class Choice(NamedTuple):
-    configs: tuple[GemmConfig, ...]  # one a stage
-    gain: float  # microseconds, at the row count that they were tiled for
-    kernel_rows: tuple[int, ...]
+    routes: tuple[Routes, ...]  # for each stage; all change at the same row counts
+    gain: float  # microseconds, at the row counts that they were tiled for
 
 
 def tiled_for(rows: Size) -> int:
     return max(hint(rows) or 0, _USUAL_ROWS) if symbols(rows) else int(hint(rows))
 
 
-def choose(stages: Sequence[Stage], rows: Size, costs: Costs, forced: bool) -> Choice:
+def choose(stages: Sequence[Stage], rows: Size, costs: Costs, forced: bool, batch_invariant: bool) -> Choice:
     """The stages run together or not at all."""
-    configs = tuple(costs.fastest(stage.spec, tiled_for(rows)) for stage in stages)
-    costs = Costs() if symbols(rows) else costs  # stock can be timed only at the sizes of this call
-    gain = sum(costs.gain(stage, config, tiled_for(rows)) for stage, config in zip(stages, configs, strict=True))
+
+    def configs_at(count: int) -> Configs:
+        configs = (costs.fastest(stage.spec, count) for stage in stages)
+        # A depth that is summed in one run gives the same bits under any tiling.
+        return tuple(replace(each, cluster=1) if batch_invariant and each.is_skinny else each for each in configs)
+
+    configs = configs_at(tiled_for(rows))
     if not symbols(rows):
-        return Choice(configs, gain, ALWAYS)
+        return Choice(tuple(map(only, configs)), _gain(costs, stages, configs, tiled_for(rows)))
+
+    starts = 0, *(count + 1 for count in _DYNAMIC_SKINNY_ROWS)
+    taken: dict[int, Configs | None] = {}
+    gains = [_gain(Costs(), stages, configs, tiled_for(rows))]  # stock can be timed only at the sizes of this call
+    for start, count in zip(starts, _DYNAMIC_SKINNY_ROWS, strict=False):
+        gains.append(_gain(Costs(), stages, configs_at(count), count))
+        taken[start] = configs_at(count) if forced or gains[-1] > 0 else None
     without_nodes = tuple(replace(stage, replaced=()) for stage in stages)  # the cache must not keep graphs alive
-    return Choice(configs, gain, (0, MOST_ROWS) if forced else _winning_rows(without_nodes, configs))
+    changes = (starts[-1], MOST_ROWS) if forced else _winning_rows(without_nodes, configs)
+    taken |= {starts[-1]: None} | dict(zip(changes, itertools.cycle([configs, None])))
+    routes = (
+        tuple(Route(at, each[index] if each else None) for at, each in taken.items()) for index in range(len(stages))
+    )
+    return Choice(tuple(routes), max(gains[0], 0) + max(gains[1], 0))
 
 
 def not_faster(rows: Size) -> str:
@@ -73,14 +94,21 @@ def not_faster(rows: Size) -> str:
     return f"not faster: our GEMM would not beat cuBLAS{at}"
 
 
+def _gain(costs: Costs, stages: Sequence[Stage], configs: Configs, rows: int) -> float:
+    return sum(costs.gain(stage, config, rows) for stage, config in zip(stages, configs, strict=True))
+
+
 @functools.cache
-def _winning_rows(stages: tuple[Stage, ...], configs: tuple[GemmConfig, ...]) -> tuple[int, ...]:
-    """Our time steps up with each row of tiles and cuBLAS's is taken as smooth, so a step is judged at its start."""
-    costs, starts = Costs(), range(1, _SETTLED_ROWS, TILE_ROWS)
-    wins = (sum(costs.gain(*pair, rows) for pair in zip(stages, configs, strict=True)) > 0 for rows in starts)
+def _winning_rows(stages: tuple[Stage, ...], configs: Configs) -> tuple[int, ...]:
+    """The row counts at which the large tiles take over from cuBLAS and hand back, in turn.
+
+    Our time steps up with each row of tiles and cuBLAS's is taken as smooth, so a step is judged at its start.
+    """
+    starts = range(1 + TILE_ROWS, _SETTLED_ROWS, TILE_ROWS)
+    wins = (_gain(Costs(), stages, configs, rows) > 0 for rows in starts)
     changes = [rows for rows, (was, now) in zip(starts, itertools.pairwise([False, *wins]), strict=True) if was != now]
     return (*changes, MOST_ROWS) if len(changes) % 2 else tuple(changes)
 
 
 def _pass_time(bytes_per_row: int, rows: int) -> float:
-    return cost_rule.pass_time(bytes_per_row * rows) if bytes_per_row else 0.0
+    return max(cost_rule.pass_time(bytes_per_row * rows), cost_rule.SHORTEST_PASS) if bytes_per_row else 0.0

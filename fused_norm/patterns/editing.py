@@ -31,7 +31,7 @@ def call(op: Any, source: Node, *args: Any) -> Node:
 def call_ours(op: Any, call_type: type[Any], args: Any, options: dict[str, Any], like: Node) -> dict[str, Node]:
     """Adds one of our ops at the graph's insertion point, and returns its outputs by name."""
     graph, arguments = like.graph, from_nodes(call_type, args, options)
-    with arguments[0].fake_mode:
+    with compat.tree_leaves(arguments[0])[0].fake_mode:
         outputs = arguments.empty_outputs()
     options = {name: list(option) if isinstance(option, tuple) else option for name, option in options.items()}
     node = annotate(graph.call_function(op, args, options), list(outputs.values()), like)
@@ -45,6 +45,18 @@ def unflatten_rows(node: Node, leading: Sequence[Any] | None, dims: int = 1) -> 
     if leading is None:
         return node
     return call(aten.reshape.default, node, [*leading, *(int(size) for size in value(node).shape[-dims:])])
+
+
+def arranged(node: Node, axes: Sequence[int | None]) -> Node:
+    """A view with these of its dimensions, where `None` is a new one. Those left out have size one."""
+    kept = [axis for axis in axes if axis is not None]
+    if dropped := [axis for axis in range(value(node).ndim) if axis not in kept]:
+        node = call(aten.squeeze.dims, node, dropped)
+    if kept != sorted(kept):
+        node = call(aten.permute.default, node, [sorted(kept).index(axis) for axis in kept])
+    for position in (position for position, axis in enumerate(axes) if axis is None):
+        node = call(aten.unsqueeze.default, node, position)
+    return node
 
 
 def depends_on(nodes: Iterable[Node], others: Iterable[Node]) -> bool:

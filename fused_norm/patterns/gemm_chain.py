@@ -12,6 +12,7 @@ from typing import Any, ClassVar, Self
 import torch
 
 from fused_norm.ops.gemm_norm import GemmNormCall
+from fused_norm.ops.gemm_routes import Routes, only
 from fused_norm.patterns.costs import Choice, Stage, not_faster, tiled_for
 from fused_norm.patterns.gemm_norm import GemmNorm
 from fused_norm.patterns.next_gemm import NextGemm
@@ -57,36 +58,43 @@ class GemmChain:
         )
 
     def rewrite(self) -> set[str]:
-        (config, *configs), _, kernel_rows = self._choice
         call, norm = self.first_call, self.producer.rows.norm
-        outputs = self.producer.insert(config, kernel_rows)
+        outputs = self.producer.insert(self._choice.routes[0])
         deferred: dict[str, Any] = {"h": outputs["h"] if call.h_stands_for_y else None}
         if call.reduces:
             deferred |= {"rstd": outputs["rstd"]}
         else:
             deferred |= {"partials": outputs["partials"], "eps_is_floor": norm.eps_is_floor}
             deferred |= {"eps": norm.eps.number, "eps_factor": norm.eps.factor}
-        for projection, config in zip(self.readers.projections, configs, strict=True):
-            projection.insert(config, kernel_rows, **deferred)
+        for projection, routes in zip(self.readers.projections, self._next_routes, strict=True):
+            projection.insert(routes, **deferred)
         return self.producer.absorbed.union(*(projection.absorbed for projection in self.readers.projections))
 
     @cached_property
     def first_call(self) -> GemmNormCall:
-        producer = self.producer
-        return producer.call(producer.context.costs.fastest(producer.stage.spec, tiled_for(producer.row_count)))
+        return self.producer.call(self._choice.routes[0])
 
     @cached_property
     def _stages(self) -> list[Stage]:
+        producer = self.producer
+        call = producer.call(only(producer.context.costs.fastest(producer.stage.spec, tiled_for(producer.row_count))))
+        return [projection.stage(**_row_scale(call)) for projection in self.readers.projections]
+
+    @cached_property
+    def _next_routes(self) -> list[Routes]:
         call = self.first_call
-        scale = {"reads_rstd": True} if call.reduces else {"partials": call.partials, "eps_is_floor": call.eps_is_floor}
-        return [projection.stage(**scale) for projection in self.readers.projections]
+        counts = [0 if call.reduces else count for count in call.partial_counts]
+        return [
+            tuple(replace(route, partials=count) for route, count in zip(routes, counts, strict=True))
+            for routes in self._choice.routes[1:]
+        ]
 
     @cached_property
     def _choice(self) -> Choice:
         return self.producer.context.choose([self.producer.stage, *self._stages], self.producer.row_count)
 
     def _check_deferral(self) -> str | None:
-        norm, call = self.producer.rows.norm, self.first_call
+        norm, call = self.producer.rows.norm, self.producer.call()
         if not self.readers.are_all:
             return "its output has to be stored, since more than GEMMs read it"
         if norm.bias:
@@ -109,11 +117,17 @@ class GemmChain:
         return "not faster: one of the GEMMs around it is better left to cuBLAS" if apart > self._choice.gain else None
 
     def _check_build(self) -> str | None:
-        (config, *configs), _, kernel_rows = self._choice
         context = self.producer.context
         plans = [
-            replace(projection.call(config, kernel_rows).plan(), gemm=stage.spec)
-            for projection, stage, config in zip(self.readers.projections, self._stages, configs, strict=True)
+            replace(projection.call(routes).plan(), gemm=projection.stage(**_row_scale(self.first_call)).spec)
+            for projection, routes in zip(self.readers.projections, self._next_routes, strict=True)
         ]
         kernels = (kernel for plan in plans for kernel in plan.kernels(context.target.chip))
-        return self.producer.check_build(config, kernel_rows) or context.build_problem(kernels)
+        return self.producer.check_build(self._choice.routes[0]) or context.build_problem(kernels)
+
+
+def _row_scale(call: GemmNormCall) -> dict[str, Any]:
+    """As fields of the next GEMM's spec."""
+    if call.reduces:
+        return {"reads_rstd": True}
+    return {"partials": max(call.partial_counts), "eps_is_floor": call.eps_is_floor}

@@ -1,15 +1,15 @@
 """h = scale * (a @ weight + bias) + residual; then its norm, or only its statistic: the add joins the GEMM."""
 
-from dataclasses import astuple, dataclass, replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, ClassVar, Self
 
 from torch.fx import Node
 
-from fused_norm.kernels.gemm_config import CONFIGS, VECTOR, GemmConfig
+from fused_norm.kernels.gemm_config import VECTOR
 from fused_norm.ops.definition import from_nodes, without_defaults
-from fused_norm.ops.gemm_launcher import ALWAYS
 from fused_norm.ops.gemm_norm import GemmNormCall, gemm_norm
+from fused_norm.ops.gemm_routes import ANY_ROUTES, Routes, to_numbers
 from fused_norm.patterns import editing
 from fused_norm.patterns.add_norm import AddNorm
 from fused_norm.patterns.costs import Choice, Stage, not_faster
@@ -55,10 +55,10 @@ class GemmNorm:
             return reason
         if self.context.traffic and self.choice.gain <= 0:
             return not_faster(self.row_count)
-        return self.check_build(self.choice.configs[0], self.choice.kernel_rows)
+        return self.check_build(self.choice.routes[0])
 
     def rewrite(self) -> set[str]:
-        self.insert(self.choice.configs[0], self.choice.kernel_rows)
+        self.insert(self.choice.routes[0])
         return self.absorbed
 
     @property
@@ -88,8 +88,8 @@ class GemmNorm:
             or check_profit(self.rows, self._steps, self.next_paddings)
         )
 
-    def check_build(self, config: GemmConfig, kernel_rows: tuple[int, ...]) -> str | None:
-        return self.context.build_problem(self.call(config, kernel_rows).plan().kernels(self.context.target.chip))
+    def check_build(self, routes: Routes) -> str | None:
+        return self.context.build_problem(self.call(routes).plan().kernels(self.context.target.chip))
 
     @cached_property
     def choice(self) -> Choice:
@@ -104,16 +104,16 @@ class GemmNorm:
 
         stock_pass = row_bytes(row_spec.x, row_spec.residual, row_spec.h, row_spec.y)
         own_pass = (
-            4 * (call.partials + 1) * call.reduces
+            4 * (call.partial_counts[0] + 1) * call.reduces
             if call.spec().sums_squares
             else row_bytes(call.h_dtype, call.y_dtype)
         )
         return Stage(call.spec(), (call.width,), stock_pass, own_pass, replaced=set(self._nodes))
 
-    def call(self, config: GemmConfig = CONFIGS[0], kernel_rows: tuple[int, ...] = ALWAYS) -> GemmNormCall:
-        return from_nodes(GemmNormCall, self._operands, self._options(config, kernel_rows))
+    def call(self, routes: Routes = ANY_ROUTES) -> GemmNormCall:
+        return from_nodes(GemmNormCall, self._operands, self._options(routes))
 
-    def insert(self, config: GemmConfig, kernel_rows: tuple[int, ...]) -> dict[str, Node]:
+    def insert(self, routes: Routes) -> dict[str, Node]:
         """Rewrites the site, and returns the op's outputs."""
         rows = self.rows
         self.linear.specialize()
@@ -125,7 +125,7 @@ class GemmNorm:
         leading["h"] = own_leading if rows.residual else leading_sizes(self.linear.result)
         last = rows.norm.results[0]
         with last.graph.inserting_before(last):
-            options = self._options(config, kernel_rows)
+            options = self._options(routes)
             outputs = editing.call_ours(gemm_norm, GemmNormCall, self._operands, options, like=last)
             for name, old_nodes in replaced.items():
                 if old_nodes:
@@ -173,6 +173,8 @@ class GemmNorm:
         rows = self.rows
         if self._product_escapes():
             return "the graph also needs its GEMM's output from before the add"
+        if self.context.batch_invariant and (self.deferred or not rows.norm.outputs):
+            return "under batch_invariant, its squares are not summed in a GEMM, whose tiles depend on the row count"
         if rows.spec.alignment < VECTOR:
             return "its residual, weight or bias is not aligned to 16 bytes"
         if not self.deferred and rows.norm.outputs and not self.can_read_back:
@@ -186,14 +188,13 @@ class GemmNorm:
         linear, rows = self.linear, self.rows
         return linear.a, linear.weight, linear.bias, rows.residual, rows.norm.weight, rows.norm.bias
 
-    def _options(self, config: GemmConfig, kernel_rows: tuple[int, ...]) -> dict[str, Any]:
+    def _options(self, routes: Routes) -> dict[str, Any]:
         rows, (alpha, beta) = self.rows, self.linear.coefficients
         is_read_back = bool(rows.norm.outputs) and not self.deferred
         h_dtype = rows.call.h_dtype or (self._sum_dtype if self._stream or is_read_back else None)
         options = rows.options | {
             "h_dtype": h_dtype,
-            "tiling": astuple(config),
-            "kernel_rows": kernel_rows,
+            "routes": to_numbers(routes),
             "deferred": self.deferred,
             "alpha": alpha,
             "beta": beta,

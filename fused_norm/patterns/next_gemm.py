@@ -4,6 +4,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import ClassVar, Self
 
+from fused_norm.kernels.gemm_config import SKINNY_ROWS
+from fused_norm.ops.shapes import hint, symbols
 from fused_norm.patterns.costs import Choice, not_faster
 from fused_norm.patterns.norm import Norm
 from fused_norm.patterns.projections import Projection, Readers
@@ -34,7 +36,7 @@ class NextGemm:
 
     def rewrite(self) -> set[str]:
         for projection, choice in self.choices.items():
-            projection.insert(choice.configs[0], choice.kernel_rows)
+            projection.insert(choice.routes[0])
         return set().union(*(projection.absorbed for projection in self.choices))
 
     @property
@@ -44,8 +46,12 @@ class NextGemm:
 
     @property
     def _candidates(self) -> list[Projection]:
-        """A plain product alone has nothing to fuse."""
-        return [each for each in self.readers.projections if each.activation or len(each.linears) > 1]
+        return list(filter(self._may_gain, self.readers.projections))
+
+    def _may_gain(self, projection: Projection) -> bool:
+        """A plain product alone has nothing to fuse. With few rows, it loads its weights while the norm runs."""
+        is_skinny = not symbols(projection.row_count) and hint(projection.row_count) <= SKINNY_ROWS[-1]
+        return bool(projection.activation) or len(projection.linears) > 1 or is_skinny or self.context.batch_invariant
 
     @cached_property
     def _verdicts(self) -> dict[Projection, Choice | str]:
@@ -58,5 +64,5 @@ class NextGemm:
         return not_faster(projection.row_count) if self.context.traffic and choice.gain <= 0 else choice
 
     def _check_build(self, projection: Projection, choice: Choice) -> str | None:
-        plan = projection.call(choice.configs[0], choice.kernel_rows).plan()
+        plan = projection.call(choice.routes[0]).plan()
         return self.context.build_problem(plan.kernels(self.context.target.chip))

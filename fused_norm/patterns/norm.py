@@ -70,10 +70,22 @@ def recognise(root: Node) -> Norm | NearMiss | None:
     nearest = None
     for product in _Product(root, moment, inverse=power < 0).continuations():
         if product.is_norm:
-            return _with_affine(product.as_norm(root), product)
+            return with_affine(product.as_norm(root), moment)
         if product.inverse and (nearest is None or product.progress > nearest.progress):
             nearest = product
     return NearMiss(nearest.shortfall) if nearest else None
+
+
+def norm_ending_at(node: Node) -> Norm | None:
+    """The norm without a bias whose output `node` is, up to casts."""
+    output, pending = strip(node), [node]
+    for _ in range(_LONGEST_CHAIN):
+        for root in filter(root_power, pending):
+            if isinstance(norm := recognise(root), Norm) and [strip(each) for each in norm.outputs] == [output]:
+                return norm
+        steps = (each for each in pending if is_cast(each) or is_op(each, *MUL, *DIV, aten.reciprocal.default))
+        pending = list(dict.fromkeys(source for step in steps for source in step.all_input_nodes))
+    return None
 
 
 def recognise_statistic(root: Node) -> Norm | None:
@@ -240,9 +252,8 @@ class _Product:
         return None
 
 
-def _with_affine(norm: Norm, product: _Product) -> Norm:
+def with_affine(norm: Norm, moment: Moment) -> Norm:
     """Takes in the casts, weight and bias that follow, for as long as nothing else reads the value before them."""
-    moment = product.moment
     while len(norm.outputs) == 1 and (users := readers(output := norm.outputs[0])):
         if all(is_cast(user) and value(user).dtype == value(users[0]).dtype for user in users):
             norm = replace(norm, outputs=tuple(users))  # autocast casts once for each projection

@@ -2,15 +2,15 @@
 
 import operator
 from collections.abc import Iterator, Sequence
-from dataclasses import astuple, dataclass, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import guard_int
 
-from fused_norm.kernels.gemm_config import CONFIGS, MOST_WEIGHTS, VECTOR, GemmConfig
+from fused_norm.kernels.gemm_config import MOST_WEIGHTS, VECTOR
 from fused_norm.ops.definition import from_nodes, without_defaults
-from fused_norm.ops.gemm_launcher import ALWAYS
+from fused_norm.ops.gemm_routes import ANY_ROUTES, Routes, to_numbers
 from fused_norm.ops.norm_gemm import NormGemmCall, norm_gemm
 from fused_norm.ops.shapes import depth_is_contiguous, equal, hint, row_stride, same_shape, symbols
 from fused_norm.patterns import editing
@@ -89,10 +89,10 @@ class Projection:
         stock_pass = spec.widths[0] * spec.dtype.itemsize * (spec.weights_per_output + 1) if self.activation else 0
         return Stage(replace(spec, **changes), widths, stock_pass, replaced=set(self.nodes))
 
-    def call(self, config: GemmConfig = CONFIGS[0], kernel_rows: tuple[int, ...] = ALWAYS) -> NormGemmCall:
-        return from_nodes(NormGemmCall, self._operands(), self._options(config, kernel_rows))
+    def call(self, routes: Routes = ANY_ROUTES) -> NormGemmCall:
+        return from_nodes(NormGemmCall, self._operands(), self._options(routes))
 
-    def insert(self, config: GemmConfig, kernel_rows: tuple[int, ...], **deferred: Any) -> None:
+    def insert(self, routes: Routes, **deferred: Any) -> None:
         for linear in self.linears:
             linear.specialize()
         for view in map(value, filter(is_tensor, self.views if self.merged else ())):
@@ -101,7 +101,7 @@ class Projection:
         first = min(linear.steps[0] for linear in self.linears)
         leading = [leading_sizes(node) for node in ([self.x, *self.results[1:]] if self.x else self.results)]
         views_of_y = [linear.current_a for linear in self.linears]
-        options = self._options(config, kernel_rows) | without_defaults(NormGemmCall, deferred)
+        options = self._options(routes) | without_defaults(NormGemmCall, deferred)
         with first.graph.inserting_before(first):
             outputs = editing.call_ours(norm_gemm, NormGemmCall, self._operands(), options, like=first)
             for result, output, sizes in zip(self.results, outputs.values(), leading, strict=True):
@@ -113,11 +113,10 @@ class Projection:
         weights = [operand(linear.steps[0], -1) for linear in self.linears]
         return y, weights, [linear.bias for linear in self.linears if linear.bias]
 
-    def _options(self, config: GemmConfig, kernel_rows: tuple[int, ...]) -> dict[str, Any]:
+    def _options(self, routes: Routes) -> dict[str, Any]:
         (alpha, beta), activation = self.linears[0].coefficients, self.activation
         options = {
-            "tiling": astuple(config),
-            "kernel_rows": kernel_rows,
+            "routes": to_numbers(routes),
             "alpha": alpha,
             "beta": beta,
             "activation": activation and activation.name,

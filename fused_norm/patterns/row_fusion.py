@@ -1,6 +1,7 @@
 """The guards and the rewrite that all rules for the row kernel share."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, ClassVar
@@ -66,7 +67,7 @@ class RowFusion:
         return self.absorbed
 
     def substitute(self, name: str, result: Node) -> None:
-        if self.reshape and name != "h":
+        if self.reshape and name in ("y", "rstd", "mean"):
             result = editing.unflatten_rows(result, operand(self.reshape, 1)[: -self.norm.dims], self.norm.dims)
         editing.substitute(self.replaced[name], result)
 
@@ -93,7 +94,11 @@ class RowFusion:
     @property
     def late_inputs(self) -> list[Node]:
         """The operands that the original graph needs only after the sum."""
-        return [node for node in (self.norm.weight, self.norm.bias, self.norm.eps.factor) if node]
+        return [node for node in (*self.vectors, self.norm.eps.factor) if node]
+
+    @property
+    def vectors(self) -> list[Node]:
+        return [node for node in (self.norm.weight, self.norm.bias) if node]
 
     @property
     def _operands(self) -> tuple[Node | None, ...]:
@@ -113,7 +118,7 @@ class RowFusion:
 
     def absorbed_nodes(self) -> dict[Node, None]:
         """The nodes between the operands and the outputs."""
-        inputs = [node for node in (*self._operands, self.norm.eps.factor, self.x_scale.factor) if node]
+        inputs = [node for node in (*self._operands, self.x_scale.factor, *self.late_inputs) if node]
 
         def is_input(node: Node) -> bool:
             return node in inputs or (not is_cast(node) and any(nodes.same_value(node, each) for each in inputs))
@@ -122,16 +127,15 @@ class RowFusion:
 
     def stored_nodes(self) -> dict[str, list[Node]]:
         """For each of the op's outputs, the nodes whose readers will read it instead."""
-
-        def read_elsewhere(node: Node) -> bool:
-            return any(reader not in self.site for reader in readers(node))
-
         return {
             "y": list(self.norm.outputs),
             "h": [node for add in self.sums for node in self.needed_sums(add)],
-            "rstd": list(filter(read_elsewhere, self.norm.rstds)),
-            "mean": list(filter(read_elsewhere, self.norm.means)),
+            "rstd": self.read_elsewhere(self.norm.rstds),
+            "mean": self.read_elsewhere(self.norm.means),
         }
+
+    def read_elsewhere(self, statistics: Iterable[Node]) -> list[Node]:
+        return [node for node in statistics if any(reader not in self.site for reader in readers(node))]
 
     def needed_sums(self, node: Node) -> list[Node]:
         """The forms of the sum that outlive the site. One that is only kept after narrowing is stored narrow."""
@@ -192,7 +196,7 @@ class RowFusion:
         call = self.call
         if any(stride is None for stride in call.row_strides()):
             return "the rows of its input are not contiguous and evenly spaced in memory"
-        if not all(vector is None or row_stride(vector, []) is not None for vector in (call.weight, call.bias)):
+        if not all(row_stride(value(vector), []) is not None for vector in self.vectors):
             return "its weight or bias is not contiguous"
         order = row_order(call.x, call.dims)
         if self.reshape and order != sorted(order):
@@ -210,7 +214,8 @@ class RowFusion:
         width_symbols = symbols(_width(call.x, call.dims))
         if width_symbols & context.dynamic_symbols:
             return DYNAMIC_WIDTH
-        if context.cuda_graphs and (call.eps_factor is not None or call.x_scale_factor is not None):
+        factors = call.eps_factor, call.x_scale_factor, call.branch_eps_factor
+        if context.cuda_graphs and any(each is not None for each in factors):
             return f"its eps or scale is {FROZEN_FLOAT}"
         return None
 

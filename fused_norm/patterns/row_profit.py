@@ -23,10 +23,9 @@ def check_profit(
         return None
     rows = [node for node in (next(iter(product_steps), fusion.x), fusion.residual) if node]
     rows = [node for node in rows if node not in fusion.worth_storing]
-    vectors = [node for node in (norm.weight, norm.bias) if node]
     stored = {node for replaced in fusion.replaced.values() for node in replaced}
     site = fusion.site | dict.fromkeys([*fusion.replaced["h"], *product_steps[1:], *absorbed_readers])
-    reason = traffic.lost_fusion(site, rows, vectors, fusion.results, fusion.cheap_to_follow)
+    reason = traffic.lost_fusion(site, rows, fusion.vectors, fusion.results, fusion.cheap_to_follow)
     if reason is None and norm.outputs and not any(map(traffic.must_be_stored, fusion.results)):
         reason = "Inductor never stores this norm's output"
     if reason is None and any(_is_recomputed(fusion, node, stored) for node in fusion.site):

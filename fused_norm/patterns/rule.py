@@ -2,8 +2,10 @@
 
 import logging
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import ClassVar, NamedTuple, Protocol, Self
+
+from torch.fx import Node
 
 from fused_norm.ops.building import Kernel, first_build_problem
 from fused_norm.ops.shapes import Size
@@ -13,6 +15,8 @@ from fused_norm.patterns.norm import Norm
 from fused_norm.patterns.traffic import Traffic
 
 log = logging.getLogger(__name__)
+
+_TAKEN_ALONG = "fused_norm_taken_along"
 
 DYNAMIC_WIDTH = "a kernel has one width, and this one is marked dynamic or Dynamo is close to its recompile_limit"
 
@@ -27,13 +31,14 @@ class Context:
     switches_off: frozenset[str]
     cuda_graphs: bool
     builds_kernels: bool
+    batch_invariant: bool
 
     def check(self, match: "Rule") -> str | None:
         off = [switch for switch in match.switches if switch in self.switches_off]
         return f"fused_norm.config.{off[0]} is off" if off else match.check()
 
     def choose(self, stages: Sequence[Stage], rows: Size) -> Choice:
-        return choose(stages, rows, self.costs, forced=self.traffic is None)
+        return choose(stages, rows, self.costs, self.traffic is None, self.batch_invariant)
 
     def build_problem(self, kernels: Iterable[Kernel]) -> str | None:
         return first_build_problem(kernels) if self.builds_kernels and not self.target.emulated else None
@@ -66,6 +71,15 @@ class Outcome(NamedTuple):
     reason: str | None = None
 
 
+def take_along(norm: Norm, absorbed: Iterable[str]) -> None:
+    """For a rewrite that replaces a second norm too."""
+    norm.root.meta[_TAKEN_ALONG] = Outcome(norm.kind, True, sorted(absorbed))
+
+
+def taken_along(root: Node) -> Outcome | None:
+    return root.meta.pop(_TAKEN_ALONG, None)
+
+
 def apply(rules: Iterable[type[Rule]], norm: Norm, context: Context) -> Outcome:
     """Rewrites by the first rule that passes. One that leaves the norm in place lets the next try too."""
     absorbed: set[str] = set()
@@ -81,6 +95,7 @@ def apply(rules: Iterable[type[Rule]], norm: Norm, context: Context) -> Outcome:
         absorbed |= match.rewrite()
         if rule.replaces_norm:
             return Outcome(norm.kind, True, sorted(absorbed), reasons[0][0] if reasons else rule.remark)
+        norm = replace(norm, outputs=tuple(each for each in norm.outputs if each.users))  # one launch reads one cast
     # What kept even the row kernel away says more than what kept a GEMM away.
     reason, _ = min(reasons, key=lambda pair: pair[1], default=(None, False))
     return Outcome(norm.kind, False, sorted(absorbed), reason)

@@ -9,7 +9,7 @@ from collections.abc import Collection, Iterable
 
 from torch.fx import Graph, Node
 
-from fused_norm import compat
+from fused_norm import compat, config
 from fused_norm.ops.norm_backward import norm_backward
 from fused_norm.ops.row_norm import row_norm, row_quant
 from fused_norm.patterns.nodes import (
@@ -46,6 +46,11 @@ class Traffic:
         for node in graph.nodes:
             self.stage(node)
 
+    @classmethod
+    def unless_skipped(cls, graph: Graph) -> "Traffic | None":
+        """Profit depends on the row count, and so under `batch_invariant` no decision may depend on it."""
+        return None if config.force or config.batch_invariant else cls(graph)
+
     def stage(self, node: Node) -> int:
         if node not in self._stages:
             earlier = max(map(self.stage, node.all_input_nodes), default=0)
@@ -68,15 +73,18 @@ class Traffic:
         """
         stage = max(map(self.stage, outputs))
         rows = list(rows)
-        for node in rows:
-            if not _is_stored(node) and not self._is_read_earlier(node, site, stage):
-                return f"Inductor computes its input ({_producer_name(node)}) in the norm's kernel"
-        for node in vectors:
-            if not _is_stored(node):
-                return f"Inductor computes its weight or bias ({_producer_name(node)}) in the norm's kernel"
+        needed = [node for node in rows if _is_stored(node) or not self._is_read_earlier(node, site, stage)]
+        if reason := self.computed_input(needed, vectors):
+            return reason
         for node in (*outputs, *site, *rows):
             if node not in cheap and (neighbour := self._neighbour(node, site, stage)):
                 return f"Inductor computes what follows ({op_name(neighbour)}) in the norm's kernel"
+        return None
+
+    def computed_input(self, rows: Iterable[Node], vectors: Iterable[Node]) -> str | None:
+        for called, inputs in ("input", rows), ("weight or bias", vectors):
+            if computed := next((node for node in inputs if not _is_stored(node)), None):
+                return f"Inductor computes its {called} ({_producer_name(computed)}) in the norm's kernel"
         return None
 
     def is_stored(self, node: Node) -> bool:

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from helpers import assert_contract, block_inputs, in_float64, kernels_run_by, mlp_block
+from helpers import assert_contract, block_inputs, decoder, in_float64, kernels_run_by, mlp_block, tokens
 
 import fused_norm
 from fused_norm.passes import autotuning
@@ -11,7 +11,8 @@ SIZES = dict(depth=1024, width=1024, hidden=2048, device="cuda")
 
 
 def ours_among(names):
-    return [kind for name in names for kind in ("gemm", "row", "activation") if name.startswith(f"fused_norm_{kind}")]
+    kinds = "gemm", "skinny", "row", "activation", "rope"
+    return [kind for name in names for kind in kinds if name.startswith(f"fused_norm_{kind}")]
 
 
 def test_a_large_block_is_two_launches():
@@ -22,10 +23,15 @@ def test_a_large_block_is_two_launches():
 
 
 @pytest.mark.parametrize("mode", ["default", "reduce-overhead"])
-def test_one_dynamic_graph_takes_cublas_for_few_rows_and_our_gemm_for_many(mode):
+def test_one_dynamic_graph_picks_a_route_at_each_launch(mode):
     compiled = torch.compile(mlp_block, backend="fused_norm", dynamic=True, mode=mode)
     with fused_norm.record() as report:
-        for rows, expected in [(5, ["row", "activation"]), (8192, ["gemm", "gemm"]), (40, ["row", "activation"])]:
+        for rows, expected in [
+            (5, ["skinny"] * 2),
+            (8192, ["gemm"] * 2),
+            (40, ["skinny"] * 2),
+            (70, ["row", "activation"]),
+        ]:
             args = block_inputs(rows, **SIZES)
             for _ in range(3):
                 assert_contract(compiled(*args), mlp_block(*args), mlp_block(*in_float64(args)))
@@ -33,7 +39,7 @@ def test_one_dynamic_graph_takes_cublas_for_few_rows_and_our_gemm_for_many(mode)
     assert len(report.sites) == 1
 
 
-@pytest.mark.parametrize(("rows", "depth", "absorbs_gemm"), [(8192, 1024, True), (32, 16384, False)])
+@pytest.mark.parametrize(("rows", "depth", "absorbs_gemm"), [(8192, 1024, True), (100, 16384, False)])
 def test_max_autotune_times_our_gemm_against_stock(rows, depth, absorbs_gemm, monkeypatch):
     monkeypatch.setattr(autotuning, "_measured", measured := {})
     options = {"max_autotune": True, "max_autotune_gemm_backends": "ATEN", "fx_graph_cache": False}
@@ -44,3 +50,21 @@ def test_max_autotune_times_our_gemm_against_stock(rows, depth, absorbs_gemm, mo
     (site,) = report.sites
     assert ("gemm" in site.absorbed) == absorbs_gemm, (site, list(measured.values()))
     assert len(measured) >= 7 and all(1 < time < 1000 for time in measured.values())
+
+
+def test_a_decoding_layer_is_four_gemms_and_rope():
+    model, ids = decoder("qwen3", num_hidden_layers=3).cuda(), tokens(4, 2, device="cuda")
+    compiled = torch.compile(model, backend="fused_norm")
+    assert_contract(compiled(ids), model(ids), in_float64(model)(ids))
+    assert ours_among(kernels_run_by(lambda: compiled(ids))) == ["skinny", "rope", *["skinny"] * 3] * 3 + ["row"]
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_under_batch_invariance_a_row_has_the_same_bits_in_any_batch(dynamic):
+    a, w, residual, *others = block_inputs(3000, **SIZES)
+    compiled = torch.compile(mlp_block, backend="fused_norm", dynamic=dynamic)
+    with fused_norm.config.patch(batch_invariant=True):
+        whole = compiled(a, w, residual, *others)
+        for rows in (1, 20, 100):
+            some = compiled(a[-rows:].clone(), w, residual[-rows:].clone(), *others)
+            assert all(torch.equal(ours, theirs[-rows:]) for ours, theirs in zip(some, whole, strict=True))

@@ -1,12 +1,14 @@
 """The GEMM and its two small companions against their references. `make sanitize` runs this file too."""
 
+from dataclasses import replace
+
 import pytest
 import torch
-from gemm_cases import CASES, bf16, written
+from gemm_cases import CASES, SKINNY_CASES, bf16, written
 from helpers import error, rand
 
 from fused_norm.kernels.chips import CHIPS
-from fused_norm.kernels.gemm_config import GemmConfig, GemmSpec
+from fused_norm.kernels.gemm_config import GemmConfig, GemmSpec, configs_for, skinny_config
 from fused_norm.ops.gemm_launcher import GemmOperands, gemm_launcher, run_reference
 from fused_norm.ops.gemm_norm_launcher import final_reduce_launcher
 from fused_norm.ops.gemm_samples import sample_operands
@@ -15,11 +17,12 @@ from fused_norm.ops.row_launcher import ACTIVATIONS
 
 HOPPER = CHIPS["sm_90"]
 MARGIN = 64
+ALL_CASES = CASES | SKINNY_CASES
 
 
 def run(name, operands):
     """The outputs, each written between margins that must stay untouched."""
-    spec, config = CASES[name]
+    spec, config = ALL_CASES[name]
     buffers = []
 
     def fenced(tensor):
@@ -49,11 +52,9 @@ def with_inputs(operands, change):
     return operands._replace(weights=[*map(each, operands.weights)], biases=[*map(each, operands.biases)], **changed)
 
 
-@pytest.mark.parametrize("rows", [1, 129, 2500, pytest.param(40001, id="many tiles a block")])
-@pytest.mark.parametrize("name", CASES)
-def test_against_the_reference(name, rows):
-    spec, config = CASES[name]
-    operands = sample_operands(spec, config, rows, "cuda")
+def check_against_the_reference(name, rows, **changes):
+    spec, config = ALL_CASES[name]
+    operands = sample_operands(spec, config, rows, "cuda")._replace(**changes)
     results = run(name, operands)
     run_reference(spec, config, operands)
     for ours, theirs in zip(results, written(spec, operands), strict=True):
@@ -62,7 +63,20 @@ def test_against_the_reference(name, rows):
         torch.testing.assert_close(ours.float(), theirs.float(), rtol=0.03, atol=0.06)
 
 
-@pytest.mark.parametrize("name", ["stage_one_ragged", "addend", "qkv", "gelu_gated"])
+@pytest.mark.parametrize("rows", [1, 129, 2500, pytest.param(40001, id="many tiles a block")])
+@pytest.mark.parametrize("name", CASES)
+def test_against_the_reference(name, rows):
+    check_against_the_reference(name, rows)
+
+
+@pytest.mark.parametrize("name", SKINNY_CASES)
+def test_few_rows_against_the_reference(name):
+    most = SKINNY_CASES[name][1].tile_rows
+    for rows in (1, 2, most // 2 + 1, most - 1, most):
+        check_against_the_reference(name, rows, weights_are_settled=rows % 2 == 1)
+
+
+@pytest.mark.parametrize("name", ["stage_one_ragged", "addend", "qkv", "gelu_gated", "skinny qkv", "skinny addend"])
 @pytest.mark.parametrize(("padding", "offset"), [(24, 8), (3, 0), (8, 1)])
 def test_strides_and_misalignment_change_no_bit(name, padding, offset):
     def moved(tensor):
@@ -70,35 +84,79 @@ def test_strides_and_misalignment_change_no_bit(name, padding, offset):
         room = tensor.new_full((*tensor.shape[:-1], width + padding), torch.nan)
         return room[..., offset : offset + width].copy_(tensor)
 
-    operands = sample_operands(*CASES[name], 300, "cuda")
+    operands = sample_operands(*ALL_CASES[name], 300 if name in CASES else 13, "cuda")
+    operands = operands._replace(weights_are_settled=True)
     assert_same(run(name, with_inputs(operands, moved)), run(name, operands))
 
 
-@pytest.mark.parametrize("name", ["stage_one", "silu_gated"])
+@pytest.mark.parametrize("name", ["stage_one", "silu_gated", "skinny stage_one", "skinny gelu_gated"])
 def test_a_row_depends_on_nothing_around_it(name):
-    operands = sample_operands(*CASES[name], 9000, "cuda")
+    rows = 9000 if name in CASES else 50
+    operands = sample_operands(*ALL_CASES[name], rows, "cuda")
     clean = run(name, operands)
-    operands.a[4000], operands.a[4002] = torch.nan, torch.inf
-    others = [row for row in range(9000) if row not in (4000, 4002)]
+    operands.a[40], operands.a[42] = torch.nan, torch.inf
+    others = [row for row in range(rows) if row not in (40, 42)]
     spoiled = run(name, operands)
     assert_same([each[others] for each in spoiled], [each[others] for each in clean])
-    assert all(each[4000].isnan().all() for each in spoiled)
+    assert all(each[40].isnan().all() for each in spoiled)
 
 
-def test_dependent_launches_in_a_graph_see_each_others_writes():
-    spec = GemmSpec(bf16, 1024, (1024,), output=bf16)
-    launch = gemm_launcher(spec, GemmConfig(256), HOPPER)
+@pytest.mark.parametrize(("config", "rows"), [(GemmConfig(256), 5000), (GemmConfig(64, 4, 32), 29)])
+def test_dependent_launches_in_a_graph_see_each_others_writes(config, rows):
+    launch = gemm_launcher(GemmSpec(bf16, 1024, (1024,), output=bf16), config, HOPPER)
     shift = torch.eye(1024, dtype=bf16, device="cuda").roll(1, 0).T
-    start = rand(5000, 1024, device="cuda")
+    start = rand(rows, 1024, device="cuda")
     one, other = start.clone(), torch.empty_like(start)
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         for _ in range(10):
-            launch(GemmOperands(one, [shift], outputs=[other]))
-            launch(GemmOperands(other, [shift], outputs=[one]))
+            launch(GemmOperands(one, [shift], outputs=[other], weights_are_settled=True))
+            launch(GemmOperands(other, [shift], outputs=[one], weights_are_settled=True))
     for _ in range(5):
         graph.replay()
     assert torch.equal(one, start.roll(100, 1))
+
+
+def test_in_a_graph_a_weight_may_come_from_the_launch_before():
+    launch = gemm_launcher(GemmSpec(bf16, 64, (64,), False, output=bf16), GemmConfig(64, 1, 64), HOPPER)
+    shift, start = torch.eye(64, dtype=bf16, device="cuda").roll(1, 0), rand(64, 64, device="cuda")
+    one, other = start.clone(), torch.empty_like(start)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        for _ in range(10):
+            launch(GemmOperands(shift, [one], outputs=[other]))
+            launch(GemmOperands(shift, [other], outputs=[one]))
+    graph.replay()
+    assert torch.equal(one, start.roll(20, 0))
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "plain",
+        "by_columns",
+        "stage_one_ragged",
+        "fp32_stream",
+        "addend",
+        "qkv",
+        "kept",
+        "gelu_gated",
+        "tanh_gated",
+        "silu_gradient",
+    ],
+)
+def test_with_an_unsplit_depth_every_tiling_gives_the_same_bits(name):
+    """`batch_invariant` rests on this. It never sums squares in a GEMM."""
+    spec = replace(CASES[name][0], sums_squares=False, partials=0, output=CASES[name][0].output or torch.float16)
+
+    def results(config):
+        operands = sample_operands(spec, config, 13, "cuda")
+        gemm_launcher(spec, config, HOPPER)(operands)
+        return written(spec, operands)
+
+    first, *others = (replace(skinny_config(spec, rows), cluster=1) for rows in (16, 64))
+    for config in (*others, *configs_for(spec, 8192)[:: 1 if name == "plain" else 3]):
+        assert_same(results(config), results(first))
 
 
 def test_more_than_two_billion_elements():

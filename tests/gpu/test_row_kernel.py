@@ -10,7 +10,7 @@ from kernel_cases import HALF, SPECS, layer_spec, spec
 
 from fused_norm.kernels.chips import CHIPS
 from fused_norm.kernels.row_config import RowSpec, choose_config
-from fused_norm.ops.row_launcher import kernel_launcher, run_reference
+from fused_norm.ops.row_launcher import ACTIVATIONS, kernel_launcher, run_reference
 
 EPS, SCALE, OFFSET = 0.9, 0.75, 1.0
 MARGIN = 64  # poisoned elements on each side of an output
@@ -27,11 +27,13 @@ class Case:
     residual: torch.Tensor | None
     weight: torch.Tensor | None
     bias: torch.Tensor | None
+    branch_weight: torch.Tensor | None = None
 
     @classmethod
     def random(cls, row, rows, padding=0):
         def make(dtype, count, padding=0):
-            return dtype and (rand(count, row.width + padding, dtype=dtype, device="cuda") + 0.25)[:, : row.width]
+            width = row.width * row.groups
+            return dtype and (rand(count, width + padding, dtype=dtype, device="cuda") + 0.25)[:, :width]
 
         return cls(
             row,
@@ -39,32 +41,45 @@ class Case:
             make(row.residual, rows, 2 * padding),
             make(row.weight, 1),
             make(row.bias, 1),
+            make(row.branch and row.branch.weight, 1),
         )
 
     def run(self, launch=None, check_margins=True):
-        row, rows = self.row, len(self.x)
-        statistics = [(torch.float32 if saved else None, 1) for saved in (row.save_rstd, row.save_mean)]
+        row, rows = self.row, len(self.x) * self.row.groups
+        saves = row.save_rstd, row.save_mean, row.branch and row.branch.save_rstd
+        statistics = [(torch.float32 if saved else None, 1) for saved in saves]
         buffers = [
             dtype and torch.full((rows * width + 2 * MARGIN,), torch.nan, dtype=dtype, device="cuda")
             for dtype, width in [(row.y, row.width), (row.h, row.width), *statistics]
         ]
         outputs = [None if buffer is None else buffer[MARGIN:-MARGIN] for buffer in buffers]
         strides = self.x.stride(0), 0 if self.residual is None else self.residual.stride(0)
-        (launch or launcher(row))(
-            self.x, self.residual, self.weight, self.bias, *outputs, rows, *strides, EPS, SCALE, OFFSET
-        )
+        inputs, branch = (self.x, self.residual, self.weight, self.bias), (self.branch_weight, outputs[4], 0.3, 0.5)
+        (launch or launcher(row))(*inputs, *outputs[:4], rows, *strides, EPS, SCALE, OFFSET, branch)
         for buffer in buffers:
             if buffer is not None and check_margins:
                 assert buffer[:MARGIN].isnan().all() and buffer[-MARGIN:].isnan().all()
         return outputs
 
     def truth(self):
-        h = self.x.double() if self.residual is None else SCALE * self.x.double() + self.residual.double()
-        mean = h.mean(1, keepdim=True) if self.row.centered else h.new_zeros(())
-        moment = (h - mean).square().mean(1, keepdim=True)
-        rstd = (moment.clamp(min=EPS) if self.row.eps_is_floor else moment + EPS) ** -0.5
-        y = (h - mean) * rstd * (1 if self.weight is None else self.weight.double() + OFFSET)
-        return y + (0 if self.bias is None else self.bias.double()), h, rstd, mean
+        row = self.row
+
+        def read(tensor, absent=None):
+            return absent if tensor is None else tensor.double().unflatten(-1, (row.groups, -1))
+
+        def joined(values):
+            residual = read(self.residual)
+            return values * ACTIVATIONS[row.gate](residual) if row.gate else SCALE * values + residual
+
+        h = read(self.x)
+        branch_rstd = (h.square().mean(-1, keepdim=True) + 0.3) ** -0.5
+        h = h * branch_rstd * (read(self.branch_weight, 0.5) + 0.5) if row.branch else h
+        h = joined(h) if row.residual and not row.residual_is_late else h
+        mean = h.mean(-1, keepdim=True) if row.centered else h.new_zeros(())
+        moment = (h - mean).square().mean(-1, keepdim=True)
+        rstd = (moment.clamp(min=EPS) if row.eps_is_floor else moment + EPS) ** -0.5
+        y = (h - mean) * rstd * (read(self.weight, 1 - OFFSET) + OFFSET) + read(self.bias, 0)
+        return joined(y) if row.residual_is_late else y, h, rstd, mean, branch_rstd
 
     def check(self, outputs):
         """Each element is within one rounding of float64's, up to fp32's noise."""

@@ -1,0 +1,93 @@
+"""The GEMM for up to 64 rows, whose cost is streaming the weights.
+
+Each cluster has 64 columns of one output, and its blocks split the depth. A block takes half an SM at most, so the next
+kernel's blocks start beside it and fill their rings with weights while it drains.
+"""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import cutlass
+import cutlass.cute as cute
+from cuda.bindings.driver import CUstream
+from cutlass import Int32
+from cutlass.memory import SmemAllocator
+
+from fused_norm.kernels.chips import Chip
+from fused_norm.kernels.gemm_config import VECTOR, GemmConfig, GemmSpec
+from fused_norm.kernels.gemm_mainloop import Loader, Multiplier, Ring, Source, describe_sources
+from fused_norm.kernels.gemm_parts import LANES_PER_ROW, Operands, vector_parts
+from fused_norm.kernels.gemm_tiles import GemmArguments, Tile
+from fused_norm.kernels.row_config import WARP
+from fused_norm.kernels.skinny_exchange import Exchange
+from fused_norm.kernels.tracing import either, repeat, when, zeros_of
+
+
+class SkinnyGemm:
+    def __init__(self, spec: GemmSpec, config: GemmConfig, chip: Chip) -> None:
+        self.spec, self.config, self.chip = spec, config, chip
+
+    def example_arguments(self) -> tuple[Any, ...]:
+        return zeros_of(GemmArguments), cute.runtime.make_fake_stream()
+
+    @cute.jit
+    def __call__(self, args: GemmArguments, stream: CUstream) -> None:
+        config = self.config
+        self.kernel(args, describe_sources(self.spec, config, args)).launch(
+            grid=[config.skinny_blocks(self.spec), 1, 1],
+            block=[(config.mma_warps + 1) * WARP, 1, 1],
+            cluster=[config.cluster, 1, 1] if config.cluster > 1 else None,
+            min_blocks_per_mp=1,
+            preferred_smem_carveout=100,
+            stream=stream,
+            use_pdl=True,
+        )
+
+    @cute.kernel
+    def kernel(self, args: GemmArguments, sources: tuple[Source, ...]) -> None:
+        self._run(args, sources)
+
+    def _run(self, args: GemmArguments, sources: tuple[Source, ...]) -> None:
+        spec, config, shared = self.spec, self.config, SmemAllocator()
+        column_tile, rank = cute.arch.block_idx()[0] // config.cluster, cute.arch.block_idx()[0] % config.cluster
+        tile = Tile.at(spec, config, Int32(0), column_tile)
+        first, end = (each * spec.turns // config.cluster for each in (rank, rank + 1))
+        warp = cute.arch.make_warp_uniform(cute.arch.warp_idx())
+        ring = Ring(spec, config, config.stages(spec, self.chip), shared)
+        loader, exchange = Loader(ring, sources, 0), Exchange(config, args.rows, rank, shared)
+        ring.initialise()
+
+        def stream(weights: Sequence[Source]) -> None:
+            early = cutlass.min(end - first, ring.stages)
+            when(args.weights_are_settled == 0, cute.arch.griddepcontrol_wait)
+            repeat(first, first + early, 1, partial(loader.request_weights, weights, tile))
+            cute.arch.griddepcontrol_wait()
+            repeat(0, early, 1, lambda stage: loader.request_rows(tile, first + stage, stage))
+            repeat(first + early, end, 1, partial(loader.request, weights, tile))
+            cute.arch.griddepcontrol_launch_dependents()  # no sooner, or memory would idle between the two kernels
+
+        def compute() -> None:
+            self._compute(Operands(spec, config, args, Int32(0)), tile, Multiplier(ring, warp), end - first, exchange)
+
+        either(warp < config.mma_warps, compute, lambda: loader.with_weights(tile, stream))
+
+    def _compute(
+        self, operands: Operands, tile: Tile, multiplier: Multiplier, turns: Int32, exchange: Exchange
+    ) -> None:
+        parts, column = vector_parts(operands), tile.column + cute.arch.lane_idx() % LANES_PER_ROW * VECTOR
+        places = [operands.place(tile, step, exchange.row(step), column, operands.args.rows) for step in exchange.steps]
+        for part in parts:
+            part.warm(places[0])
+        exchange.wait_for_peers()
+        cute.arch.griddepcontrol_wait()
+        fetched = [[part.fetch(place) for part in parts] for place in places]
+        multiplier.multiply(turns)
+        exchange.send(multiplier.accumulators)
+        for step, place in enumerate(places):
+            values = exchange.sums(step)
+            for part, loaded in zip(parts, fetched[step], strict=True):
+                values = part.apply(values, place, loaded)
+
+
+SkinnyGemm.kernel.set_name_prefix("fused_norm_skinny_gemm", remove_cutlass_symbol=True, keep_mangled_name=False)

@@ -1,0 +1,140 @@
+"""Norms on the branch, and gated and grouped norms."""
+
+import importlib
+
+import pytest
+import torch
+import torch.nn.functional as F
+from helpers import DEVICE, assert_contract, checked, compile_and_run, decoder, in_float64, rand, rms, tokens, trace
+
+from fused_norm.ops.row_norm import row_norm
+
+
+def computing_ops(run):
+    return [node.target for node in run.graphs[0].nodes if not getattr(node.target, "is_view", True)]
+
+
+def sandwich(x, residual, first, second):
+    h = residual + rms(x, 1 + first.float(), eps=0.3).to(x.dtype)
+    return rms(h, second), h
+
+
+def norm_add(x, residual, first, _):
+    return rms(x, first) + residual
+
+
+def layer_norm_add(x, residual, first, second):
+    return residual + F.layer_norm(x, x.shape[-1:], first, second)
+
+
+def gate_before(x, z, weight, _):
+    return rms(x.float() * F.silu(z.float()), weight).to(x.dtype)
+
+
+def gate_after(x, z, weight, _):
+    return (rms(x, weight) * F.gelu(z.float())).to(x.dtype)
+
+
+def grouped(x, z, weight, _):
+    return weight * F.rms_norm(x.unflatten(-1, (4, -1)), (24,), eps=0.1).flatten(-2)
+
+
+def grouped_and_gated(x, z, weight, _):
+    return rms(x.unflatten(-1, (4, -1)), weight.view(4, -1)).flatten(-2) * F.silu(z)
+
+
+FORMS = {
+    sandwich: [{"add"}, {"add"}],
+    norm_add: [{"add"}],
+    layer_norm_add: [{"add"}],
+    gate_before: [{"activation"}],
+    gate_after: [{"activation"}],
+    grouped: [set()],
+    grouped_and_gated: [{"activation"}],
+}
+forms = pytest.mark.parametrize("fn", FORMS, ids=lambda each: each.__name__)
+
+
+def inputs(*leading, **kwargs):
+    """The second is a slice, as a gate is of its projection."""
+    return (
+        rand(*leading, 96, **kwargs),
+        rand(*leading, 200, **kwargs)[..., 8:104],
+        rand(96, **kwargs),
+        rand(96, **kwargs),
+    )
+
+
+@pytest.mark.parametrize(("leading", "dynamic"), [((1, 1), False), ((3, 5), False), ((3, 5), True)])
+@forms
+def test_each_is_one_pass(fn, leading, dynamic):
+    run = checked(fn, *inputs(*leading), dynamic=dynamic)
+    assert [site.absorbed for site in run.sites if site.fused] == FORMS[fn]
+    assert computing_ops(run) == [row_norm]
+
+
+@forms
+def test_compiled_for_training(fn):
+    def with_gradients(outputs, leaves):
+        outputs = outputs if isinstance(outputs, tuple) else (outputs,)
+        seeds = [torch.linspace(-1, 1, 96, device=DEVICE).bfloat16().to(each.dtype).expand_as(each) for each in outputs]
+        return outputs, [
+            each for each in torch.autograd.grad(outputs, leaves, seeds, allow_unused=True) if each is not None
+        ]
+
+    args = inputs(3, 50, device=DEVICE)
+    with torch.enable_grad():
+        leaves, exact = ([each.detach().requires_grad_() for each in group] for group in (args, in_float64(args)))
+        run = compile_and_run(fn, *leaves)
+        results = (with_gradients(*each) for each in ((run.output, leaves), (fn(*leaves), leaves), (fn(*exact), exact)))
+        assert_contract(*results)
+    assert [site.absorbed - {"backward"} for site in run.sites if site.fused] == FORMS[fn]
+
+
+@pytest.mark.parametrize("norm_before_gate", [False, True])
+@pytest.mark.parametrize(
+    ("family", "name", "sizes"),
+    [
+        ("mamba2", "MambaRMSNormGated", {}),
+        ("qwen3_next", "Qwen3NextRMSNormGated", {}),
+        ("zamba2", "Zamba2RMSNormGated", {"group_size": 32}),
+        ("falcon_h1", "FalconH1RMSNormGated", {"n_groups": 1}),
+        ("falcon_h1", "FalconH1RMSNormGated", {"n_groups": 3}),
+    ],
+)
+def test_transformers_gated_norms(family, name, sizes, norm_before_gate):
+    module = getattr(importlib.import_module(f"transformers.models.{family}.modeling_{family}"), name)(96, **sizes)
+    x, z, module.weight.data, _ = inputs(2, 5)
+    module.norm_before_gate = norm_before_gate
+    run = checked(module, x, z)
+    assert run.count("activation") == 1 and computing_ops(run) == [row_norm]
+
+
+@pytest.mark.parametrize(("family", "with_add"), [("gemma3_text", 8), ("olmo2", 5)])
+def test_models_by_default(family, with_add):
+    assert checked(decoder(family), tokens(2, 9)).count("add") == with_add
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda x, r, w, v: (rms(x, w) + r[0], rms(x, v) - r),
+        lambda x, r, w, v: ((y := rms(x, w)), rms(y + r, v)),
+        lambda x, r, w, v: rms(torch.add(r, rms(x, w), alpha=2), v),
+        lambda x, r, w, v: rms(F.layer_norm(x, (96,), w) + r, v),
+        lambda x, r, w, v: rms(rms(x, w) + rms(r, v), v),
+        lambda x, r, w, v: x * (rstd := (x.square().mean(-1, True) + 1).rsqrt()) + r * rstd,
+        lambda x, r, w, v: x * (rstd := (x.square().mean(-1, True) + 1).rsqrt()) * F.silu(r * rstd),
+        lambda x, r, w, v: rms(x * F.silu(r[0]), w),
+        lambda x, r, w, v: rms(x * F.silu(x), w),
+        lambda x, r, w, v: (y := rms(x, w)) * F.silu(y),
+        lambda x, r, w, v: rms(x.unflatten(-1, (4, -1)), w[:24]).flatten(-2) * F.silu(r),
+        lambda x, r, w, v: F.rms_norm(x.unflatten(-1, (4, -1)), (24,), eps=0.1).transpose(-1, -2).flatten(-2) * w,
+    ],
+)
+def test_near_misses_keep_their_meaning(fn):
+    checked(fn, *inputs(3, 5, dtype=torch.float32), force=True)
+
+
+def test_the_switch_for_gates():
+    assert "config.gated_norm is off" in trace(gate_before, *inputs(5), gated_norm=False).site.reason
