@@ -13,15 +13,9 @@ MULTIPROCESSORS = 132
 _KERNEL = 4.6, 0.403, 0.0126, 0.545, 0.191, 0.176, 0.242  # for each of `kernel_terms`
 _LIBRARY = 3.68, 1.37, 0.292  # a launch, a GFLOP, a MB
 _PASS = 0.848, 0.287  # a launch, a MB
-_SKINNY = (
-    1.78,
-    0.0237,
-    0.341,
-    0.0258,
-    0.00986,
-)  # a launch, a row, a MB of weights, that times rows / 64, a kB in one block
+_SKINNY = 1.18, 0.0218, 0.288, 0.0304, 0.48, 0.0108  # named in `skinny_time`
 _SKINNY_LIBRARY = 3.59, 0.328, 0.0156  # a launch, a MB of weights, that times rows / 64
-SHORTEST_PASS = 1.5  # Inductor's smallest norms take 1.9 and more, and an empty kernel in a CUDA graph 1.15
+SHORTEST_PASS = 1.9  # Inductor's norm of one row
 _GRADIENT_STALL = 1.2  # a million elements of an activation's backward: the most that two timed shapes exceeded the fit
 
 
@@ -51,9 +45,9 @@ def library_time(rows: int, depth: int, width: int, coefficients: Sequence[float
 
 def skinny_time(spec: GemmSpec, config: GemmConfig, rows: int, coefficients: Sequence[float] = _SKINNY) -> float:
     """Memory limits it, or with few blocks the rate at which one SM loads."""
-    launch, per_row, per_megabyte, with_rows, per_kilobyte = coefficients
+    launch, per_row, per_megabyte, with_rows, ramp, per_kilobyte = coefficients
     megabytes = 2e-6 * spec.depth * sum(spec.widths) * spec.weights_per_output
-    memory = megabytes * (per_megabyte + with_rows * rows / 64)
+    memory = megabytes * (per_megabyte + with_rows * rows / 64) + ramp * megabytes**0.5
     one_block = per_kilobyte * 2e-3 * spec.depth / config.cluster * (config.tile_width + rows)
     return launch + per_row * config.tile_rows + (memory**3 + one_block**3) ** (1 / 3)
 
