@@ -46,6 +46,6 @@ def beside_stock(form: str) -> dict:
             rows = tokens * 32 if width == HEAD else tokens  # a norm of each head
             shapes = (rows, width), (rows, width), (width,)
             sets = [tuple(torch.randn(each, device="cuda", dtype=torch.bfloat16) for each in shapes) for _ in range(4)]
-            times = microseconds(contenders, sets, calls=8, rounds=15)
+            times = microseconds(contenders, sets, calls=8 if tokens == TOKENS[-1] else 64, rounds=15)
             results |= {f"{tokens}": times["ours"], f"{tokens} speed-up": round(times["inductor"] / times["ours"], 2)}
     return results | {"fused": f"{sum(site.fused for site in report.sites)}/{len(report.sites)}"}

@@ -1,9 +1,12 @@
 """Training steps through all of Inductor: real kernels on a GPU, emulated ones without."""
 
+import re
+
 import pytest
 import torch
 import torch.nn.functional as F
 from helpers import DEVICE, assert_contract, in_float64, rand, rms, weight
+from torch._inductor.utils import run_and_get_code
 
 import fused_norm
 
@@ -83,3 +86,14 @@ def test_torch_func_and_double_backward_behave_as_under_stock():
         y = torch.compile(rms, backend="fused_norm")(x.requires_grad_(), gamma)
         with pytest.raises(RuntimeError, match=r"double backward|donated buffers"):
             torch.autograd.grad(y.square().sum(), x, create_graph=True)[0].sum().backward()
+
+
+def test_an_activations_gradients_are_freed_and_not_kept_for_the_next_layer():
+    first, second = Block().to(DEVICE), Block().to(DEVICE)
+    step = torch.compile(lambda h: second(first(h)), backend="fused_norm")
+    with fused_norm.config.patch(emulate="sm_90", force=True), torch.enable_grad():
+        _, (_, backward) = run_and_get_code(lambda: step(rand(70, 256, device=DEVICE)).sum().backward())
+    buffers = re.findall(r"fused_norm_\w{8}\(.*\], \[(buf\d+), (buf\d+)\]\)", backward)
+    assert len(buffers) == 2
+    for name in (name for pair in buffers for name in pair):
+        assert f"{name} = empty_strided" in backward and f"del {name}" in backward

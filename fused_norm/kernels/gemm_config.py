@@ -22,8 +22,6 @@ SKINNY_ROWS = 8, 16, 32, 64  # the tiles of the main loop for few rows
 PAIR_WORDS = 2 * CHUNK + 4  # two rows of fp32 sums in shared memory, padded to spread them over the banks
 _SPLITS = 1, 2, 3, 4, 6, 8
 _ENOUGH_BLOCKS = 96
-_BLOCKS_PER_SKINNY_SM = 2  # one computes while one of the next kernel loads its weights
-_RESERVED_BYTES = 1024  # of shared memory, by the driver, for each block
 
 
 @dataclass(frozen=True)
@@ -110,9 +108,8 @@ class GemmConfig:
         if not self.is_skinny:
             barriers_and_padding, staging = 2048, 2 * TILE_ROWS * CHUNK * self.staged_chunks
             return (chip.shared_memory - staging - barriers_and_padding) // self.stage_bytes
-        share = (chip.shared_memory + _RESERVED_BYTES) // _BLOCKS_PER_SKINNY_SM - _RESERVED_BYTES
-        barriers = 256
-        fitting = (share - 4 * self.exchanged_words - barriers) // self.stage_bytes
+        barriers = 512
+        fitting = (chip.shared_memory - 4 * self.exchanged_words - barriers) // self.stage_bytes
         return min(fitting, ceil_div(spec.turns, self.cluster))
 
     def output_width(self, spec: GemmSpec) -> int:

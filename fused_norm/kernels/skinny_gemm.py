@@ -1,7 +1,7 @@
 """The GEMM for up to 64 rows, whose cost is streaming the weights.
 
-Each cluster has 64 columns of one output, and its blocks split the depth. A block takes half an SM at most, so the next
-kernel's blocks start beside it and fill their rings with weights while it drains.
+Each cluster has 64 columns of one output, and its blocks split the depth. As a kernel drains, the next one's blocks
+start wherever there is room, and fill their rings with weights before their input is ready.
 """
 
 from collections.abc import Sequence

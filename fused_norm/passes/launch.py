@@ -16,11 +16,17 @@ class Launch(ir.ExternKernel):
 
     `launcher` is an expression that the generated module evaluates once, after `imports`, since only its source
     survives in Inductor's cache. An argument is an input's IR node, the name of one of `outputs`, a size, a number,
-    `None`, a list of those, or `(number, factor)` for a product with a 0-d CPU tensor.
+    `None`, a list of those, or `(number, factor)` for a product with a 0-d CPU tensor. Unless they are `planned`, the
+    outputs are allocated afresh and never take over an earlier buffer.
     """
 
     def __init__(
-        self, imports: Sequence[str], launcher: str, arguments: Sequence[Any], outputs: dict[str, torch.Tensor]
+        self,
+        imports: Sequence[str],
+        launcher: str,
+        arguments: Sequence[Any],
+        outputs: dict[str, torch.Tensor],
+        planned: bool,
     ) -> None:
         inputs = [leaf for leaf in compat.tree_leaves(list(arguments)) if isinstance(leaf, ir.IRNode)]
         first, *others = outputs
@@ -28,13 +34,14 @@ class Launch(ir.ExternKernel):
         self.name = V.graph.register_buffer(self)
         V.graph.register_operation(self)
         self.imports, self.launcher, self.arguments = imports, launcher, arguments
+        self.planned = planned
         self.buffers = {first: self} | {name: _FurtherOutput(_layout(outputs[name]), self) for name in others}
 
     def get_outputs(self) -> list[ir.Buffer]:
         return list(self.buffers.values())
 
     def should_allocate(self) -> bool:
-        return True
+        return self.planned
 
     def codegen(self, wrapper: Any) -> None:
         name = f"fused_norm_{hashlib.sha256(self.launcher.encode()).hexdigest()[:8]}"
@@ -61,7 +68,10 @@ class Launch(ir.ExternKernel):
         unread = [buffer for buffer in self.get_outputs() if buffer.get_name() in V.graph.removed_buffers]
         for buffer in unread:
             V.graph.removed_buffers.discard(buffer.get_name())
+        for buffer in unread if self.planned else ():
             wrapper.codegen_allocation(buffer)
+        for buffer in () if self.planned else self.get_outputs():
+            wrapper.writeline(wrapper.make_buffer_allocation(buffer))
         self.codegen_comment(wrapper, name)
         wrapper.writeline(f"{name}({', '.join(map(render, self.arguments))})")
         for buffer in unread:
@@ -83,7 +93,7 @@ class _FurtherOutput(ir.InputsKernel):
         return self.launch.get_operation_name()
 
     def should_allocate(self) -> bool:
-        return True
+        return self.launch.planned
 
 
 def expression(size: Any) -> sympy.Expr:

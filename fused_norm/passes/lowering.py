@@ -30,7 +30,7 @@ Describe = Callable[[Any, Any], tuple[Any, list[Any]]]
 
 
 def _lowers(
-    op: Any, call_type: type[Any], make_launcher: Callable[..., Any], dense: bool = False, reused: bool = True
+    op: Any, call_type: type[Any], make_launcher: Callable[..., Any], dense: bool = False, planned: bool = True
 ) -> Callable[[Describe], Describe]:
     """For a function that gives what `make_launcher` is made from, and the launch's arguments.
 
@@ -53,9 +53,8 @@ def _lowers(
                 f"{make_launcher.__name__}({plan!r}, {chip!r})",
                 arguments,
                 dict(zip(call.output_dtypes(), node.meta["val"], strict=True)),
+                planned,
             )
-            if not reused:
-                V.graph.never_reuse_buffers.update(buffer.get_name() for buffer in launch.get_outputs())
             return [ir.TensorBox.create(buffer) for buffer in launch.get_outputs()]
 
         return describe
@@ -138,7 +137,7 @@ def _norm_backward(call: NormBackwardCall, buffers: NormBackwardCall) -> tuple[A
     )
 
 
-# Inductor would keep its large outputs for the next layer's, on top of attention's workspace, which it does not count.
-@_lowers(activation_gradient, ActivationGradientCall, activation_gradient_launcher, reused=False)
+# Inductor would keep one layer's large outputs for the next, on top of attention's workspace, which it does not count.
+@_lowers(activation_gradient, ActivationGradientCall, activation_gradient_launcher, planned=False)
 def _activation_gradient(call: ActivationGradientCall, buffers: ActivationGradientCall) -> tuple[Any, list[Any]]:
     return call.plan(), [*buffers[:3], list(call.output_dtypes())]
