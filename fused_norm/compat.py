@@ -34,6 +34,7 @@ from torch._subclasses.fake_tensor import (
     FakeTensorMode,
     unset_fake_temporarily,
 )
+from torch.autograd import forward_ad
 from torch.fx import Graph, GraphModule, Node
 from torch.utils._config_module import Config, _ConfigEntry, install_config_module
 from torch.utils._pytree import tree_leaves, tree_map_only
@@ -236,6 +237,25 @@ def root_wrapper(wrapper: Any) -> Any:
 
 def raw_stream_getter() -> Callable[[int], int]:
     return torch._C._cuda_getCurrentRawStream
+
+
+def current_device() -> int:
+    return torch._C._cuda_getDevice()
+
+
+def is_intercepted() -> bool:
+    """Whether a dispatch mode, a `torch.func` transform, forward-mode AD or the JIT tracer has to see every op."""
+    is_watched = torch._C._len_torch_dispatch_stack() or torch._C._are_functorch_transforms_active()
+    return bool(is_watched or forward_ad._current_level >= 0 or torch._C._is_tracing())
+
+
+def reshaped(tensor: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
+    """For a kernel's own result, which autograd must not take for a view."""
+    return tensor if tensor.shape == tuple(shape) else torch.ops.aten._unsafe_view(tensor, shape)
+
+
+def unregister(library: torch.library.Library) -> None:
+    library._destroy()
 
 
 def debug_dir() -> Path | None:

@@ -3,7 +3,53 @@
 import torch
 from torch import Tensor
 
+from fused_norm.eager import gemm
+from fused_norm.eager.norm import norm
+from fused_norm.eager.override import Override
 from fused_norm.ops.add_norm_nvfp4 import BLOCK, add_norm_nvfp4
+from fused_norm.ops.definition import publish
+
+
+@publish
+def rms_norm(x: Tensor, weight: Tensor | None, epsilon: float, variance_size: int | None = None) -> Tensor:
+    """RMSNorm over the last dimension. With `variance_size`, only that many of its first columns give the statistic."""
+    return norm(x, None, weight, None, epsilon, False, variance_size)[0]
+
+
+@publish
+def fused_add_rms_norm(
+    x: Tensor, x_residual: Tensor, weight: Tensor | None, epsilon: float, variance_size: int | None = None
+) -> tuple[Tensor, Tensor]:
+    """`rms_norm` of `x + x_residual`, and that sum, both in x's dtype. The inputs are left as they are."""
+    return norm(x, x_residual, weight, None, epsilon, False, variance_size)
+
+
+@publish
+def layer_norm(x: Tensor, weight: Tensor | None, bias: Tensor | None, epsilon: float) -> Tensor:
+    """LayerNorm over the last dimension."""
+    return norm(x, None, weight, bias, epsilon, True)[0]
+
+
+@publish
+def gemm_rms(
+    a: Tensor, b: Tensor, residual: Tensor | None, weight: Tensor, epsilon: float
+) -> tuple[Tensor, Tensor, Tensor]:
+    """For `h = a @ b + residual`: `h * weight`, `h`, and each row's `rstd` in fp32.
+
+    The first times the last is RMSNorm's result, and `rstd` may as well be applied after the next GEMM.
+    """
+    return gemm.gemm_rms(a, b, residual, weight, epsilon)
+
+
+@publish
+def rms_final_reduce(partials: Tensor, scale: float, eps: float) -> Tensor:
+    """`rsqrt(partials.sum(-1) * scale + eps)`."""
+    return gemm.final_reduce(partials, scale, eps)
+
+
+def override_aten() -> Override:
+    """`nn.RMSNorm` runs our kernels on CUDA until the result's `remove()`, or until it is left as a context."""
+    return Override()
 
 
 def fused_add_rms_norm_quant(

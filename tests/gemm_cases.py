@@ -49,9 +49,3 @@ SKINNY_CASES = {
     f"skinny {name}": (CASES[name][0], GemmConfig(64 * CASES[name][0].weights_per_output, *tiling))
     for name, tiling in SKINNY_TILINGS.items()
 }
-
-
-def written(spec, operands):
-    results = [*operands.outputs, operands.scaled, operands.statistics if spec.sums_squares else None]
-    results += operands.products if spec.activation else []
-    return [each for each in results if each is not None]

@@ -8,7 +8,7 @@ import pytest
 from gemm_cases import CASES, SKINNY_CASES
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from kernel_cases import BACKWARD_SPECS, BF16, FP32, HALF, QUANT_SPECS, ROPE_SPECS, SPECS, spec
+from kernel_cases import BACKWARD_SPECS, BF16, FP32, HALF, QUANT_SPECS, ROPE_SPECS, SPECS, backward_spec, spec
 from quantizers import every_step, quant_spec
 
 from fused_norm.kernels.backward_config import choose_backward_config, exceeded_backward_limit
@@ -133,6 +133,35 @@ def test_the_backward_compiles(name):
     assert exceeded_backward_limit(backward, HOPPER) is None
     config = choose_backward_config(backward, HOPPER)
     assert first_build_problem(BackwardPlan(backward, config, config.workers(132)).kernels(HOPPER)) is None
+
+
+@pytest.mark.parametrize("chip", [chip for chip in CHIPS.values() if chip is not HOPPER], ids=lambda chip: chip.name)
+def test_a_spread_of_kernels_compiles_for_every_other_chip(chip):
+    rows = [SPECS[name] for name in ("part of a warp", "odd width", "cluster of 2", "sandwich")]
+    rows += [spec(20480), quant_spec("int8 per token", spec(4096)), quant_spec("per 128", spec(7168))]
+    kernels = [row_kernel(row, chip) for row in rows if exceeded_limit(row, chip) is None]
+    assert len(kernels) == len(rows) - (not chip.converts_fp8)
+    for backward in (BACKWARD_SPECS[name] for name in ("heads", "two vectors a thread")):
+        assert exceeded_backward_limit(backward, chip) is None
+        config = choose_backward_config(backward, chip)
+        kernels += BackwardPlan(backward, config, config.workers(chip.multiprocessors)).kernels(chip)
+    assert first_build_problem([*kernels, rope_kernel(ROPE_SPECS["queries and keys"], chip)]) is None
+
+
+@settings(max_examples=1000)
+@given(chip=st.sampled_from(list(CHIPS.values())), width=st.integers(1, 2**14).map(lambda n: 8 * n), wide=st.booleans())
+def test_what_passes_the_guards_is_within_the_chips_limits(chip, width, wide):
+    row, backward = spec(width, FP32 if wide else BF16), backward_spec(width, FP32 if wide else BF16)
+    forward_config, backward_config = choose_config(row, chip), choose_backward_config(backward, chip)
+    if exceeded_limit(row, chip) is None:
+        assert forward_config.cluster <= chip.max_cluster and forward_config.shared_bytes(row) <= chip.shared_memory
+    else:
+        assert width > 24000
+    if exceeded_backward_limit(backward, chip) is None:
+        assert backward_config.row.cluster <= chip.max_cluster and backward_config.stages >= 2
+        assert backward_config.shared_bytes(backward) <= chip.shared_memory
+    else:
+        assert width > 2048
 
 
 def test_the_gemms_companions_compile():

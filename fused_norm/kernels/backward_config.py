@@ -14,7 +14,6 @@ MOST_COPIES = 2  # of dx, each in another dtype
 _THREADS = 512  # one such block on each SM beats several smaller ones
 _BLOCK_ELEMENTS = 8192
 _MOST_ELEMENTS = 32  # of a row that a thread holds; each takes four or five registers
-_BYTES_IN_FLIGHT = 40 * 1024  # from each SM; more only lengthens the queues
 _MOST_STAGES = 6
 
 
@@ -70,7 +69,9 @@ def choose_backward_config(spec: BackwardSpec, chip: Chip) -> BackwardConfig:
         threads = min(ceil_div(share, 8 if share <= 8 * _THREADS else 16), _THREADS)
         threads = 1 << (threads - 1).bit_length() if threads < WARP else round_up(threads, WARP)
         row = RowConfig(vector, threads, _THREADS // threads, cluster)
-        config = BackwardConfig(row, min(1 + ceil_div(_BYTES_IN_FLIGHT, _stage_bytes(spec, row)), _MOST_STAGES))
+        config = BackwardConfig(row, min(1 + ceil_div(chip.bytes_in_flight, _stage_bytes(spec, row)), _MOST_STAGES))
+        while config.stages > 2 and config.shared_bytes(spec) > chip.shared_memory:
+            config = BackwardConfig(row, config.stages - 1)
         if share <= _BLOCK_ELEMENTS and config.shared_bytes(spec) <= chip.shared_memory:
             break
     return config
@@ -80,9 +81,9 @@ def _stage_bytes(spec: BackwardSpec, row: RowConfig) -> int:
     return row.threads * row.steps(spec.width) * row.vector * sum(dtype.itemsize for dtype in spec.staged)
 
 
-def exceeded_backward_limit(spec: BackwardSpec, chip: Chip) -> str | None:
+def exceeded_backward_limit(spec: BackwardSpec, chip: Chip, config: BackwardConfig | None = None) -> str | None:
     """Why `chip` cannot run this kernel, if it cannot."""
-    config = choose_backward_config(spec, chip)
+    config = config or choose_backward_config(spec, chip)
     if config.row.vector * min(dtype.itemsize for dtype in spec.staged) < 4:
         return f"its width {spec.width} is odd, and rows are staged four bytes at a time"
     if (needed := config.shared_bytes(spec)) > chip.shared_memory:

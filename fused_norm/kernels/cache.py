@@ -63,12 +63,12 @@ def load_kernel(kernel_class: str, parameters: tuple[Any, ...], arch: str) -> Ca
     with _timed():
         if _is_intact(path):
             return _load(path)
-        with _lock(path), tempfile.TemporaryDirectory() as scratch:
+        with lock(path), tempfile.TemporaryDirectory() as scratch:
             if _is_intact(path):  # another process compiled it while this one waited
                 return _load(path)
             built = Path(scratch, path.name)
             _compile(kernel_class, parameters, arch, built)
-            _publish(built.read_bytes(), path)
+            publish((code := built.read_bytes()) + _checksum(code, path), path)
             return _load(built)
 
 
@@ -104,19 +104,20 @@ def _is_intact(path: Path) -> bool:
     return content[-_CHECKSUM_BYTES:] == _checksum(content[:-_CHECKSUM_BYTES], path)
 
 
-def _publish(code: bytes, path: Path) -> None:
+def publish(content: bytes, path: Path) -> None:
+    """Atomically."""
     try:
         with tempfile.TemporaryDirectory(dir=path.parent) as staging:
             staged = Path(staging, path.name)
-            staged.write_bytes(code + _checksum(code, path))
+            staged.write_bytes(content)
             staged.replace(path)
     except OSError as error:
-        log.warning("the next process will compile this kernel again (%s): set FUSED_NORM_CACHE_DIR", error)
+        log.warning("the next process will have to make %s again (%s): set FUSED_NORM_CACHE_DIR", path.name, error)
 
 
 @contextlib.contextmanager
-def _lock(path: Path) -> Iterator[None]:
-    """Spares processes that start together from compiling the same kernel. Publishing is safe without it."""
+def lock(path: Path) -> Iterator[None]:
+    """Spares processes that start together from making the same file. Publishing is safe without it."""
     with contextlib.ExitStack() as stack:
         with contextlib.suppress(OSError):
             path.parent.mkdir(parents=True, exist_ok=True)

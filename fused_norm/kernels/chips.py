@@ -1,6 +1,8 @@
 """The chips that have kernels, and their limits."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+
+_KIB = 1024
 
 
 @dataclass(frozen=True)
@@ -10,14 +12,23 @@ class Chip:
     shared_memory: int  # bytes a block may ask for
     max_cluster: int
     multiprocessors: int  # of its largest part, which emulation stands for
+    bytes_in_flight: int  # from each SM, to keep memory busy; more only lengthens the queues
+    is_measured: bool = False  # any other fuses only what the autotuner has timed on it
     has_wgmma: bool = False
+    converts_fp8: bool = True
     converts_e2m1: bool = False
 
 
+_AMPERE = Chip("sm_80", "sm_80", 163 * _KIB, 1, multiprocessors=108, bytes_in_flight=32 * _KIB, converts_fp8=False)
+_SMALL_AMPERE = replace(_AMPERE, shared_memory=99 * _KIB, bytes_in_flight=16 * _KIB)
 CHIPS = {
     chip.name: chip
     for chip in [
-        Chip("sm_90", "sm_90a", shared_memory=227 * 1024, max_cluster=8, multiprocessors=132, has_wgmma=True),
-        Chip("sm_100", "sm_100a", shared_memory=227 * 1024, max_cluster=8, multiprocessors=148, converts_e2m1=True),
+        _AMPERE,
+        replace(_SMALL_AMPERE, name="sm_86", arch="sm_86", multiprocessors=84),
+        replace(_SMALL_AMPERE, name="sm_89", arch="sm_89", multiprocessors=142, converts_fp8=True),
+        Chip("sm_90", "sm_90a", 227 * _KIB, 8, 132, bytes_in_flight=40 * _KIB, is_measured=True, has_wgmma=True),
+        Chip("sm_100", "sm_100a", 227 * _KIB, 8, 148, bytes_in_flight=80 * _KIB, converts_e2m1=True),
+        Chip("sm_120", "sm_120a", 99 * _KIB, 8, 188, bytes_in_flight=16 * _KIB, converts_e2m1=True),
     ]
 }

@@ -9,6 +9,7 @@ from cuda.bindings.driver import CUstream
 from cutlass import Float32, Int32, Int64
 from cutlass.memory import SmemAllocator
 
+from fused_norm.kernels.overlap import can_overlap, let_next_start, wait_for_previous
 from fused_norm.kernels.row_config import WARP, ceil_div
 from fused_norm.kernels.tracing import ELEMENT_TYPES, in_memory, select, store_if, sum_over_lanes, vector_of
 
@@ -26,7 +27,10 @@ class ColumnSum:
     @cute.jit
     def __call__(self, partials: Int64, first: Int64, second: Int64, workers: Int32, stream: CUstream) -> None:
         self.kernel(partials, first, second, workers).launch(
-            grid=[ceil_div(self.width, _COLUMNS), 1, 1], block=[_COLUMNS * _SLICES, 1, 1], stream=stream, use_pdl=True
+            grid=[ceil_div(self.width, _COLUMNS), 1, 1],
+            block=[_COLUMNS * _SLICES, 1, 1],
+            stream=stream,
+            use_pdl=can_overlap(),
         )
 
     @cute.kernel
@@ -45,11 +49,11 @@ class ColumnSum:
             row = Int64(index * workers + cutlass.min(worker, workers - 1))
             return select(worker < workers, in_memory(partials, Float32, row * self.width + column, 1)[0], Float32(0.0))
 
-        cute.arch.griddepcontrol_wait()
+        wait_for_previous()
         for index in range(len(self.dtypes)):
             shares = [share(index, first + own_slice) for first in range(0, self.most_workers, _SLICES)]
             totals[thread % _COLUMNS, own_slice, index] = sum(shares[1:], shares[0])
-        cute.arch.griddepcontrol_launch_dependents()
+        let_next_start()
         cute.arch.sync_threads()
 
         warp, lane = thread // WARP, thread % WARP

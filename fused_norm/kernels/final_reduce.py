@@ -6,6 +6,7 @@ import cutlass.cute as cute
 from cuda.bindings.driver import CUstream
 from cutlass import Float32, Int32, Int64
 
+from fused_norm.kernels.overlap import can_overlap, let_next_start, wait_for_previous
 from fused_norm.kernels.tracing import in_memory, inverse_root, store_if, vector_of
 
 _THREADS = 128
@@ -23,7 +24,7 @@ class FinalReduce:
         self, partials: Int64, rstd: Int64, rows: Int64, scale: Float32, eps: Float32, stream: CUstream
     ) -> None:
         self.kernel(partials, rstd, rows, scale, eps).launch(
-            grid=[Int32((rows - 1) // _THREADS + 1), 1, 1], block=[_THREADS, 1, 1], stream=stream, use_pdl=True
+            grid=[Int32((rows - 1) // _THREADS + 1), 1, 1], block=[_THREADS, 1, 1], stream=stream, use_pdl=can_overlap()
         )
 
     @cute.kernel
@@ -33,9 +34,9 @@ class FinalReduce:
     def _run(self, partials: Int64, rstd: Int64, rows: Int64, scale: Float32, eps: Float32) -> None:
         row = Int64(cute.arch.block_idx()[0]) * _THREADS + cute.arch.thread_idx()[0]
         first = (row < rows).to(Int64) * row * self.partials
-        cute.arch.griddepcontrol_wait()
+        wait_for_previous()
         total = sum(in_memory(partials, Float32, first + index, 1)[0] for index in range(self.partials))
-        cute.arch.griddepcontrol_launch_dependents()
+        let_next_start()
         result = inverse_root(total * scale, eps, self.eps_is_floor)
         store_if(row < rows, in_memory(rstd, Float32, row, 1), vector_of([result]))
 

@@ -14,6 +14,7 @@ from fused_norm.kernels.gemm_epilogue import Drain, HeldTile
 from fused_norm.kernels.gemm_mainloop import Loader, Multiplier, Ring, Source, describe_sources
 from fused_norm.kernels.gemm_parts import Operands, accumulator_parts
 from fused_norm.kernels.gemm_tiles import GemmArguments, Schedule, Tile
+from fused_norm.kernels.overlap import can_overlap, let_next_start, wait_for_previous
 from fused_norm.kernels.row_config import WARP
 from fused_norm.kernels.tracing import Variable, either, when, zeros_of
 
@@ -42,7 +43,7 @@ class Gemm:
             cluster=[config.cluster, 1, 1] if config.cluster > 1 else None,
             min_blocks_per_mp=1,
             stream=stream,
-            use_pdl=True,
+            use_pdl=can_overlap(),
         )
 
     @cute.kernel
@@ -70,7 +71,7 @@ class Gemm:
 
     def _load(self, args: GemmArguments, ring: Ring, sources: tuple[Source, ...], schedule: Schedule) -> None:
         loader = Loader(ring, sources, schedule.block_in_cluster)
-        cute.arch.griddepcontrol_wait()
+        wait_for_previous()
 
         def load_tile(index: Int32) -> None:
             tile = schedule.tile(index)
@@ -111,9 +112,9 @@ class Gemm:
             held_index.set(index)
             held_rows.set(rows)
 
-        cute.arch.griddepcontrol_wait()
+        wait_for_previous()
         schedule.for_each(compute_tile)
-        cute.arch.griddepcontrol_launch_dependents()
+        let_next_start()
         for chore in Drain(held, schedule.tile(held_index.get()), rows, lookahead=None).chores():
             chore()
 

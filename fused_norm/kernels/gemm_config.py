@@ -20,7 +20,7 @@ CHUNK = 64  # columns that the epilogue transposes at a time
 
 SKINNY_ROWS = 8, 16, 32, 64  # the tiles of the main loop for few rows
 PAIR_WORDS = 2 * CHUNK + 4  # two rows of fp32 sums in shared memory, padded to spread them over the banks
-_SPLITS = 1, 2, 3, 4, 6, 8
+SPLITS = 1, 2, 3, 4, 6, 8
 _ENOUGH_BLOCKS = 96
 
 
@@ -137,5 +137,5 @@ def configs_for(spec: GemmSpec, rows: int) -> list[GemmConfig]:
 def skinny_config(spec: GemmSpec, rows: int) -> GemmConfig:
     """The depth is split no further than it takes to keep memory busy."""
     tile_rows = next(each for each in SKINNY_ROWS if each >= rows)
-    configs = [GemmConfig(CHUNK * spec.weights_per_output, each, tile_rows) for each in _SPLITS if each <= spec.turns]
+    configs = [GemmConfig(CHUNK * spec.weights_per_output, each, tile_rows) for each in SPLITS if each <= spec.turns]
     return next((each for each in configs if each.skinny_blocks(spec) >= _ENOUGH_BLOCKS), configs[-1])

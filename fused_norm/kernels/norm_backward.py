@@ -21,6 +21,7 @@ from cutlass import Boolean, Float32, Int32, Int64
 from cutlass.memory import SmemAllocator
 
 from fused_norm.kernels.backward_config import BackwardConfig, BackwardSpec
+from fused_norm.kernels.overlap import can_overlap, let_next_start, wait_for_previous
 from fused_norm.kernels.row_reduce import RowReducer
 from fused_norm.kernels.row_stages import Staged
 from fused_norm.kernels.row_tile import HeldRow, RowTile
@@ -78,7 +79,7 @@ class NormBackward:
             cluster=[row.cluster, 1, 1] if row.cluster > 1 else None,
             min_blocks_per_mp=1,
             stream=stream,
-            use_pdl=True,
+            use_pdl=can_overlap(),
         )
 
     @cute.kernel
@@ -92,7 +93,7 @@ def _run(spec: BackwardSpec, config: BackwardConfig, args: BackwardArguments) ->
         worker.request(Int32(ahead))
     worker.reducer.wait_for_peers()
     repeat(Int32(0), worker.iterations, Int32(1), worker.iterate)
-    cute.arch.griddepcontrol_launch_dependents()
+    let_next_start()
     worker.store_column_sums()
 
 
@@ -121,7 +122,7 @@ class _Worker:
             for step in tile.steps:
                 sums[step] = vector_of([Float32(0.0)] * config.row.vector)
 
-        cute.arch.griddepcontrol_wait()
+        wait_for_previous()
         self._weight = spec.weight and [tile.load(_pointer(args.weight, spec.weight), step) for step in tile.steps]
 
     def request(self, iteration: Int32) -> None:

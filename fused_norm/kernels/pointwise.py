@@ -10,6 +10,7 @@ from cutlass import Float32, Int32, Int64
 
 from fused_norm.kernels.activations import activate, gradients
 from fused_norm.kernels.gemm_config import VECTOR
+from fused_norm.kernels.overlap import can_overlap, let_next_start, wait_for_previous
 from fused_norm.kernels.tracing import ELEMENT_TYPES, in_memory, load, store_if, when
 
 _THREADS = 128
@@ -26,7 +27,7 @@ class Pointwise:
     def __call__(self, x: Int64, factor: Int64, out: Int64, rows: Int64, stride: Int64, stream: CUstream) -> None:
         blocks = Int32((rows * self.vectors - 1) // _THREADS + 1)
         self.kernel(x, factor, out, rows, stride).launch(
-            grid=[blocks, 1, 1], block=[_THREADS, 1, 1], stream=stream, use_pdl=True
+            grid=[blocks, 1, 1], block=[_THREADS, 1, 1], stream=stream, use_pdl=can_overlap()
         )
 
     @cute.kernel
@@ -38,11 +39,11 @@ class Pointwise:
         own = Int64(cute.arch.block_idx()[0]) * _THREADS + cute.arch.thread_idx()[0]
         index = cutlass.Uint64(cutlass.min(own, count - 1))
         offset = Int64(index // self.vectors) * stride + Int64(index % self.vectors) * VECTOR
-        cute.arch.griddepcontrol_wait()
+        wait_for_previous()
         values = activate(self.activation, load(in_memory(x, dtype, offset, VECTOR)).to(Float32))
         if self.gated:
             values *= load(in_memory(factor, dtype, offset, VECTOR)).to(Float32)
-        cute.arch.griddepcontrol_launch_dependents()
+        let_next_start()
         store_if(own < count, in_memory(out, dtype, own * VECTOR, VECTOR), values)
 
 
@@ -59,7 +60,7 @@ class PointwiseGradient:
     def __call__(self, x: Int64, factor: Int64, dx: Int64, dfactor: Int64, count: Int64, stream: CUstream) -> None:
         blocks = Int32((count - 1) // (VECTOR * _THREADS) + 1)
         self.kernel((x, factor), (dx, dfactor), count).launch(
-            grid=[blocks, 1, 1], block=[_THREADS, 1, 1], stream=stream, use_pdl=True
+            grid=[blocks, 1, 1], block=[_THREADS, 1, 1], stream=stream, use_pdl=can_overlap()
         )
 
     @cute.kernel
@@ -76,7 +77,7 @@ class PointwiseGradient:
             for address, result in zip(outputs, results, strict=False):
                 store_if(cutlass.Boolean(True), in_memory(address, dtype, offset, VECTOR), result)
 
-        cute.arch.griddepcontrol_wait()
+        wait_for_previous()
         when(offset < count, run)
 
 

@@ -14,6 +14,7 @@ import cutlass.cute as cute
 from cuda.bindings.driver import CUstream
 from cutlass import Boolean, Float32, Int32, Int64, Uint32
 
+from fused_norm.kernels.overlap import can_overlap, let_next_start, wait_for_previous
 from fused_norm.kernels.rope_config import HEADS_PER_THREAD, RopeSpec
 from fused_norm.kernels.tracing import (
     ELEMENT_TYPES,
@@ -67,7 +68,7 @@ class Rope:
     @cute.jit
     def __call__(self, args: RopeArguments, stream: CUstream) -> None:
         blocks = Int32((args.units - 1) // (_THREADS // self.spec.lanes) + 1)
-        self.kernel(args).launch(grid=[blocks, 1, 1], block=[_THREADS, 1, 1], stream=stream, use_pdl=True)
+        self.kernel(args).launch(grid=[blocks, 1, 1], block=[_THREADS, 1, 1], stream=stream, use_pdl=can_overlap())
 
     @cute.kernel
     def kernel(self, args: RopeArguments) -> None:
@@ -107,8 +108,8 @@ class _Share:
         weights = [self._vector(heads.weight, spec.weight, column) for column in self._columns if spec.weight]
         # If every token's threads asked, they would queue at one slice of L2.
         when(self._token[0] + self._token[1] == 0, lambda: list(map(prefetch, weights)))
-        cute.arch.griddepcontrol_wait()
-        cute.arch.griddepcontrol_launch_dependents()
+        wait_for_previous()
+        let_next_start()
 
         own_heads = [self._first_head + index for index in range(HEADS_PER_THREAD)]
         starts = [self._offset(heads.x, cutlass.min(head, heads.count - 1)) for head in own_heads]

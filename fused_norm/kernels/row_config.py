@@ -1,20 +1,22 @@
 """What a row kernel computes (`RowSpec`) and how it is launched (`RowConfig`)."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import astuple, dataclass
+from typing import Self
 
 import torch
 
 from fused_norm.kernels.chips import Chip
-from fused_norm.kernels.recipe import AMAX, Recipe
+from fused_norm.kernels.recipe import AMAX, E4M3, E5M2, Recipe
 
 DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 WARP = 32
 ACCESS_BYTES = 16
 FULL_ALIGNMENT = 8  # elements of the narrowest dtype in an access
 
-_MOST_THREADS = 1024
+MOST_THREADS = 1024
 _BLOCK_ELEMENTS = 4096  # a wider row is quicker on a cluster
-_MOST_IN_REGISTERS = 16384  # elements of a row, in one block
+WIDEST_IN_REGISTERS = 16384  # elements of a row, in one block
 _FEWEST_BYTES = 4096  # with less traffic a block, the rate at which blocks start limits bandwidth
 
 
@@ -72,6 +74,14 @@ class RowConfig:
     row_in_shared: bool = False  # the row waits for its statistics in shared memory, not in registers
     converts_e2m1: bool = False
 
+    def to_numbers(self) -> tuple[int, ...]:
+        return tuple(map(int, astuple(self)))
+
+    @classmethod
+    def from_numbers(cls, numbers: Sequence[int]) -> Self:
+        vector, threads_per_row, rows_per_block, cluster, *flags = numbers
+        return cls(vector, threads_per_row, rows_per_block, cluster, *map(bool, flags))
+
     @property
     def threads(self) -> int:
         return self.threads_per_row * self.rows_per_block
@@ -101,21 +111,23 @@ def choose_config(spec: RowSpec, chip: Chip) -> RowConfig:
     while cluster < chip.max_cluster and spec.width > _BLOCK_ELEMENTS * cluster:
         cluster *= 2
     share = ceil_div(spec.width, cluster)
-    if share > _MOST_IN_REGISTERS:
-        return RowConfig(vector, _MOST_THREADS, cluster=cluster, row_in_shared=True, converts_e2m1=chip.converts_e2m1)
+    if share > WIDEST_IN_REGISTERS:
+        return RowConfig(vector, MOST_THREADS, cluster=cluster, row_in_shared=True, converts_e2m1=chip.converts_e2m1)
 
     # Little work a thread gives the lowest latency, and small blocks hide each other's reductions.
     candidates = (ceil_div(share, accesses * full_vector) for accesses in (1, 2, 4))
     threads = next((count for count in candidates if count <= 256), 512)
     threads = 1 << (threads - 1).bit_length() if threads < WARP else round_up(threads, WARP)
     rows = max(128 // threads, ceil_div(_FEWEST_BYTES, spec.width * sum(item_sizes)))
-    rows = min(round_up(rows, ceil_div(WARP, threads)), _MOST_THREADS // threads)
+    rows = min(round_up(rows, ceil_div(WARP, threads)), MOST_THREADS // threads)
     return RowConfig(vector, threads, rows, cluster, converts_e2m1=chip.converts_e2m1)
 
 
-def exceeded_limit(spec: RowSpec, chip: Chip) -> str | None:
+def exceeded_limit(spec: RowSpec, chip: Chip, config: RowConfig | None = None) -> str | None:
     """Why `chip` cannot run this kernel, if it cannot."""
-    config = choose_config(spec, chip)
+    config = config or choose_config(spec, chip)
+    if spec.recipe and not chip.converts_fp8 and any(name in spec.recipe.to_text() for name in (E4M3, E5M2)):
+        return f"its quantizer has FP8, to which {chip.name} cannot convert"
     if spec.recipe and (reason := _check_groups(spec.recipe, spec.width, config)):
         return reason
     needed = config.shared_bytes(spec)

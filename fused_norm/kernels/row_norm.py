@@ -21,6 +21,7 @@ from cutlass import Float32, Int32, Int64, Uint64
 from cutlass.memory import SmemAllocator
 
 from fused_norm.kernels.activations import activate
+from fused_norm.kernels.overlap import can_overlap, let_next_start, wait_for_previous
 from fused_norm.kernels.row_config import RowConfig, RowSpec
 from fused_norm.kernels.row_quantize import QuantizerArguments, RowQuantizer, store_row_amax
 from fused_norm.kernels.row_reduce import RowReducer
@@ -107,7 +108,7 @@ class RowNorm:
             block=[config.threads, 1, 1],
             cluster=[config.cluster, 1, 1] if config.cluster > 1 and self.spec.reductions else None,
             stream=stream,
-            use_pdl=True,
+            use_pdl=can_overlap(),
         )
 
     @cute.kernel
@@ -124,7 +125,7 @@ class RowNorm:
         # The kernel before this one may write any input, the weight too. Until it is done, only L2 may be warmed.
         for pointer in self._vectors(args).values():
             tile.prefetch_once(pointer)
-        cute.arch.griddepcontrol_wait()
+        wait_for_previous()
 
         quantizer = None
         if spec.recipe and not spec.only_measures:
@@ -145,7 +146,7 @@ class RowNorm:
         for step in tile.steps:
             x, factor = self._x(args, tile, step), self._residual(args, tile, step)
             row[step] = activate(self.spec.activation, x) * (1.0 if factor is None else widened(factor))
-        cute.arch.griddepcontrol_launch_dependents()
+        let_next_start()
         return (row[step] for step in tile.steps)
 
     def _normalised(
@@ -170,7 +171,7 @@ class RowNorm:
             for step in tile.steps:
                 tile.store(args.h + tile.row * spec.width, step, row[step])
         mean, rstd = self._statistics(args, tile, row, reducer)
-        cute.arch.griddepcontrol_launch_dependents()
+        let_next_start()
 
         for step in tile.steps:
             values = (row[step] - mean if spec.centered else row[step]) * rstd

@@ -19,6 +19,7 @@ from fused_norm.kernels.gemm_config import VECTOR, GemmConfig, GemmSpec
 from fused_norm.kernels.gemm_mainloop import Loader, Multiplier, Ring, Source, describe_sources
 from fused_norm.kernels.gemm_parts import LANES_PER_ROW, Operands, vector_parts
 from fused_norm.kernels.gemm_tiles import GemmArguments, Tile
+from fused_norm.kernels.overlap import can_overlap, let_next_start, wait_for_previous
 from fused_norm.kernels.row_config import WARP
 from fused_norm.kernels.skinny_exchange import Exchange
 from fused_norm.kernels.tracing import either, repeat, when, zeros_of
@@ -41,7 +42,7 @@ class SkinnyGemm:
             min_blocks_per_mp=1,
             preferred_smem_carveout=100,
             stream=stream,
-            use_pdl=True,
+            use_pdl=can_overlap(),
         )
 
     @cute.kernel
@@ -60,12 +61,12 @@ class SkinnyGemm:
 
         def stream(weights: Sequence[Source]) -> None:
             early = cutlass.min(end - first, ring.stages)
-            when(args.weights_are_settled == 0, cute.arch.griddepcontrol_wait)
+            when(args.weights_are_settled == 0, wait_for_previous)
             repeat(first, first + early, 1, partial(loader.request_weights, weights, tile))
-            cute.arch.griddepcontrol_wait()
+            wait_for_previous()
             repeat(0, early, 1, lambda stage: loader.request_rows(tile, first + stage, stage))
             repeat(first + early, end, 1, partial(loader.request, weights, tile))
-            cute.arch.griddepcontrol_launch_dependents()  # no sooner, or memory would idle between the two kernels
+            let_next_start()  # no sooner, or memory would idle between the two kernels
 
         def compute() -> None:
             self._compute(Operands(spec, config, args, Int32(0)), tile, Multiplier(ring, warp), end - first, exchange)
@@ -80,7 +81,7 @@ class SkinnyGemm:
         for part in parts:
             part.warm(places[0])
         exchange.wait_for_peers()
-        cute.arch.griddepcontrol_wait()
+        wait_for_previous()
         fetched = [[part.fetch(place) for part in parts] for place in places]
         multiplier.multiply(turns)
         exchange.send(multiplier.accumulators)

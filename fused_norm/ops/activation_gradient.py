@@ -79,8 +79,8 @@ def activation_gradient_launcher(plan: ActivationGradientPlan, chip_name: str | 
     return launch
 
 
-def _interpret(call: ActivationGradientCall, outputs: dict[str, Tensor]) -> None:
-    activation_gradient_launcher(call.plan(), None)(*call[:3], list(outputs.values()))
+def _interpret(call: ActivationGradientCall, outputs: dict[str, Tensor], chip: str | None) -> None:
+    activation_gradient_launcher(call.plan(), chip)(*call[:3], list(outputs.values()))
 
 
 activation_gradient = define("_activation_gradient", ActivationGradientCall, _interpret)

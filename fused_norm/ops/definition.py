@@ -6,9 +6,14 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
+from fused_norm import compat
+from fused_norm.ops.target import chip_name
+
 Call = TypeVar("Call", bound=tuple[Any, ...])
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 _library = torch.library.Library("fused_norm", "FRAGMENT")
+_interpreters: dict[Any, Callable[[Any, dict[str, Tensor], str | None], None]] = {}
 _SCHEMA_TYPES = {
     Tensor: "Tensor",
     Tensor | None: "Tensor?",
@@ -24,8 +29,8 @@ _SCHEMA_TYPES = {
 }
 
 
-def define(name: str, call_type: type[Any], interpret: Callable[[Any, dict[str, Tensor]], None]) -> Any:
-    """The op returns `call.empty_outputs()`. `interpret` fills them, for tools that run a graph without Inductor."""
+def define(name: str, call_type: type[Any], interpret: Callable[[Any, dict[str, Tensor], str | None], None]) -> Any:
+    """The op returns `call.empty_outputs()`. `interpret` fills them on a chip, or with `None` by the reference."""
     defaults = {
         field: list(each) if isinstance(each, tuple) else each for field, each in call_type._field_defaults.items()
     }
@@ -38,15 +43,30 @@ def define(name: str, call_type: type[Any], interpret: Callable[[Any, dict[str, 
     def fake(*args: Any) -> list[Tensor]:
         return list(call_type(*args).empty_outputs().values())
 
-    def run(*args: Any) -> list[Tensor]:
-        call = call_type(*args)
-        outputs = call.empty_outputs()
-        interpret(call, outputs)
-        return list(outputs.values())
+    def kernel(*args: Any) -> list[Tensor]:
+        first = compat.tree_leaves(args[0])[0]
+        return list(run(op, call_type(*args), chip_name(first.device) if first.is_cuda else None).values())
 
     torch.library.register_fake(f"fused_norm::{name}", fake, lib=_library)
-    _library.impl(name, run, "CompositeExplicitAutograd")
-    return getattr(torch.ops.fused_norm, name).default
+    _library.impl(name, kernel, "CompositeExplicitAutograd")
+    op = getattr(torch.ops.fused_norm, name).default
+    _interpreters[op] = interpret
+    return op
+
+
+def run(op: Any, call: Any, chip: str | None) -> dict[str, Tensor]:
+    """On real tensors, without Inductor."""
+    outputs = call.empty_outputs()
+    with torch.cuda.device_of(next(iter(outputs.values()))):
+        _interpreters[op](call, outputs, chip)
+    return outputs
+
+
+def publish(function: Function) -> Function:
+    """Also makes it the op `torch.ops.fused_norm.<name>`, which tracing and autograd see through."""
+    _library.define(function.__name__ + torch.library.infer_schema(function, mutates_args=()))
+    _library.impl(function.__name__, function, "CompositeImplicitAutograd")
+    return function
 
 
 def from_nodes(call_type: type[Call], args: Any, kwargs: Any) -> Call:

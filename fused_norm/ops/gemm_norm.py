@@ -128,11 +128,11 @@ def _dtype(tensor: Tensor | None) -> torch.dtype | None:
     return None if tensor is None else tensor.dtype
 
 
-def _interpret(call: GemmNormCall, outputs: dict[str, Tensor]) -> None:
+def _interpret(call: GemmNormCall, outputs: dict[str, Tensor], chip: str | None) -> None:
     eps, x_scale = times(call.eps, call.eps_factor), times(call.x_scale, call.x_scale_factor)
     scalars = call.alpha, call.beta, eps, x_scale, call.weight_offset
     buffers = *call[:6], *map(outputs.get, OUTPUTS)
-    gemm_norm_launcher(call.plan(), None)(*buffers, call.residual_stride, *scalars, False)
+    gemm_norm_launcher(call.plan(), chip)(*buffers, call.residual_stride, *scalars, False)
 
 
 gemm_norm = define("_gemm_norm", GemmNormCall, _interpret)

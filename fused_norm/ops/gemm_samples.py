@@ -50,3 +50,8 @@ def sample_operands(spec: GemmSpec, config: GemmConfig, rows: int, device: torch
             for _ in range(spec.products)
         ],
     )
+
+
+def written(spec: GemmSpec, operands: GemmOperands) -> list[Tensor]:
+    results = [*operands.outputs, operands.scaled, operands.statistics if spec.sums_squares else None]
+    return [each for each in (*results, *(operands.products if spec.activation else ())) if each is not None]

@@ -8,9 +8,11 @@ import torch
 from torch import Tensor
 
 from fused_norm import compat
-from fused_norm.kernels.backward_config import BackwardSpec, choose_backward_config
-from fused_norm.kernels.chips import CHIPS
+from fused_norm.kernels.backward_config import BackwardConfig, BackwardSpec, choose_backward_config
+from fused_norm.kernels.chips import CHIPS, Chip
+from fused_norm.kernels.row_config import RowConfig
 from fused_norm.ops.backward_launcher import BackwardPlan, backward_launcher
+from fused_norm.ops.building import Kernel
 from fused_norm.ops.definition import define
 from fused_norm.ops.shapes import Size, hint
 
@@ -35,6 +37,7 @@ class NormBackwardCall(NamedTuple):
     dbias_dtype: torch.dtype | None = None
     dims: int = 1
     weight_offset: float = 0.0
+    config: Sequence[int] = ()  # the autotuner's: the stages, then a `RowConfig`
 
     @property
     def rows(self) -> Size:
@@ -63,7 +66,12 @@ class NormBackwardCall(NamedTuple):
             centered=self.mean is not None,
         )
         config = choose_backward_config(spec, CHIPS[self.chip])
+        if self.config:
+            config = BackwardConfig(RowConfig.from_numbers(self.config[1:]), self.config[0])
         return BackwardPlan(spec, config, config.workers(self.multiprocessors))
+
+    def kernels(self, chip: Chip) -> list[Kernel]:
+        return self.plan().kernels(chip)
 
     def launch_arguments(self, inputs: "NormBackwardCall", outputs: dict[str, Any], rows: Any) -> list[Any]:
         """With whatever stands for the tensors in `inputs` and `outputs`."""
@@ -71,9 +79,9 @@ class NormBackwardCall(NamedTuple):
         return [*inputs[:5], list(inputs.dys), *groups, outputs.get("partials"), rows, self.weight_offset]
 
 
-def _interpret(call: NormBackwardCall, outputs: dict[str, Tensor]) -> None:
+def _interpret(call: NormBackwardCall, outputs: dict[str, Tensor], chip: str | None) -> None:
     dense = NormBackwardCall(*compat.tree_map_only(Tensor, Tensor.contiguous, tuple(call)))
-    backward_launcher(call.plan(), None)(*call.launch_arguments(dense, outputs, call.rows))
+    backward_launcher(call.plan(), chip)(*call.launch_arguments(dense, outputs, call.rows))
 
 
 norm_backward = define("_norm_backward", NormBackwardCall, _interpret)

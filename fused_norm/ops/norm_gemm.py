@@ -77,9 +77,9 @@ class NormGemmCall(NamedTuple):
         return self.partials if self.rstd is None else self.rstd
 
 
-def _interpret(call: NormGemmCall, outputs: dict[str, Tensor]) -> None:
+def _interpret(call: NormGemmCall, outputs: dict[str, Tensor], chip: str | None) -> None:
     scalars = call.alpha, call.beta, times(call.eps, call.eps_factor), False
-    norm_gemm_launcher(call.plan(), None)(*call[:3], call.h, call.statistics, list(outputs.values()), *scalars)
+    norm_gemm_launcher(call.plan(), chip)(*call[:3], call.h, call.statistics, list(outputs.values()), *scalars)
 
 
 norm_gemm = define("_norm_gemm", NormGemmCall, _interpret)

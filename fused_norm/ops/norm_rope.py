@@ -1,15 +1,18 @@
 """`fused_norm::_norm_rope`: RMSNorm of each head, then RoPE. It exists only between our pass and our lowering."""
 
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from fused_norm.kernels.chips import Chip
 from fused_norm.kernels.rope_config import RopeSpec, Rotation
+from fused_norm.ops.building import Kernel
 from fused_norm.ops.definition import define, times
-from fused_norm.ops.rope_launcher import rope_launcher
-from fused_norm.ops.shapes import hint, row_order
+from fused_norm.ops.rope_launcher import rope_kernel, rope_launcher
+from fused_norm.ops.shapes import Size, hint, row_order
 
 LEADING = 4  # dimensions of a y
 
@@ -31,6 +34,13 @@ class NormRopeCall(NamedTuple):
     eps_is_floor: bool = False
     save_rstd: bool = False
     eps_factor: Tensor | None = None
+
+    @property
+    def rows(self) -> Size:
+        return sum(math.prod(x.shape[:-1]) for x in self.xs)
+
+    def kernels(self, chip: Chip) -> list[Kernel]:
+        return [rope_kernel(self.spec(), chip)]
 
     def output_dtypes(self) -> dict[str, Any]:
         dtypes = {"y": self.y_dtype} | ({"rstd": torch.float32} if self.save_rstd else {})
@@ -59,9 +69,9 @@ class NormRopeCall(NamedTuple):
         return [*inputs[:4], outputs[: len(self.xs)], outputs[len(self.xs) :], eps, self.weight_offset]
 
 
-def _interpret(call: NormRopeCall, outputs: dict[str, Tensor]) -> None:
+def _interpret(call: NormRopeCall, outputs: dict[str, Tensor], chip: str | None) -> None:
     arguments = call.launch_arguments(call, list(outputs.values()), times(call.eps, call.eps_factor))
-    rope_launcher(call.spec(), None)(*arguments)
+    rope_launcher(call.spec(), chip)(*arguments)
 
 
 norm_rope = define("_norm_rope", NormRopeCall, _interpret)

@@ -32,16 +32,16 @@ def stages(spec: RowSpec) -> list[RowSpec]:
     return [replace(spec, only_measures=True), second]
 
 
-def row_kernels(spec: RowSpec, chip: Chip) -> list[Kernel]:
+def row_kernels(spec: RowSpec, chip: Chip, config: RowConfig | None = None) -> list[Kernel]:
     """They share a config, and so sum a row in the same order."""
-    return [row_kernel(stage, chip, choose_config(spec, chip)) for stage in stages(spec)]
+    return [row_kernel(stage, chip, config or choose_config(spec, chip)) for stage in stages(spec)]
 
 
-def quant_launcher(spec: RowSpec, chip_name: str | None) -> Launcher:
-    chip = usable_chip(chip_name, functools.partial(row_kernels, spec))
+def quant_launcher(spec: RowSpec, chip_name: str | None, config: RowConfig | None = None) -> Launcher:
+    chip = usable_chip(chip_name, lambda chip: row_kernels(spec, chip, config))
     if chip is None:
         return functools.partial(run_reference, spec)
-    return quant_kernel_launcher(spec, chip, choose_config(spec, chip))
+    return quant_kernel_launcher(spec, chip, config or choose_config(spec, chip))
 
 
 def quant_kernel_launcher(spec: RowSpec, chip: Chip, config: RowConfig) -> Launcher:

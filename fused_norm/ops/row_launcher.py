@@ -50,11 +50,11 @@ def row_kernel(spec: RowSpec, chip: Chip, config: RowConfig | None = None) -> Ke
     return Kernel("row_norm.RowNorm", (spec, config or choose_config(spec, chip)), chip)
 
 
-def row_launcher(spec: RowSpec, chip_name: str | None) -> Launcher:
-    chip = usable_chip(chip_name, lambda chip: [row_kernel(spec, chip)])
+def row_launcher(spec: RowSpec, chip_name: str | None, config: RowConfig | None = None) -> Launcher:
+    chip = usable_chip(chip_name, lambda chip: [row_kernel(spec, chip, config)])
     if chip is None:
         return functools.partial(run_reference, spec)
-    return kernel_launcher(spec, chip, choose_config(spec, chip))
+    return kernel_launcher(spec, chip, config or choose_config(spec, chip))
 
 
 def kernel_launcher(spec: RowSpec, chip: Chip, config: RowConfig) -> Launcher:

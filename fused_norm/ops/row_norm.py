@@ -5,15 +5,18 @@
 """
 
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from fused_norm.kernels.chips import Chip
 from fused_norm.kernels.recipe import Recipe, swizzled_shape
-from fused_norm.kernels.row_config import BranchSpec, RowSpec
+from fused_norm.kernels.row_config import BranchSpec, RowConfig, RowSpec
+from fused_norm.ops.building import Kernel
 from fused_norm.ops.definition import define, times
-from fused_norm.ops.quant_launcher import quant_launcher
+from fused_norm.ops.quant_launcher import quant_launcher, row_kernels
 from fused_norm.ops.quant_reference import dtype_named
 from fused_norm.ops.row_launcher import row_launcher
 from fused_norm.ops.shapes import Size, alignment, hint, row_order, row_stride
@@ -57,6 +60,7 @@ class RowNormCall(NamedTuple):
     branch_weight_offset: float = 0.0
     branch_eps_factor: Tensor | None = None
     save_branch_rstd: bool = False
+    config: Sequence[int] = ()  # the autotuner's, in place of the heuristic's
 
     @property
     def inputs(self) -> list[Tensor]:
@@ -69,6 +73,13 @@ class RowNormCall(NamedTuple):
     @property
     def rows(self) -> Size:
         return math.prod(self.x.shape[: -self.dims]) * self.groups
+
+    @property
+    def tuned(self) -> RowConfig | None:
+        return RowConfig.from_numbers(self.config) if self.config else None
+
+    def kernels(self, chip: Chip) -> list[Kernel]:
+        return row_kernels(self.spec(), chip, self.tuned)
 
     def row_strides(self) -> tuple[Any, Any]:
         """Of x and the residual, each `None` if the kernel cannot address it."""
@@ -131,16 +142,16 @@ class RowNormCall(NamedTuple):
         )
 
 
-def _interpret(call: RowNormCall, outputs: dict[str, Tensor]) -> None:
+def _interpret(call: RowNormCall, outputs: dict[str, Tensor], chip: str | None) -> None:
     scalars = times(call.eps, call.eps_factor), times(call.x_scale, call.x_scale_factor), call.weight_offset
     row: Any = *call[:4], *map(outputs.get, OUTPUTS), call.rows, *call.row_strides(), *scalars
     if call.branch_eps is not None:
         eps = times(call.branch_eps, call.branch_eps_factor)
         row = *row, (call.branch_weight, outputs.get("branch_rstd"), eps, call.branch_weight_offset)
     if call.recipe:
-        quant_launcher(call.spec(), None)(call.inputs, *map(outputs.get, QUANT_OUTPUTS), *row)
+        quant_launcher(call.spec(), chip, call.tuned)(call.inputs, *map(outputs.get, QUANT_OUTPUTS), *row)
     else:
-        row_launcher(call.spec(), None)(*row)
+        row_launcher(call.spec(), chip, call.tuned)(*row)
 
 
 row_norm = define("_row_norm", RowNormCall, _interpret)

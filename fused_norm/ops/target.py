@@ -20,6 +20,11 @@ class Target:
         return self.device.type == "cpu"
 
     @property
+    def chip_to_run(self) -> str | None:
+        """As launchers take it."""
+        return None if self.emulated else self.chip.name
+
+    @property
     def multiprocessors(self) -> int:
         return self.chip.multiprocessors if self.emulated else multiprocessors(self.device.index)
 

@@ -13,14 +13,12 @@ from fused_norm import compat, config
 from fused_norm.kernels import cache
 from fused_norm.ops.target import dsl_problem, find_target, summarize
 from fused_norm.passes import dump
-from fused_norm.passes.autotuning import MeasuredCosts
 from fused_norm.passes.backward import BackwardPass, JointPass, with_backward
 from fused_norm.passes.freezing import fold_norm_weights
 from fused_norm.passes.origins import Origins
 from fused_norm.passes.snapshot import Snapshot
 from fused_norm.patterns import RULES, SWITCHES, editing
 from fused_norm.patterns.activation import is_gate
-from fused_norm.patterns.costs import Costs
 from fused_norm.patterns.gemm_norm import GemmNorm
 from fused_norm.patterns.nodes import CAST, value
 from fused_norm.patterns.norm import NearMiss, Norm, recognise, recognise_statistic, root_power
@@ -29,6 +27,8 @@ from fused_norm.patterns.row_quant import Activated, ActivationQuant
 from fused_norm.patterns.rule import Context, Outcome, apply, taken_along
 from fused_norm.patterns.traffic import Traffic
 from fused_norm.report import Report, Site
+from fused_norm.tuning import table
+from fused_norm.tuning.tuned_costs import TunedCosts, progress
 
 log = logging.getLogger(__name__)
 
@@ -50,8 +50,8 @@ class FusionPass(compat.CustomGraphPass):
     )
 
     def uuid(self) -> Any:
-        if dump.wants_files():
-            return None  # a cache hit would have no graph to dump
+        if dump.wants_files() or progress.get():
+            return None  # a cache hit would have no graph to dump, or to tune
         return (
             cache.source_digest(Path(__file__).parents[1]),
             (dsl_problem() or cache.toolchain()) if self.uses_gpu else None,
@@ -63,6 +63,7 @@ class FusionPass(compat.CustomGraphPass):
             config.emulate,
             config.force,
             config.batch_invariant,
+            table.digest(),
         )
 
     def __call__(self, graph: Graph) -> None:
@@ -152,8 +153,8 @@ class FusionPass(compat.CustomGraphPass):
         if isinstance(target, str):
             return target
         autotunes = (settings.max_autotune or settings.max_autotune_gemm) and not settings.deterministic
-        measures = may_measure and autotunes and traffic and self.builds_kernels and not target.emulated
-        costs = MeasuredCosts(target.chip, device) if measures else Costs()
+        is_asked = progress.get() is not None or (autotunes and not target.emulated)
+        costs = TunedCosts(target, measures=bool(may_measure and is_asked and self.builds_kernels))
         cuda_graphs = settings.triton.cudagraphs
         return Context(
             target,

@@ -47,10 +47,11 @@ def _lowers(
             )
             device = node.meta["val"][0].device
             chip = chip_name(device) if device.type == "cuda" else None
-            imports = sorted({*_imports(plan), _import(make_launcher)})
+            tuned = getattr(call, "tuned", None)
+            imports = sorted({*_imports((plan, tuned)), _import(make_launcher)})
             launch = Launch(
                 imports,
-                f"{make_launcher.__name__}({plan!r}, {chip!r})",
+                f"{make_launcher.__name__}({plan!r}, {chip!r}{f', {tuned!r}' if tuned else ''})",
                 arguments,
                 dict(zip(call.output_dtypes(), node.meta["val"], strict=True)),
                 planned,

@@ -4,7 +4,7 @@ import functools
 import itertools
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
-from typing import ClassVar, NamedTuple
+from typing import Any, NamedTuple
 
 from torch.fx import Node
 
@@ -34,7 +34,19 @@ class Stage:
 class Costs:
     """Microseconds by the fitted rule. The large tiles' are padded, so that a near tie goes to stock."""
 
-    are_measured: ClassVar[bool] = False
+    @property
+    def has_timings(self) -> bool:
+        """From this very GPU."""
+        return False
+
+    def launch_config(self, op: Any, call: Any, replaced: Collection[Node]) -> tuple[int, ...] | str:
+        """For one of our ops that has no GEMM: its `config`, or why it should not run."""
+        return ()
+
+    def best(self, stage: Stage, rows: int) -> tuple[GemmConfig, float]:
+        """With its gain."""
+        config = self.fastest(stage.spec, rows)
+        return config, self.gain(stage, config, rows)
 
     def stock(self, stage: Stage, rows: int) -> float:
         time = cost_rule.skinny_library_time if rows <= SKINNY_ROWS[-1] else cost_rule.library_time
@@ -50,7 +62,10 @@ class Costs:
         return min(configs_for(spec, rows), key=lambda config: self.kernel(spec, config, rows))
 
     def gain(self, stage: Stage, config: GemmConfig, rows: int) -> float:
-        return self.stock(stage, rows) - self.kernel(stage.spec, config, rows) - _pass_time(stage.own_pass, rows)
+        return self.stock(stage, rows) - self.kernel(stage.spec, config, rows) - self.own_pass(stage, rows)
+
+    def own_pass(self, stage: Stage, rows: int) -> float:
+        return _pass_time(stage.own_pass, rows)
 
 
 class Choice(NamedTuple):
@@ -71,14 +86,17 @@ def choose(stages: Sequence[Stage], rows: Size, costs: Costs, forced: bool, batc
         return tuple(replace(each, cluster=1) if batch_invariant and each.is_skinny else each for each in configs)
 
     configs = configs_at(tiled_for(rows))
+    if not symbols(rows) and forced:
+        return Choice(tuple(map(only, configs)), 0.0)
     if not symbols(rows):
-        return Choice(tuple(map(only, configs)), _gain(costs, stages, configs, tiled_for(rows)))
+        best = [costs.best(stage, tiled_for(rows)) for stage in stages]
+        return Choice(tuple(only(config) for config, _ in best), sum(gain for _, gain in best))
 
     starts = 0, *(count + 1 for count in _DYNAMIC_SKINNY_ROWS)
     taken: dict[int, Configs | None] = {}
-    gains = [_gain(Costs(), stages, configs, tiled_for(rows))]  # stock can be timed only at the sizes of this call
+    gains = [_gain(stages, configs, tiled_for(rows))]  # stock can be timed only at the sizes of this call
     for start, count in zip(starts, _DYNAMIC_SKINNY_ROWS, strict=False):
-        gains.append(_gain(Costs(), stages, configs_at(count), count))
+        gains.append(_gain(stages, configs_at(count), count))
         taken[start] = configs_at(count) if forced or gains[-1] > 0 else None
     without_nodes = tuple(replace(stage, replaced=()) for stage in stages)  # the cache must not keep graphs alive
     changes = (starts[-1], MOST_ROWS) if forced else _winning_rows(without_nodes, configs)
@@ -94,8 +112,8 @@ def not_faster(rows: Size) -> str:
     return f"not faster: our GEMM would not beat cuBLAS{at}"
 
 
-def _gain(costs: Costs, stages: Sequence[Stage], configs: Configs, rows: int) -> float:
-    return sum(costs.gain(stage, config, rows) for stage, config in zip(stages, configs, strict=True))
+def _gain(stages: Sequence[Stage], configs: Configs, rows: int) -> float:
+    return sum(Costs().gain(stage, config, rows) for stage, config in zip(stages, configs, strict=True))
 
 
 @functools.cache
@@ -105,7 +123,7 @@ def _winning_rows(stages: tuple[Stage, ...], configs: Configs) -> tuple[int, ...
     Our time steps up with each row of tiles and cuBLAS's is taken as smooth, so a step is judged at its start.
     """
     starts = range(1 + TILE_ROWS, _SETTLED_ROWS, TILE_ROWS)
-    wins = (_gain(Costs(), stages, configs, rows) > 0 for rows in starts)
+    wins = (_gain(stages, configs, rows) > 0 for rows in starts)
     changes = [rows for rows, (was, now) in zip(starts, itertools.pairwise([False, *wins]), strict=True) if was != now]
     return (*changes, MOST_ROWS) if len(changes) % 2 else tuple(changes)
 

@@ -47,16 +47,18 @@ def unflatten_rows(node: Node, leading: Sequence[Any] | None, dims: int = 1) -> 
     return call(aten.reshape.default, node, [*leading, *(int(size) for size in value(node).shape[-dims:])])
 
 
-def arranged(node: Node, axes: Sequence[int | None]) -> Node:
-    """A view with these of its dimensions, where `None` is a new one. Those left out have size one."""
-    kept = [axis for axis in axes if axis is not None]
-    if dropped := [axis for axis in range(value(node).ndim) if axis not in kept]:
-        node = call(aten.squeeze.dims, node, dropped)
+def arranged(source: Any, axes: Sequence[int | None]) -> Any:
+    """A view of a node or a tensor with these of its dimensions; `None` is a new one. Those left out have size one."""
+    is_node, kept = isinstance(source, Node), [axis for axis in axes if axis is not None]
+    steps: list[tuple[Any, Any]] = []
+    if dropped := [axis for axis in range((value(source) if is_node else source).ndim) if axis not in kept]:
+        steps.append((aten.squeeze.dims, dropped))
     if kept != sorted(kept):
-        node = call(aten.permute.default, node, [sorted(kept).index(axis) for axis in kept])
-    for position in (position for position, axis in enumerate(axes) if axis is None):
-        node = call(aten.unsqueeze.default, node, position)
-    return node
+        steps.append((aten.permute.default, [sorted(kept).index(axis) for axis in kept]))
+    steps += [(aten.unsqueeze.default, position) for position, axis in enumerate(axes) if axis is None]
+    for op, argument in steps:
+        source = call(op, source, argument) if is_node else op(source, argument)
+    return source
 
 
 def depends_on(nodes: Iterable[Node], others: Iterable[Node]) -> bool:

@@ -95,13 +95,13 @@ class Heads:
             return None
         return [*(index for index in range(LEADING) if own[index] is None), *map(own.index, order)]
 
-    def arranged_x(self, axes: Axes) -> Node:
-        return editing.arranged(self.norm.input, self._input_axes(axes))
+    def arranged_x(self, axes: Axes, fake: bool = False) -> Any:
+        return editing.arranged(value(self.norm.input) if fake else self.norm.input, self._input_axes(axes))
 
-    def arranged_table(self, table: Node, axes: Axes) -> Node:
+    def arranged_table(self, table: Node, axes: Axes, fake: bool = False) -> Any:
         missing = len(self.permutation) - value(table).ndim
         own = [None if axis is None or axis < missing else axis - missing for axis in axes[:2]]
-        return editing.arranged(table, [*own, value(table).ndim - 1])
+        return editing.arranged(value(table) if fake else table, [*own, value(table).ndim - 1])
 
     def substitute(self, axes: Axes, y: Node, rstd: Node | None) -> None:
         editing.substitute([self.output], _restored(y, self._output_axes(axes)))

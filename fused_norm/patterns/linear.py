@@ -150,12 +150,12 @@ class Linear:
     def _check_chip(self, context: Context) -> str | None:
         if not context.target.chip.has_wgmma:
             return f"{{gemm}} stays with cuBLAS on {context.target.chip.name}, since ours is for Hopper"
-        is_measured = context.costs.are_measured and not symbols(value(self.a).shape[0])
+        is_measured = context.costs.has_timings and not symbols(value(self.a).shape[0])
         if context.traffic is None or is_measured or context.target.multiprocessors == cost_rule.MULTIPROCESSORS:
             return None
         return (
             f"not known to be faster: the GEMM's costs were fitted on {cost_rule.MULTIPROCESSORS} SMs and this GPU has "
-            f'{context.target.multiprocessors}; with static shapes, mode="max-autotune" measures them'
+            f"{context.target.multiprocessors}; with static shapes, the autotuner measures them"
         )
 
     def specialize(self) -> None:

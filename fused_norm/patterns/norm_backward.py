@@ -61,15 +61,16 @@ class NormBackward:
             or exceeded_backward_limit(self._call.plan().spec, chip)
             or editing.crossed_boundary(self._site)
             or self._check_profit()
-            or self.context.build_problem(self._call.plan().kernels(chip))
+            or self._check_config()
         )
 
     def rewrite(self) -> set[str]:
         for size in value(self.norm.input).shape[-self.norm.dims :]:
             guard_int(size)
         dx, site = self.gradients.dx, self._site
+        options = self._options | without_defaults(NormBackwardCall, {"config": self._config})
         with dx.graph.inserting_before(dx):
-            outputs = editing.call_ours(norm_backward, NormBackwardCall, self._operands, self._options, like=dx)
+            outputs = editing.call_ours(norm_backward, NormBackwardCall, self._operands, options, like=dx)
             for name, old_nodes in self._replaced.items():
                 editing.substitute(old_nodes, outputs[name], reshapes=name not in DXS)
         editing.erase_unused(site)
@@ -139,6 +140,15 @@ class NormBackward:
     @cached_property
     def _call(self) -> NormBackwardCall:
         return from_nodes(NormBackwardCall, self._operands, self._options)
+
+    @cached_property
+    def _config(self) -> tuple[int, ...] | str:
+        return self.context.launch_config(norm_backward, self._call, self._site)
+
+    def _check_config(self) -> str | None:
+        if isinstance(self._config, str):
+            return self._config
+        return self.context.build_problem(self._call._replace(config=self._config).kernels(self.context.target.chip))
 
     def _check_cycle(self) -> str | None:
         found = self.gradients

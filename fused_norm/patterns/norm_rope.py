@@ -42,11 +42,11 @@ class NormRope:
         return cls(context, (heads,))
 
     def check(self) -> str | None:
-        return (
-            self._check_site()
-            or self._check_profit()
-            or self.context.build_problem([rope_kernel(self._spec, self.context.target.chip)])
-        )
+        if reason := self._check_site() or self._check_profit():
+            return reason
+        if isinstance(verdict := self.context.launch_config(norm_rope, self._call, self._site), str):
+            return verdict
+        return self.context.build_problem([rope_kernel(self._spec, self.context.target.chip)])
 
     def rewrite(self) -> set[str]:
         first, axes = self.tensors[0], self._axes
@@ -56,8 +56,7 @@ class NormRope:
         with first.output.graph.inserting_before(first.output):
             xs = [heads.arranged_x(axes) for heads in self.tensors]
             tables = [first.arranged_table(table, axes) for table in (first.rotated.cos, first.rotated.sin)]
-            orders = [dim for heads in self.tensors for dim in heads.order(axes) or ()]
-            options = self._options | {"orders": orders}
+            options = self._options | {"orders": self._call.orders}
             outputs = editing.call_ours(norm_rope, NormRopeCall, (xs, self._weights, *tables), options, first.output)
             for index, heads in enumerate(self.tensors):
                 heads.substitute(axes, outputs[f"y{index}"], outputs.get(f"rstd{index}"))
@@ -108,6 +107,15 @@ class NormRope:
         rotated, xs = self.tensors[0].rotated, [heads.norm.input for heads in self.tensors]
         operands = xs, self._weights, rotated.cos, rotated.sin
         return from_nodes(NormRopeCall, operands, self._options | {"orders": ()}).spec()
+
+    @cached_property
+    def _call(self) -> NormRopeCall:
+        first, axes = self.tensors[0], self._axes
+        assert axes is not None
+        xs = [heads.arranged_x(axes, fake=True) for heads in self.tensors]
+        tables = [first.arranged_table(table, axes, fake=True) for table in (first.rotated.cos, first.rotated.sin)]
+        orders = [dim for heads in self.tensors for dim in heads.order(axes) or ()]
+        return from_nodes(NormRopeCall, (xs, self._weights, *tables), self._options | {"orders": orders})
 
     @property
     def _form(self) -> tuple[Any, ...]:

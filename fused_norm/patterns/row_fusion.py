@@ -12,7 +12,6 @@ from torch.fx.experimental.symbolic_shapes import guard_int
 
 from fused_norm.kernels.row_config import DTYPES, RowSpec, exceeded_limit
 from fused_norm.ops.definition import from_nodes, without_defaults
-from fused_norm.ops.quant_launcher import row_kernels
 from fused_norm.ops.row_norm import RowNormCall, row_norm
 from fused_norm.ops.shapes import equal, hint, row_order, row_stride, symbols
 from fused_norm.patterns import editing, nodes
@@ -41,11 +40,11 @@ class RowFusion:
     reshape: Node | None = None  # of the leading dimensions, between the add and the norm
 
     def check(self) -> str | None:
-        return (
-            self.check_guards()
-            or check_profit(self)
-            or self.context.build_problem(row_kernels(self.spec, self.context.target.chip))
-        )
+        if reason := self.check_guards() or check_profit(self):
+            return reason
+        if isinstance(self._config, str):
+            return self._config
+        return self.context.build_problem(self.call._replace(config=self._config).kernels(self.context.target.chip))
 
     def check_guards(self) -> str | None:
         return (
@@ -59,9 +58,9 @@ class RowFusion:
 
     def rewrite(self) -> set[str]:
         self.specialize()
-        last = self.norm.outputs[0]
+        last, options = self.norm.outputs[0], self.options | without_defaults(RowNormCall, {"config": self._config})
         with last.graph.inserting_before(last):
-            for name, result in editing.call_ours(self.op, RowNormCall, self._operands, self.options, last).items():
+            for name, result in editing.call_ours(self.op, RowNormCall, self._operands, options, last).items():
                 self.substitute(name, result)
         editing.erase_unused([*self.site, *self.replaced["h"]])
         return self.absorbed
@@ -173,6 +172,10 @@ class RowFusion:
     @cached_property
     def call(self) -> RowNormCall:
         return from_nodes(RowNormCall, self._operands, self.options)
+
+    @cached_property
+    def _config(self) -> tuple[int, ...] | str:
+        return self.context.launch_config(self.op, self.call, {*self.site, *self.replaced["h"]})
 
     @cached_property
     def spec(self) -> RowSpec:

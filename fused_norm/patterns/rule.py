@@ -1,9 +1,9 @@
 """What a rule is, and what it may ask."""
 
 import logging
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
-from typing import ClassVar, NamedTuple, Protocol, Self
+from typing import Any, ClassVar, NamedTuple, Protocol, Self
 
 from torch.fx import Node
 
@@ -39,6 +39,9 @@ class Context:
 
     def choose(self, stages: Sequence[Stage], rows: Size) -> Choice:
         return choose(stages, rows, self.costs, self.traffic is None, self.batch_invariant)
+
+    def launch_config(self, op: Any, call: Any, replaced: Collection[Node]) -> tuple[int, ...] | str:
+        return () if self.traffic is None else self.costs.launch_config(op, call, replaced)
 
     def build_problem(self, kernels: Iterable[Kernel]) -> str | None:
         return first_build_problem(kernels) if self.builds_kernels and not self.target.emulated else None

@@ -27,8 +27,8 @@ def random_inputs(spec, rows):
     return make(spec.x), make(spec.weight, 1), make(spec.dresidual), list(map(make, spec.dys))
 
 
-def run(spec, x, weight, dresidual, dys, workers=None, statistics=None):
-    config = choose_backward_config(spec, CHIPS["sm_90"])
+def run(spec, x, weight, dresidual, dys, workers=None, statistics=None, chip="sm_90"):
+    config = choose_backward_config(spec, CHIPS[chip])
     plan = BackwardPlan(spec, config, workers or config.workers(multiprocessors(0)))
     rstd, mean = statistics or (each.float() for each in normalise(spec, x.double())[1:])
     sizes = [(dtype, x.numel()) for dtype in spec.dxs] + [(dtype, spec.width) for dtype in spec.column_sums]
@@ -99,3 +99,11 @@ def test_more_than_two_billion_elements():
     assert error(dx[-3 * spec.width :], truth(spec, x[-3:], weight, None, [x[-3:]])[0].flatten()) < 0.004
     del x, dx
     torch.cuda.empty_cache()
+
+
+@pytest.mark.parametrize("chip", ["sm_80", "sm_89", "sm_100", "sm_120"])
+@pytest.mark.parametrize("name", ["heads", "whole block", "two vectors a thread"])
+def test_other_chips_configs_on_this_one(name, chip):
+    spec = BACKWARD_SPECS[name]
+    inputs = random_inputs(spec, 700)
+    assert_accurate(run(spec, *inputs, 3, chip=chip), truth(spec, *inputs))

@@ -5,7 +5,6 @@ import torch
 from helpers import assert_contract, block_inputs, decoder, in_float64, kernels_run_by, mlp_block, tokens
 
 import fused_norm
-from fused_norm.passes import autotuning
 
 SIZES = dict(depth=1024, width=1024, hidden=2048, device="cuda")
 
@@ -37,19 +36,6 @@ def test_one_dynamic_graph_picks_a_route_at_each_launch(mode):
                 assert_contract(compiled(*args), mlp_block(*args), mlp_block(*in_float64(args)))
             assert ours_among(kernels_run_by(lambda args=args: compiled(*args))) == expected
     assert len(report.sites) == 1
-
-
-@pytest.mark.parametrize(("rows", "depth", "absorbs_gemm"), [(8192, 1024, True), (100, 16384, False)])
-def test_max_autotune_times_our_gemm_against_stock(rows, depth, absorbs_gemm, monkeypatch):
-    monkeypatch.setattr(autotuning, "_measured", measured := {})
-    options = {"max_autotune": True, "max_autotune_gemm_backends": "ATEN", "fx_graph_cache": False}
-    args = block_inputs(rows, **SIZES | {"depth": depth})
-    with fused_norm.record() as report, torch._functorch.config.patch(enable_autograd_cache=False):
-        output = torch.compile(mlp_block, backend="fused_norm", options=options)(*args)
-    assert_contract(output, mlp_block(*args), mlp_block(*in_float64(args)))
-    (site,) = report.sites
-    assert ("gemm" in site.absorbed) == absorbs_gemm, (site, list(measured.values()))
-    assert len(measured) >= 7 and all(1 < time < 1000 for time in measured.values())
 
 
 def test_a_decoding_layer_is_four_gemms_and_rope():

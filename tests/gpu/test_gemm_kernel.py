@@ -4,14 +4,14 @@ from dataclasses import replace
 
 import pytest
 import torch
-from gemm_cases import CASES, SKINNY_CASES, bf16, written
+from gemm_cases import CASES, SKINNY_CASES, bf16
 from helpers import error, rand
 
 from fused_norm.kernels.chips import CHIPS
 from fused_norm.kernels.gemm_config import GemmConfig, GemmSpec, configs_for, skinny_config
 from fused_norm.ops.gemm_launcher import GemmOperands, gemm_launcher, run_reference
 from fused_norm.ops.gemm_norm_launcher import final_reduce_launcher
-from fused_norm.ops.gemm_samples import sample_operands
+from fused_norm.ops.gemm_samples import sample_operands, written
 from fused_norm.ops.norm_gemm_launcher import activation_launcher
 from fused_norm.ops.row_launcher import ACTIVATIONS
 

@@ -107,6 +107,15 @@ def test_against_float64(name):
     assert error(outputs[0], emulated[0].double()) < torch.finfo(row.y).eps / 20 + 3e-7
 
 
+@pytest.mark.parametrize("chip", ["sm_80", "sm_89", "sm_120"])
+@pytest.mark.parametrize(
+    "row", [layer_spec(5120), spec(12289, HALF), spec(16384), spec(24576)], ids=lambda row: row.width
+)
+def test_other_chips_configs_on_this_one(row, chip):
+    case = Case.random(row, 70)
+    case.check(case.run(kernel_launcher(row, CHIPS["sm_90"], choose_config(row, CHIPS[chip]))))
+
+
 @pytest.mark.parametrize("name", ["part of a warp", "ragged warps", "cluster of 2"])
 def test_a_rows_bits_do_not_depend_on_its_batch(name):
     batch = Case.random(SPECS[name], 70)

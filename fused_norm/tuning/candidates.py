@@ -1,0 +1,85 @@
+"""Builds, checks and times our candidates for one site, on random inputs of its sizes."""
+
+import logging
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import astuple
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from fused_norm import compat
+from fused_norm.kernels.gemm_config import GemmSpec
+from fused_norm.ops import definition
+from fused_norm.ops.building import Kernel, first_build_problem
+from fused_norm.ops.gemm_launcher import gemm_kernel, gemm_launcher, run_reference
+from fused_norm.ops.gemm_samples import sample_operands, written
+from fused_norm.ops.target import Target
+from fused_norm.tuning import spaces
+from fused_norm.tuning.stock import random_like
+
+log = logging.getLogger(__name__)
+
+_SCRATCH = "partials", "maxima"  # outputs whose contents depend on the config
+_TOLERANCE = 0.01  # a sum in another order moves the odd value by one rounding
+
+
+class Candidate(NamedTuple):
+    config: tuple[int, ...]
+    kernels: Sequence[Kernel]
+    prepare: Callable[[], tuple[Callable[[], Any], bool]]  # gives the launch, and whether its result is right
+
+
+def for_op(op: Any, call: Any, configs: Sequence[tuple[int, ...]], target: Target) -> Iterator[Candidate]:
+    """`call` has fake tensors."""
+    real = type(call)(*compat.tree_map_only(Tensor, random_like, tuple(call)))
+    expected = definition.run(op, real, chip=None)
+
+    def prepare(configured: Any) -> tuple[Callable[[], Any], bool]:
+        launch = partial(definition.run, op, configured, target.chip_to_run)
+        return launch, all(_agree(each, expected[name]) for name, each in launch().items() if name not in _SCRATCH)
+
+    for config in configs:
+        configured = real._replace(config=config) if config else real
+        yield Candidate(config, configured.kernels(target.chip), partial(prepare, configured))
+
+
+def for_gemm(spec: GemmSpec, rows: int, target: Target) -> Iterator[Candidate]:
+    def prepare(config: Any) -> tuple[Callable[[], Any], bool]:
+        operands = sample_operands(spec, config, rows, target.device)
+        launch = partial(gemm_launcher(spec, config, None if target.emulated else target.chip), operands)
+        launch()
+        ours = [each.clone() for each in written(spec, operands)]
+        run_reference(spec, config, operands)
+        return launch, all(map(_agree, ours, written(spec, operands)))
+
+    for config in spaces.gemm_configs(spec, rows):
+        yield Candidate(astuple(config), [gemm_kernel(spec, config, target.chip)], partial(prepare, config))
+
+
+def microseconds(candidate: Candidate, target: Target) -> float | None:
+    """`None` if it cannot be built or launched, or gives a wrong result."""
+    if not target.emulated and first_build_problem(candidate.kernels):
+        return None
+    try:
+        launch, is_right = candidate.prepare()
+    except torch.OutOfMemoryError:
+        raise
+    except RuntimeError:  # the driver refuses a block that needs too many registers
+        log.info("the config %s does not launch", candidate.config, exc_info=True)
+        return None
+    if not is_right:
+        log.warning(
+            "the config %s of %s gives a wrong result; please report it", candidate.config, candidate.kernels[0]
+        )
+        return None
+    return compat.microseconds(launch, target.device)
+
+
+def _agree(ours: Tensor, expected: Tensor) -> bool:
+    if ours.itemsize == 1:
+        return bool((ours.view(torch.uint8) != expected.view(torch.uint8)).float().mean() <= _TOLERANCE)
+    ours, expected = ours.float(), expected.float()
+    size = expected.abs().nan_to_num(0, 0).mean() + expected.abs()
+    return bool((((ours - expected).abs() <= 5 * _TOLERANCE * size) | (ours == expected)).all())

@@ -1,0 +1,74 @@
+"""The launch configs worth timing for a kernel: the heuristic's own first, then its neighbours that fit the chip."""
+
+from dataclasses import replace
+
+from fused_norm.kernels.backward_config import (
+    BackwardConfig,
+    BackwardSpec,
+    choose_backward_config,
+    exceeded_backward_limit,
+)
+from fused_norm.kernels.chips import Chip
+from fused_norm.kernels.gemm_config import SPLITS, GemmConfig, GemmSpec, configs_for
+from fused_norm.kernels.row_config import (
+    MOST_THREADS,
+    WARP,
+    RowConfig,
+    RowSpec,
+    choose_config,
+    exceeded_limit,
+    round_up,
+)
+
+_MOST_HELD = 32  # elements of a row in one thread's registers
+_MOST_SKINNY_BLOCKS = 300
+
+
+def row_configs(spec: RowSpec, chip: Chip) -> list[RowConfig]:
+    usual = choose_config(spec, chip)
+    configs = [usual, *_neighbours(usual, spec.width, chip)]
+    if usual.steps(spec.width) * usual.vector >= _MOST_HELD // 2:
+        configs.append(replace(usual, row_in_shared=not usual.row_in_shared))
+    fitting = (each for each in configs if each.row_in_shared or each.steps(spec.width) * each.vector <= _MOST_HELD)
+    return [each for each in dict.fromkeys(fitting) if exceeded_limit(spec, chip, each) is None]
+
+
+def backward_configs(spec: BackwardSpec, chip: Chip) -> list[BackwardConfig]:
+    usual = choose_backward_config(spec, chip)
+    configs = [usual, *(BackwardConfig(row, usual.stages) for row in _neighbours(usual.row, spec.width, chip))]
+    configs += [replace(usual, stages=count) for count in (usual.stages - 1, usual.stages + 1) if count >= 2]
+    return [each for each in dict.fromkeys(configs) if exceeded_backward_limit(spec, chip, each) is None]
+
+
+def gemm_configs(spec: GemmSpec, rows: int) -> list[GemmConfig]:
+    usual = configs_for(spec, rows)
+    if not usual[0].is_skinny:
+        return [*usual, GemmConfig(128)]
+    splits = (replace(usual[0], cluster=count) for count in SPLITS if count <= spec.turns)
+    return list(dict.fromkeys([*usual, *(each for each in splits if each.skinny_blocks(spec) <= _MOST_SKINNY_BLOCKS)]))
+
+
+def _neighbours(usual: RowConfig, width: int, chip: Chip) -> list[RowConfig]:
+    """Half and twice the threads of a row, the rows of a block, and the cluster."""
+    threads, rows, cluster = usual.threads_per_row, usual.rows_per_block, usual.cluster
+    fewer = threads // 2 if threads <= WARP else round_up(threads // 2, WARP)
+    changes = [
+        (fewer, rows, cluster),
+        (fewer, 2 * rows, cluster),
+        (2 * threads, max(rows // 2, 1), cluster),
+        (threads, rows // 2, cluster),
+        (threads, 2 * rows, cluster),
+        (fewer, rows, 2 * cluster),
+        (2 * threads, rows, cluster // 2),
+    ]
+
+    def can_launch(config: RowConfig) -> bool:
+        has_whole_warps = 0 < config.threads <= MOST_THREADS and config.threads % WARP == 0
+        is_in_one_block = config.cluster == 1 or (
+            1 < config.cluster <= chip.max_cluster and config.threads_per_row >= WARP
+        )
+        is_busy = config.vector * config.threads_per_row * config.cluster < 2 * width
+        return has_whole_warps and is_in_one_block and is_busy
+
+    configs = (replace(usual, threads_per_row=a, rows_per_block=b, cluster=c) for a, b, c in changes)
+    return list(filter(can_launch, configs))

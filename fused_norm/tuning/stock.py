@@ -1,0 +1,50 @@
+"""Times stock Inductor's code for the nodes that a rewrite would replace."""
+
+import itertools
+from collections.abc import Collection
+from typing import Any
+
+import torch
+from torch.fx import Graph, GraphModule, Node
+
+from fused_norm import compat
+from fused_norm.kernels.row_config import FULL_ALIGNMENT
+from fused_norm.ops.shapes import hint
+from fused_norm.patterns.nodes import readers, value
+
+_seeds = itertools.count()  # the global generator is the user's
+
+
+def microseconds(nodes: Collection[Node], device: torch.device) -> float:
+    section, inputs = extract(nodes)
+    compiled = compat.compile_with_stock(section, inputs)
+    return compat.microseconds(lambda: compiled(*inputs), device)
+
+
+def extract(nodes: Collection[Node]) -> tuple[GraphModule, list[torch.Tensor]]:
+    """The nodes as a graph of their own, at the sizes of the call being compiled, and random inputs for it."""
+    graph, inputs = Graph(), []
+    copies: dict[Node, Any] = {}
+    for source in dict.fromkeys(each for node in sorted(nodes) for each in node.all_input_nodes if each not in nodes):
+        if isinstance(value(source), torch.Tensor):
+            copies[source] = graph.placeholder(source.name)
+            inputs.append(random_like(value(source)))
+        else:
+            copies[source] = getattr(getattr(value(source), "node", None), "hint", value(source))
+
+    def copy(node: Node) -> Any:
+        if node not in copies:  # earlier rewrites may have left the graph out of order
+            copies[node] = graph.create_node(node.op, node.target, *torch.fx.map_arg((node.args, node.kwargs), copy))
+        return copies[node]
+
+    graph.output([copy(node) for node in sorted(nodes) if any(reader not in nodes for reader in readers(node))])
+    return GraphModule(torch.nn.Module(), graph), inputs
+
+
+def random_like(fake: torch.Tensor) -> torch.Tensor:
+    """A single number is positive, since it may be an eps or a scale."""
+    sizes, strides = ([hint(each) for each in sizes] for sizes in (fake.shape, fake.stride()))
+    offset = hint(fake.storage_offset()) % FULL_ALIGNMENT
+    extent = offset + 1 + sum((size - 1) * stride for size, stride in zip(sizes, strides, strict=True))
+    values = torch.randn(extent, device=fake.device, generator=torch.Generator(fake.device).manual_seed(next(_seeds)))
+    return (values.abs() + 0.1 if extent == offset + 1 else values).to(fake.dtype).as_strided(sizes, strides, offset)

@@ -1,0 +1,104 @@
+"""Costs from the GPU's tuning table. Under `max-autotune` and `fused-norm tune`, what it lacks is measured first."""
+
+import contextvars
+import math
+from collections.abc import Callable, Collection, Iterable
+from dataclasses import astuple, replace
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from fused_norm import compat
+from fused_norm.kernels.gemm_config import GemmConfig
+from fused_norm.ops.norm_backward import NormBackwardCall
+from fused_norm.ops.row_norm import RowNormCall
+from fused_norm.ops.shapes import hint, symbols
+from fused_norm.ops.target import Target
+from fused_norm.patterns import cost_rule
+from fused_norm.patterns.costs import Costs, Stage
+from fused_norm.tuning import candidates, spaces, stock
+from fused_norm.tuning.candidates import Candidate
+from fused_norm.tuning.table import Entry, Table, describe
+
+# While it is set, every compile measures. It is told the site, and how many of its candidates are done of how many.
+progress: contextvars.ContextVar[Callable[[str, int, int], None] | None] = contextvars.ContextVar(
+    "progress", default=None
+)
+
+_NEAR = 2  # a row kernel's entry holds for this factor of its rows
+_TIE = 1.02  # two timings of one kernel differ by as much
+
+
+class TunedCosts(Costs):
+    def __init__(self, target: Target, measures: bool) -> None:
+        self._target, self._measures = target, measures
+        name = f"emulated {target.chip.name}" if target.emulated else torch.cuda.get_device_name(target.device)
+        self._table = Table(f"{name}, {target.multiprocessors} SMs")
+
+    @property
+    def has_timings(self) -> bool:
+        return self._measures or bool(self._table.entries)
+
+    def best(self, stage: Stage, rows: int) -> tuple[GemmConfig, float]:
+        spec, target = stage.spec, self._target
+        site = describe(replace(stage, spec=replace(spec, partials=min(spec.partials, 1)), own_pass=0))
+        entry = self._entry(site, rows, 1, stage.replaced, lambda: candidates.for_gemm(spec, rows, target))
+        config = next(
+            (each for each in spaces.gemm_configs(spec, rows) if entry and astuple(each) == entry.config), None
+        )
+        if entry and entry.microseconds and config:
+            return config, entry.stock_microseconds - entry.microseconds - self.own_pass(stage, rows)
+        config, gain = super().best(stage, rows)
+        is_fitted = target.multiprocessors == cost_rule.MULTIPROCESSORS
+        return config, gain if is_fitted and not (entry and entry.config is None) else -math.inf
+
+    def launch_config(self, op: Any, call: Any, replaced: Collection[Node]) -> tuple[int, ...] | str:
+        target, rows = self._target, hint(call.rows)
+        entry = None
+        configs: list[tuple[int, ...]] = []
+        if self.has_timings and rows:
+            spec, configs = _space(call, target)
+            within = math.inf if symbols(call.rows) else _NEAR
+            entry = self._entry(
+                describe(spec), rows, within, replaced, lambda: candidates.for_op(op, call, configs, target)
+            )
+        if entry and (entry.config is None or entry.microseconds is None):
+            return "none of its kernels gave the right result on this GPU"
+        if entry and entry.microseconds and entry.config in configs:
+            if entry.microseconds <= _TIE * entry.stock_microseconds:
+                return entry.config or ()
+            times = f"{entry.microseconds:.1f} against Inductor's {entry.stock_microseconds:.1f} microseconds"
+            return f"not faster: at {entry.rows} rows it measured {times}"
+        if target.chip.is_measured:
+            return ()
+        return f'not known to be faster on {target.chip.name}: `fused-norm tune` or mode="max-autotune" measures it'
+
+    def _entry(
+        self, site: str, rows: int, within: float, replaced: Collection[Node], ours: Callable[[], Iterable[Candidate]]
+    ) -> Entry | None:
+        if not self._measures or self._table.find(site, rows, min(within, _NEAR)):
+            return self._table.find(site, rows, within)
+        report = progress.get() or (lambda *_: None)
+        with compat.outside_of_compilation():
+            contenders = list(ours())
+            times: dict[tuple[int, ...], tuple[float, float]] = {}
+            for done, candidate in enumerate(contenders):
+                report(site, done, len(contenders) + 1)
+                if (time := candidates.microseconds(candidate, self._target)) is not None:
+                    times[candidate.config] = time * (_TIE if times else 1), time  # the heuristic's keeps a tie
+            report(site, len(contenders), len(contenders) + 1)
+            stock_time = stock.microseconds(replaced, self._target.device)
+            report(site, len(contenders) + 1, len(contenders) + 1)
+        winner = min(times, key=times.__getitem__, default=None)
+        self._table.add(entry := Entry(site, rows, winner, None if winner is None else times[winner][1], stock_time))
+        return entry
+
+
+def _space(call: Any, target: Target) -> tuple[Any, list[tuple[int, ...]]]:
+    if isinstance(call, RowNormCall):
+        return call.spec(), [each.to_numbers() for each in spaces.row_configs(call.spec(), target.chip)]
+    if isinstance(call, NormBackwardCall):
+        spec = call.plan().spec
+        return spec, [(each.stages, *each.row.to_numbers()) for each in spaces.backward_configs(spec, target.chip)]
+    return call.spec(), [()]

@@ -1,0 +1,139 @@
+"""The ops that are called by hand: real kernels on a GPU, and their references without one."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from helpers import DEVICE, HAS_GPU, assert_contract, checked, in_float64, kernels_run_by, rand, rms, weight
+from torch.utils._pytree import tree_leaves
+
+import fused_norm
+from fused_norm.eager import rows
+
+
+@pytest.fixture(autouse=True)
+def emulated():
+    with fused_norm.config.patch(emulate="sm_90"):
+        yield
+
+
+def tensors(*shapes, **options):
+    return [rand(*shape, device=DEVICE, **options) for shape in shapes]
+
+
+def plain_add_rms(x, r, w, eps, size=None):
+    wide = torch.promote_types(x.dtype, torch.float32)
+    h = x.to(wide) + r.to(wide)
+    y = (h * torch.rsqrt(h[..., :size].square().mean(-1, keepdim=True) + eps)).to(x.dtype)
+    return y if w is None else (y * w).to(x.dtype), h.to(x.dtype)
+
+
+def plain_gemm_rms(a, b, r, w, eps):
+    h = a @ b + r
+    return h * w, h, (h.to(torch.promote_types(h.dtype, torch.float32)).square().mean(-1) + eps).rsqrt()
+
+
+# What each means, the shapes of its tensors, and its other arguments.
+OPS = {
+    "rms_norm": (rms, [(3, 17, 192), (192,)], (0.1,)),
+    "fused_add_rms_norm": (plain_add_rms, [(3, 17, 192), (3, 17, 192), (192,)], (0.1,)),
+    "layer_norm": (lambda x, w, b, eps: F.layer_norm(x, w.shape, w, b, eps), [(51, 192), (192,), (192,)], (0.1,)),
+    "gemm_rms": (plain_gemm_rms, [(51, 64), (64, 192), (51, 192), (192,)], (0.1,)),
+}
+
+
+def with_gradients(fn, inputs, *scalars, order=1):
+    with torch.enable_grad():
+        leaves = [each.detach().requires_grad_() for each in inputs]
+        results = outputs = tree_leaves(fn(*leaves, *scalars))
+        for level in range(order):
+            ends = [each for each in results if each.requires_grad]
+            seeds = [torch.arange(each.numel(), device=DEVICE).sin().bfloat16().to(each).view_as(each) for each in ends]
+            results = torch.autograd.grad(ends, leaves, seeds, create_graph=level < order - 1, materialize_grads=True)
+    return outputs, results
+
+
+@pytest.mark.parametrize("name", OPS)
+def test_results_and_gradients(name):
+    (plain, shapes, scalars), ours = OPS[name], getattr(fused_norm, name)
+    inputs = tensors(*shapes)
+    exact = in_float64(inputs)
+    assert_contract(ours(*inputs, *scalars), plain(*inputs, *scalars), plain(*exact, *scalars))
+    assert_contract(*(with_gradients(*each, *scalars) for each in ((ours, inputs), (plain, inputs), (plain, exact))))
+
+
+@pytest.mark.parametrize("name", OPS)
+def test_second_derivatives_and_transforms(name):
+    (plain, shapes, scalars), ours = OPS[name], getattr(fused_norm, name)
+    inputs = tensors(*shapes, dtype=torch.float32)
+
+    def tangent(fn):
+        return torch.func.jvp(lambda *args: fn(*args, *scalars), tuple(inputs), tuple(each.cos() for each in inputs))
+
+    for results in (lambda fn: with_gradients(fn, inputs, *scalars, order=2), tangent):
+        torch.testing.assert_close(results(ours), results(plain), rtol=1e-3, atol=2e-3)
+
+
+@pytest.mark.parametrize("name", [*OPS, "rms_final_reduce"])
+def test_opcheck(name):
+    _, shapes, scalars = OPS.get(name, (None, [(9, 5)], (0.25, 20.0)))
+    with torch.enable_grad():
+        inputs = [each.requires_grad_() for each in tensors(*shapes, dtype=torch.float32)]
+        results = torch.library.opcheck(getattr(torch.ops.fused_norm, name), (*inputs, *scalars), rtol=1e-4, atol=1e-4)
+    assert set(results.values()) == {"SUCCESS"}
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda x, r, w: (x[..., 1:], r[..., :-1], w[1:]),
+        lambda x, r, w: (x[..., 4:68], r[:, :, 64:128], w[::3]),
+        lambda x, r, w: (x.transpose(0, 1), r.transpose(0, 1), None),
+        lambda x, r, w: (x[..., ::2], r[..., :1, 96:].expand(3, 17, 96), w[:96].float()),
+        lambda x, r, w: (x[0, :1].expand(5, -1), r[0, :5].float(), w),
+        lambda x, r, w: (x, r[0], w[None]),
+        lambda x, r, w: (x[:0], r[:0], w),
+        lambda x, r, w: (x.double(), r.double(), w.double()),
+    ],
+)
+@pytest.mark.parametrize("size", [None, 32])
+def test_any_layout_and_dtype(change, size):
+    inputs = change(*tensors(*OPS["fused_add_rms_norm"][1]))
+    ours = fused_norm.fused_add_rms_norm(*inputs, 0.1, size)
+    assert_contract(ours, plain_add_rms(*inputs, 0.1, size), plain_add_rms(*in_float64(inputs), 0.1, size))
+    assert all(each.is_contiguous() for each in ours)
+
+
+def test_the_kernels_run(monkeypatch):
+    (x, w), calls = tensors((5, 64), (64,)), []
+    for name in "forward", "backward":
+        own = getattr(rows, name)
+        monkeypatch.setattr(rows, name, lambda *a, own=own, **k: calls.append(own(*a, **k)) or calls[-1])
+    with_gradients(fused_norm.rms_norm, (x, w), 0.1)
+    assert len(calls) == 2 and all(calls)
+    if HAS_GPU:
+        names = kernels_run_by(lambda: fused_norm.gemm_rms(x, weight(64, 64, device=DEVICE).T, x, w, 0.1))
+        assert [name[:17] for name in names if "fused_norm" in name] == ["fused_norm_skinny", "fused_norm_final_"]
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_compiled_they_join_the_gemms_around_them(dynamic):
+    def block(a, first, residual, gamma, second):
+        y, h = fused_norm.fused_add_rms_norm(a @ first, residual, gamma, 1e-6)
+        return F.gelu(y @ second), torch.ops.fused_norm.layer_norm(h @ second, gamma, gamma, 1e-5)
+
+    run = checked(block, rand(8, 64), weight(64, 64), rand(8, 64), rand(64), weight(64, 64), dynamic=dynamic)
+    assert run.sites[0].absorbed == {"gemm", "add", "next_gemm", "activation"} and run.sites[1].fused
+
+
+def test_compiled_gemm_rms_is_one_gemm_of_ours():
+    def block(a, first, residual, gamma, second):
+        scaled, h, rstd = fused_norm.gemm_rms(a, first, residual, gamma, 1e-6)
+        return (scaled @ second * rstd[:, None]).to(a.dtype), h
+
+    run = checked(block, rand(8, 64), weight(64, 64), rand(8, 64), rand(64), weight(64, 64), force=True)
+    assert run.site.absorbed == {"gemm", "add"}
+
+
+def test_integers_are_refused():
+    with pytest.raises(TypeError, match="floating-point"):
+        fused_norm.rms_norm(torch.ones(2, 8, dtype=torch.int32, device=DEVICE), None, 0.1)

@@ -1,0 +1,71 @@
+"""The provider against vLLM's own `vllm.ir`, which `make test-vllm` unpacks from the wheel."""
+
+import importlib.metadata
+
+import pytest
+import torch
+from helpers import DEVICE, HAS_GPU, kernels_run_by
+from torch.fx.experimental.proxy_tensor import make_fx
+
+import fused_norm
+from fused_norm.eager import vllm_plugin
+from fused_norm.ops.row_norm import row_norm
+
+ir = pytest.importorskip("vllm.ir")
+OPS = pytest.mark.parametrize("op", [ir.ops.rms_norm, ir.ops.fused_add_rms_norm], ids=lambda op: op.name)
+
+
+@pytest.fixture(autouse=True)
+def registered(monkeypatch):
+    vllm_plugin.register()
+    for op in ir.ops.rms_norm, ir.ops.fused_add_rms_norm:
+        assert op.impls["fused_norm"].supported == (torch.version.cuda is not None)
+        monkeypatch.setattr(op.impls["fused_norm"], "supported", True)
+    with fused_norm.config.patch(emulate="sm_90"):
+        yield
+
+
+def inputs_of(op, tokens=9, width=512, dtype=torch.bfloat16):
+    return op.generate_inputs(num_tokens=tokens, hidden_size=width, dtype=dtype, device=DEVICE)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32], ids=str)
+@pytest.mark.parametrize(("tokens", "width"), [(1, 128), (0, 64), (33, 4096), (300, 5120), (7, 769)])
+@pytest.mark.parametrize("weighted", [True, False])
+@OPS
+def test_within_vllms_tolerances(op, weighted, tokens, width, dtype):
+    *rows, weight, epsilon = inputs_of(op, tokens, width, dtype)
+    args = *rows, weight if weighted else None, epsilon
+    with op.set_priority(["fused_norm", "native"]):
+        assert op.dispatch(*args).provider == "fused_norm"
+        torch.testing.assert_close(op(*args), op.impls["native"].impl_fn(*args), **op.get_tolerance(dtype))
+
+
+@OPS
+def test_what_the_kernel_lacks_goes_to_the_next_provider(op):
+    *rows, weight, epsilon = inputs_of(op)
+    with op.set_priority(["fused_norm", "native"]):
+        assert op.dispatch(*rows, weight, epsilon, 128).provider == "native"
+        assert op.dispatch(*(each.double() for each in rows), weight, epsilon).provider == "native"
+        assert op.dispatch(*(each[:, ::2] for each in rows), weight[:256], epsilon).provider == "native"
+        assert op.dispatch(*(each[:, :256] for each in rows), weight[:256], epsilon).provider == "fused_norm"
+
+
+@OPS
+def test_traced_as_vllm_lowers_it_it_is_one_launch_under_stock_inductor(op):
+    *tensors, epsilon = inputs_of(op)
+    traced = make_fx(lambda *args: op.impls["fused_norm"].func_impl_fn(*args, epsilon, None), tracing_mode="fake")(
+        *tensors
+    )
+    assert [node.target for node in traced.graph.nodes if isinstance(node.target, torch._ops.OpOverload)] == [row_norm]
+    compiled = torch.compile(traced)
+    expected = op.impls["native"].impl_fn(*tensors, epsilon)
+    torch.testing.assert_close(compiled(*tensors), expected, **op.get_tolerance(torch.bfloat16))
+    if HAS_GPU:
+        assert [name[:14] for name in kernels_run_by(lambda: compiled(*tensors))] == ["fused_norm_row"]
+
+
+@pytest.mark.skipif(not any(importlib.metadata.distributions(name="fused-norm")), reason="the package is not installed")
+def test_vllm_finds_the_entry_point():
+    (entry,) = importlib.metadata.entry_points(group="vllm.general_plugins", name="fused_norm")
+    assert entry.load() is vllm_plugin.register
