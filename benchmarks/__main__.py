@@ -35,6 +35,7 @@ PEER_SHAPES = [
     (1, 4096), (64, 4096), (16384, 2880), (16384, 4096), (8192, 8192), (4096, 16384), (1024, 65536), (262144, 128),
 ]  # fmt: skip
 BACKWARD_SHAPES = [(16384, 4096), (8192, 8192), (262144, 128), (8192, 1024), (2048, 576), (64, 4096), (1024, 32768)]
+OVERRIDE_SHAPES = [(2048, 4096), (4096, 4096), (16384, 4096), (16384, 1024), (262144, 128), (2048, 32768)]
 MODEL_STEPS = {
     "training": ["llama-1b", "qwen3-0.6b"],
     "fp8-prefill": ["llama-1b"],
@@ -70,8 +71,11 @@ SUITES: dict[str, tuple[Callable[..., dict], list[tuple]]] = {
     "activation": (quant.after_activation, [(name,) for name in quant.AFTER_ACTIVATION]),
     "backward": (training.beside_peers, BACKWARD_SHAPES),
     "sweep": (rows.beside_stock, SWEEP),
+    "override": (eager.override, OVERRIDE_SHAPES),
+    "eager-host": (eager.host_time, [(8, 4096)]),
     "host": (host.eight_sites, [(8, 4096)]),
 }
+ALONE = "generate", "override", "eager-host", "host"  # they time the host, which needs the cores to itself
 
 
 def main() -> int:
@@ -99,8 +103,8 @@ def main() -> int:
     cases = [(suite, each) for suite in SUITES if suite in (args.suites or SUITES) for each in SUITES[suite][1]]
     cases = [(suite, each) for suite, each in cases if args.only in _name(each)]
     with ThreadPoolExecutor(args.jobs) as pool:
-        results = list(pool.map(run, [case for case in cases if case[0] != "host"]))
-    results += [run(case) for case in cases if case[0] == "host"]  # host time needs the cores to itself
+        results = list(pool.map(run, [case for case in cases if case[0] not in ALONE]))
+    results += [run(case) for case in cases if case[0] in ALONE]
     for suite in SUITES:
         _print_table(suite, [result for result in results if result["suite"] == suite])
     machine = f"{torch.cuda.get_device_name()}, torch {torch.__version__}"

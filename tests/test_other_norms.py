@@ -6,8 +6,10 @@ import pytest
 import torch
 import torch.nn.functional as F
 from helpers import DEVICE, assert_contract, checked, compile_and_run, decoder, in_float64, rand, rms, tokens, trace
+from torch.utils._pytree import tree_leaves
 
-from fused_norm.ops.row_norm import row_norm
+from fused_norm.ops.definition import from_nodes
+from fused_norm.ops.row_norm import RowNormCall, row_norm
 
 
 def computing_ops(run):
@@ -121,6 +123,11 @@ def test_models_by_default(family, with_add):
         lambda x, r, w, v: (rms(x, w) + r[0], rms(x, v) - r),
         lambda x, r, w, v: ((y := rms(x, w)), rms(y + r, v)),
         lambda x, r, w, v: rms(torch.add(r, rms(x, w), alpha=2), v),
+        lambda x, r, w, v: rms(rms(x, w) + 0.5 * r, v),
+        lambda x, r, w, v: rms(r / 2 + rms(x, w), v),
+        lambda x, r, w, v: rms(r - rms(x, w), v),
+        lambda x, r, w, v: rms(rms(x, w) - r, v),
+        lambda x, r, w, v: rms(torch.add(rms(x, w), r, alpha=2), v),
         lambda x, r, w, v: rms(F.layer_norm(x, (96,), w) + r, v),
         lambda x, r, w, v: rms(rms(x, w) + rms(r, v), v),
         lambda x, r, w, v: x * (rstd := (x.square().mean(-1, True) + 1).rsqrt()) + r * rstd,
@@ -138,3 +145,29 @@ def test_near_misses_keep_their_meaning(fn):
 
 def test_the_switch_for_gates():
     assert "config.gated_norm is off" in trace(gate_before, *inputs(5), gated_norm=False).site.reason
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [lambda x, r, w, v: rms(x + r, w), *(each for each in FORMS if each is not grouped)],
+    ids=lambda each: each.__name__,
+)
+def test_under_batch_invariance_a_broadcast_that_one_row_hides_changes_no_bit(fn):
+    x, r, w, v = inputs(4, 5)
+
+    def first_entry(batch):
+        run = trace(lambda x, r: fn(x, r, w, v), x[:batch], r[:1], batch_invariant=True)
+        return tree_leaves(run.output)[0][0]
+
+    assert torch.equal(first_entry(1), first_entry(4))
+
+
+def test_under_batch_invariance_the_kernel_does_not_follow_the_row_stride():
+    x, w = rand(4, 100)[:, :96], rand(96)
+    graphs = [trace(rms, x[:rows], w, batch_invariant=True).graphs[0] for rows in (1, 4)]
+    one, many = (
+        from_nodes(RowNormCall, node.args, node.kwargs).spec()
+        for graph in graphs
+        for node in graph.find_nodes(op="call_function", target=row_norm)
+    )
+    assert one == many

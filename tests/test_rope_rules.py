@@ -2,7 +2,19 @@
 
 import pytest
 import torch
-from helpers import DEVICE, assert_contract, checked, compile_and_run, decoder, in_float64, rand, rms, tokens, trace
+from helpers import (
+    DEVICE,
+    assert_contract,
+    checked,
+    compile_and_run,
+    decoder,
+    in_float64,
+    interpreting_backend,
+    rand,
+    rms,
+    tokens,
+    trace,
+)
 
 import fused_norm
 from fused_norm.ops.norm_rope import norm_rope
@@ -160,3 +172,39 @@ def test_training_saves_rstd():
         run = compile_and_run(fn, *leaves)
         assert_contract(gradients(run.output, leaves), gradients(fn(*leaves), leaves), gradients(fn(*exact), exact))
     assert run.count("rope") == 2
+
+
+@pytest.mark.parametrize(
+    ("fn", "shape", "table"),
+    [
+        (lambda y, table: (y * (1 + table)).half(), (1, 64), (1, 9, 64)),
+        (lambda y, table: half_split(y, table, table.sin()), (1, 1, 64), (1, 1, 1, 64)),
+        (lambda y, table: half_split(y, table, table.sin()), (64,), (7, 64)),
+        (lambda y, table: ((pair := y[..., :2])[..., 0] + pair[..., 1]).half(), (3, 64), (1,)),
+    ],
+)
+def test_dimensions_that_come_or_go_end_the_reading(fn, shape, table):
+    run = checked(
+        lambda x, w, table: fn(rms(x, w), table),
+        *(rand(*each, dtype=torch.float32) for each in (shape, (64,), table)),
+        force=True,
+    )
+    assert run.site.fused and "rope" not in run.site.absorbed
+
+
+def test_a_batch_is_not_taken_for_copies():
+    def shared_prefix(k, w, cos, sin, queries):
+        return half_split(rms(k, w), cos, sin).unsqueeze(0).expand(len(queries), -1, -1, -1).contiguous()
+
+    graphs, args = [], (rand(5, 2, 64), rand(64), rand(5, 1, 64), rand(5, 1, 64))
+    compiled = torch.compile(shared_prefix, backend=interpreting_backend(graphs), dynamic=True)
+    with fused_norm.config.patch(emulate="sm_90", force=True):
+        assert [len(compiled(*args, rand(batch))) for batch in (3, 4, 7)] == [3, 4, 7]
+    assert len(graphs) == 1
+
+
+def test_under_autocast_repeated_keys_still_share_the_launch():
+    model = decoder("qwen3", torch.float32, num_attention_heads=4)
+    with torch.autocast("cpu", torch.bfloat16):
+        run = checked(model, tokens(2, 9))
+    assert (run.count("rope"), launches(run)) == (4, 2)

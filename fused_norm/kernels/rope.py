@@ -36,7 +36,7 @@ from fused_norm.kernels.tracing import (
 _THREADS = 128
 
 
-class Heads(NamedTuple):
+class HeadArguments(NamedTuple):
     """One tensor. Each tuple is an address, then strides: of the tokens' dimensions, of the heads and of the copies."""
 
     x: tuple[Int64, Int64, Int64, Int64]
@@ -48,7 +48,7 @@ class Heads(NamedTuple):
 
 
 class RopeArguments(NamedTuple):
-    tensors: tuple[Heads, Heads]
+    tensors: tuple[HeadArguments, HeadArguments]
     cos: tuple[Int64, Int64, Int64]
     sin: tuple[Int64, Int64, Int64]
     inner_tokens: Int32
@@ -89,7 +89,7 @@ class _Share:
         if spec.count > 1:
             taken = (self._heads.count + HEADS_PER_THREAD - 1) // HEADS_PER_THREAD * HEADS_PER_THREAD
             is_second = self._first_head >= taken
-            self._heads = Heads(*_picked(is_second, args.tensors[1], self._heads))
+            self._heads = HeadArguments(*_picked(is_second, args.tensors[1], self._heads))
             self._first_head -= select(is_second, taken, Int32(0))
 
         self._lane = thread % spec.lanes

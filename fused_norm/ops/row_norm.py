@@ -60,6 +60,7 @@ class RowNormCall(NamedTuple):
     branch_weight_offset: float = 0.0
     branch_eps_factor: Tensor | None = None
     save_branch_rstd: bool = False
+    realigns: bool = False  # copies what is less aligned than its width, instead of taking narrower accesses
     config: Sequence[int] = ()  # the autotuner's, in place of the heuristic's
 
     @property
@@ -131,7 +132,7 @@ class RowNormCall(NamedTuple):
             eps_is_floor=self.eps_is_floor,
             save_rstd=self.save_rstd,
             save_mean=self.save_mean,
-            alignment=alignment([width, *offsets, *self.row_strides()]),
+            alignment=alignment([width] if self.realigns else [width, *offsets, *self.row_strides()]),
             activation=self.activation,
             rounds_sum=self.rounds_sum,
             recipe=Recipe.from_text(self.recipe) if self.recipe else None,

@@ -104,13 +104,11 @@ def _row_quant(call: RowNormCall, buffers: RowNormCall) -> tuple[Any, list[Any]]
 def _row_norm(call: RowNormCall, buffers: RowNormCall) -> tuple[Any, list[Any]]:
     sizes = map(expression, (call.rows, *call.row_strides()))
     scalars = (call.eps, buffers.eps_factor), (call.x_scale, buffers.x_scale_factor), call.weight_offset
-    branch = [
-        buffers.branch_weight,
-        "branch_rstd",
-        (call.branch_eps, buffers.branch_eps_factor),
-        call.branch_weight_offset,
-    ]
-    return call.spec(), [*buffers[:4], *row_norm.OUTPUTS, *sizes, *scalars, *[branch] * (call.branch_eps is not None)]
+    arguments = [*buffers[:4], *row_norm.OUTPUTS, *sizes, *scalars]
+    if call.branch_eps is not None:
+        eps = call.branch_eps, buffers.branch_eps_factor
+        arguments.append([buffers.branch_weight, "branch_rstd", eps, call.branch_weight_offset])
+    return call.spec(), arguments
 
 
 @_lowers(norm_rope, NormRopeCall, rope_launcher)

@@ -1,7 +1,7 @@
 """h = scale * x + residual; y = norm(h): one pass over the rows."""
 
 from dataclasses import dataclass
-from typing import ClassVar, Self
+from typing import Any, ClassVar, Self
 
 from torch.fx import Node
 
@@ -45,6 +45,13 @@ class AddNorm(RowFusion):
         if not same_shape(x.shape, residual.shape) or not same_shape(x.shape, value(self.sums[0]).shape):
             return "one side of the add is broadcast"
         return super().check_guards()
+
+    def all_options(self) -> dict[str, Any]:
+        options, dtype = super().all_options(), value(self.sums[0]).dtype
+        if self.context.batch_invariant and options["h_dtype"] in (None, dtype):
+            # As where the add is broadcast and stays apart, which a batch of one does not show.
+            return options | {"h_dtype": dtype, "rounds_sum": True}
+        return options
 
 
 def _repeats(node: Node, add: Node) -> bool:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from fused_norm.kernels.gemm_config import MOST_ROWS, SKINNY_ROWS, TILE_ROWS, GemmConfig, GemmSpec, configs_for
 from fused_norm.ops.gemm_routes import Route, Routes, only
@@ -96,8 +97,9 @@ def choose(stages: Sequence[Stage], rows: Size, costs: Costs, forced: bool, batc
     taken: dict[int, Configs | None] = {}
     gains = [_gain(stages, configs, tiled_for(rows))]  # stock can be timed only at the sizes of this call
     for start, count in zip(starts, _DYNAMIC_SKINNY_ROWS, strict=False):
-        gains.append(_gain(stages, configs_at(count), count))
-        taken[start] = configs_at(count) if forced or gains[-1] > 0 else None
+        is_reached = not statically_known_true(rows > count)
+        gains.append(_gain(stages, configs_at(count), count) if is_reached else 0.0)
+        taken[start] = configs_at(count) if is_reached and (forced or gains[-1] > 0) else None
     without_nodes = tuple(replace(stage, replaced=()) for stage in stages)  # the cache must not keep graphs alive
     changes = (starts[-1], MOST_ROWS) if forced else _winning_rows(without_nodes, configs)
     taken |= {starts[-1]: None} | dict(zip(changes, itertools.cycle([configs, None])))

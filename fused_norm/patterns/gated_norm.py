@@ -13,7 +13,7 @@ from fused_norm.patterns.moment import Moment
 from fused_norm.patterns.nodes import MUL, RESHAPE, aten, is_op, is_pointwise, operand, sole_reader, strip, value
 from fused_norm.patterns.norm import Norm, with_affine
 from fused_norm.patterns.row_fusion import RowFusion
-from fused_norm.patterns.rule import DYNAMIC_WIDTH, Context
+from fused_norm.patterns.rule import Context
 
 _FURTHEST_GATE = 8  # nodes from the product
 
@@ -34,6 +34,8 @@ class GatedNorm(RowFusion):
         whole = _over_whole_rows(norm)
         match = cls(context, whole, whole.input, grouped=norm.input) if whole else cls(context, norm, norm.input)
         norm = match.norm
+        if context.batch_invariant:  # a batch of one would hide that a gate is broadcast
+            return match if whole else None
         if before := _gating(norm.input):
             z, activation = before
             return replace(match, x=activation.factor, residual=z, gate=activation.name)  # type: ignore[arg-type]
@@ -45,8 +47,9 @@ class GatedNorm(RowFusion):
         return match if whole else None
 
     def check_guards(self) -> str | None:
-        if any(hint(size) is None or symbols(size) & self.context.dynamic_symbols for size in self._group_sizes):
-            return DYNAMIC_WIDTH
+        varying = self.context.dynamic_symbols | self.context.changing_symbols
+        if any(hint(size) is None or symbols(size) & varying for size in self._group_sizes):
+            return "its groups vary between calls, and a kernel is built for one number and size of them"
         return super().check_guards()
 
     def specialize(self) -> None:

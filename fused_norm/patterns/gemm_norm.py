@@ -192,7 +192,8 @@ class GemmNorm:
         rows, (alpha, beta) = self.rows, self.linear.coefficients
         is_read_back = bool(rows.norm.outputs) and not self.deferred
         h_dtype = rows.call.h_dtype or (self._sum_dtype if self._stream or is_read_back else None)
-        options = rows.options | {
+        shared = {name: option for name, option in rows.options.items() if name in GemmNormCall._fields}
+        options = shared | {
             "h_dtype": h_dtype,
             "routes": to_numbers(routes),
             "deferred": self.deferred,

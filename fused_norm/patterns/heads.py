@@ -35,13 +35,20 @@ class Heads:
         rotated = rotation_after(head) if permutation[-1] == rank - 1 else None
         return cls(norm, rotated, permutation, _repeats_of(rotated.output)) if rotated else None
 
-    @property
+    @cached_property
     def output(self) -> Node:
+        """Autocast narrows repeated keys only after it has merged the copies into the heads."""
+        merged = self.repeated and sole_reader(self.repeated)
+        cast = sole_reader(merged) if is_op(merged, *nodes.RESHAPE) else None
+        return cast if is_cast(cast) else self._laid_out
+
+    @property
+    def _laid_out(self) -> Node:
         return self.repeated or self.rotated.output
 
     @property
-    def copies(self) -> Any:
-        return value(self.output).shape[self._copies_dim] if self._copies_dim is not None else 1
+    def copies(self) -> int:
+        return value(self._laid_out).shape[self._copies_dim] if self._copies_dim is not None else 1
 
     @property
     def inputs(self) -> list[Node]:
@@ -89,7 +96,7 @@ class Heads:
 
     def order(self, axes: Axes) -> list[int] | None:
         """Of the op's y in memory, to match the output's. `None` unless that is dense."""
-        output, own = value(self.output), self._output_axes(axes)
+        output, own = value(self._laid_out), self._output_axes(axes)
         order = row_order(output, 1)
         if not is_dense(output, [*order, output.ndim - 1]):
             return None
@@ -104,7 +111,10 @@ class Heads:
         return editing.arranged(value(table) if fake else table, [*own, value(table).ndim - 1])
 
     def substitute(self, axes: Axes, y: Node, rstd: Node | None) -> None:
-        editing.substitute([self.output], _restored(y, self._output_axes(axes)))
+        y = _restored(y, self._output_axes(axes))
+        if self.output is not self._laid_out:
+            y = editing.call(aten.reshape.default, y, operand(operand(self.output), 1))
+        editing.substitute([self.output], y)
         if rstd and self.rstds:
             editing.substitute(self.rstds, _restored(rstd, self._input_axes(axes)))
 
@@ -118,7 +128,7 @@ class Heads:
     def _output_axes(self, axes: Axes) -> Axes:
         copies = self._copies_dim
         moved = (axis if axis is None or copies is None else axis + (axis >= copies) for axis in axes)
-        return *moved, copies, value(self.output).ndim - 1
+        return *moved, copies, value(self._laid_out).ndim - 1
 
     def _tables_are_constant(self, dim: int) -> bool:
         from_end = dim - len(self.permutation)
@@ -127,7 +137,7 @@ class Heads:
 
 
 def _repeats_of(output: Node) -> Node | None:
-    """The copy that ends `unsqueeze` -> `expand` along that dimension alone."""
+    """The copy that ends `unsqueeze` -> `expand` along that dimension alone, by a fixed count."""
     if not is_op(widened := sole_reader(output), aten.unsqueeze.default):
         return None
     if not is_op(expanded := sole_reader(widened), aten.expand.default):
@@ -136,7 +146,7 @@ def _repeats_of(output: Node) -> Node | None:
     dim = operand(widened, 1) % rank
     if not is_op(copy := sole_reader(expanded), aten.clone.default) or len(shape) != rank or dim == rank - 1:
         return None
-    return copy if hint(shape.pop(dim)) and same_shape(shape, value(output).shape) else None
+    return copy if type(count := shape.pop(dim)) is int and count and same_shape(shape, value(output).shape) else None
 
 
 def _restored(node: Node, axes: Axes) -> Node:

@@ -11,6 +11,9 @@ from fused_norm.patterns.nodes import aten, is_cast, is_op, is_tensor, is_wideni
 from fused_norm.patterns.norm import Norm, norm_ending_at
 from fused_norm.patterns.row_fusion import RowFusion
 from fused_norm.patterns.rule import Context, take_along
+from fused_norm.patterns.scalars import Scalar
+
+_HIDDEN_BROADCAST = "under batch_invariant the add stays apart, since a batch of one would hide a broadcast"
 
 
 def add_after(norm: Norm) -> Node | None:
@@ -38,6 +41,9 @@ class NormAdd(RowFusion):
             output = following
         return cls(context, replace(norm, outputs=(output,)), norm.input, strip(residual, is_widening))
 
+    def check_guards(self) -> str | None:
+        return _HIDDEN_BROADCAST if self.context.batch_invariant else super().check_guards()
+
     @property
     def late_inputs(self) -> list[Node]:
         return [node for node in (*super().late_inputs, self.residual) if node]
@@ -55,13 +61,16 @@ class NormAddNorm(AddNorm):
     @classmethod
     def match(cls, norm: Norm, context: Context) -> Self | None:
         added = AddNorm.match(norm, context)
-        if not added or not added.residual:
+        if not added or not added.residual or added.x_scale != Scalar(1.0):
             return None
         for x, residual in (added.x, added.residual), (added.residual, added.x):
             branch = norm_ending_at(x)
             if branch and add_after(branch) is added.sums[0] and _is_plain(branch, norm.dims):
                 return cls(context, norm, branch.input, residual, sums=added.sums, reshape=added.reshape, branch=branch)
         return None
+
+    def check_guards(self) -> str | None:
+        return _HIDDEN_BROADCAST if self.context.batch_invariant else super().check_guards()
 
     def rewrite(self) -> set[str]:
         take_along(self.branch, self.absorbed)

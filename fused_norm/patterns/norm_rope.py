@@ -80,7 +80,7 @@ class NormRope:
 
     @property
     def _sizes(self) -> list[Any]:
-        return [size for heads in self.tensors for size in (*heads.rotated.sizes, heads.copies)]
+        return [size for heads in self.tensors for size in heads.rotated.sizes]
 
     @property
     def _weights(self) -> list[Node]:
@@ -92,7 +92,7 @@ class NormRope:
         options = {
             "y_dtype": value(first.output).dtype,
             "eps": first.norm.eps.number,
-            "copies": [hint(heads.copies) for heads in self.tensors],
+            "copies": [heads.copies for heads in self.tensors],
             "rotated": first.rotated.rotation.columns,
             "interleaved": first.rotated.rotation.interleaved,
             "weight_offset": first.norm.weight_offset,

@@ -95,6 +95,12 @@ class _Reading:
             return [part.squeeze(axis) for part in np.split(whole, whole.shape[axis], axis)]
         if not is_tensor(node) or value(node).dtype not in DTYPES or not self._keeps_leading(node):
             raise _NotRotation
+        sums = self._evaluate_tensor(node)
+        if list(sums.shape) != self._trailing(node):  # a table has added dimensions
+            raise _NotRotation
+        return sums
+
+    def _evaluate_tensor(self, node: Node) -> Any:
         if is_op(node, operator.getitem):
             return self._of(operand(node))[operand(node, 1)]
         if is_cast(node) or is_op(node, aten.clone.default, *RESHAPE_LIKE):
@@ -156,7 +162,8 @@ class _Reading:
         return self._known[arg]
 
     def _keeps_leading(self, node: Node) -> bool:
-        return same_shape(value(node).shape[: len(self._leading)], self._leading)
+        rank = len(self._leading)
+        return value(node).ndim > rank and same_shape(value(node).shape[:rank], self._leading)
 
     def _trailing(self, node: Node) -> list[int]:
         return [self._number(size) for size in value(node).shape[len(self._leading) :]]

@@ -167,6 +167,7 @@ class RowFusion:
             "save_mean": bool(replaced["mean"]),
             "eps_factor": norm.eps.factor,
             "x_scale_factor": self.x_scale.factor,
+            "realigns": self.context.batch_invariant,  # a single row shows no stride
         }
 
     @cached_property

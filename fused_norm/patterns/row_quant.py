@@ -95,7 +95,8 @@ class RowQuant(RowFusion):
         inputs = dict(zip(("first_input", "second_input"), self.quantizer.inputs, strict=False))
         options, recipe = super().all_options(), self.quantizer.recipe
         is_stored_whole = bool(self.sums) and options["h_dtype"] == value(self.sums[0]).dtype
-        return options | inputs | {"recipe": recipe.to_text(), "rounds_sum": recipe.has_two_stages and is_stored_whole}
+        rounds_sum = options.get("rounds_sum", recipe.has_two_stages and is_stored_whole)
+        return options | inputs | {"recipe": recipe.to_text(), "rounds_sum": rounds_sum}
 
     def substitute(self, name: str, result: Node) -> None:
         if name in OUTPUTS:
