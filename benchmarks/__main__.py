@@ -18,6 +18,7 @@ import torch
 from benchmarks import (
     chains,
     compile_time,
+    eager,
     generation,
     host,
     models,

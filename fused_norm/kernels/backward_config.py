@@ -1,7 +1,7 @@
 """What a norm's backward kernel computes (`BackwardSpec`) and how it is launched (`BackwardConfig`)."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -71,7 +71,9 @@ def choose_backward_config(spec: BackwardSpec, chip: Chip) -> BackwardConfig:
         row = RowConfig(vector, threads, _THREADS // threads, cluster)
         config = BackwardConfig(row, min(1 + ceil_div(chip.bytes_in_flight, _stage_bytes(spec, row)), _MOST_STAGES))
         while config.stages > 2 and config.shared_bytes(spec) > chip.shared_memory:
-            config = BackwardConfig(row, config.stages - 1)
+            config = replace(config, stages=config.stages - 1)
+        if row.rows_per_block > 1 and config.shared_bytes(spec) > chip.shared_memory:
+            config = replace(config, row=replace(row, rows_per_block=row.rows_per_block // 2))
         if share <= _BLOCK_ELEMENTS and config.shared_bytes(spec) <= chip.shared_memory:
             break
     return config

@@ -21,13 +21,13 @@ from cutlass import Boolean, Float32, Int32, Int64
 from fused_norm.kernels.activations import activate, gradients
 from fused_norm.kernels.gemm_config import CHUNK, VECTOR, GemmConfig, GemmSpec
 from fused_norm.kernels.gemm_tiles import GemmArguments, Tile
+from fused_norm.kernels.overlap import prefetch
 from fused_norm.kernels.row_config import WARP
 from fused_norm.kernels.tracing import (
     ELEMENT_TYPES,
     in_memory,
     inverse_root,
     load,
-    prefetch,
     select,
     store_if,
     sum_over_lanes,

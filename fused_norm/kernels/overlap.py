@@ -9,6 +9,12 @@ def can_overlap() -> bool:
     return CuTeDSL._get_dsl().get_arch_enum().major >= 9
 
 
+def prefetch(source: cute.Tensor) -> None:
+    """Into L2, which is safe even if the previous kernel still writes there."""
+    if can_overlap():
+        cute.arch.prefetch(source.iterator.llvm_ptr, cache_level="L2")
+
+
 def wait_for_previous() -> None:
     if can_overlap():
         cute.arch.griddepcontrol_wait()

@@ -8,8 +8,9 @@ import cutlass.cute as cute
 from cutlass import Boolean, Float32, Int32, Int64
 from cutlass.memory import SmemAllocator
 
+from fused_norm.kernels.overlap import prefetch
 from fused_norm.kernels.row_config import ACCESS_BYTES, WARP, RowConfig
-from fused_norm.kernels.tracing import in_memory, load, prefetch, select, store_if, vector_of, when
+from fused_norm.kernels.tracing import in_memory, load, select, store_if, vector_of, when
 
 
 class RowTile:

@@ -83,10 +83,6 @@ def load(source: cute.Tensor) -> cute.TensorSSA:
     return registers.load()
 
 
-def prefetch(source: cute.Tensor) -> None:
-    cute.arch.prefetch(source.iterator.llvm_ptr, cache_level="L2")
-
-
 def store_if(condition: Boolean, destination: cute.Tensor, values: cute.TensorSSA) -> None:
     registers = cute.make_rmem_tensor(destination.shape, destination.element_type)
     registers.store(values.to(destination.element_type))
