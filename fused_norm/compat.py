@@ -243,6 +243,11 @@ def current_device() -> int:
     return torch._C._cuda_getDevice()
 
 
+def allocator(device: torch.device) -> Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], torch.Tensor]:
+    """`empty_strided` on the current device, without the dispatcher."""
+    return getattr(torch._C._dynamo.guards, f"_empty_strided_{device.type}")
+
+
 def is_intercepted() -> bool:
     """Whether a dispatch mode, a `torch.func` transform, forward-mode AD or the JIT tracer has to see every op."""
     is_watched = torch._C._len_torch_dispatch_stack() or torch._C._are_functorch_transforms_active()

@@ -26,8 +26,11 @@ def norm(
         last = shape[-1:]
         fits = (residual is None or residual.shape == shape) and (variance_size is None or (variance_size,) == last)
         if shape and fits and (weight is None or weight.shape == last) and (bias is None or bias.shape == last):
-            if torch.is_grad_enabled() and any(
-                each is not None and each.requires_grad for each in (x, residual, weight, bias)
+            if torch.is_grad_enabled() and (
+                x.requires_grad
+                or (weight is not None and weight.requires_grad)
+                or (residual is not None and residual.requires_grad)
+                or (bias is not None and bias.requires_grad)
             ):
                 if rows.target_of(x.device):
                     return _Norm.apply(x, residual, weight, bias, eps, centered)

@@ -11,9 +11,10 @@ from torch import Tensor
 
 from fused_norm import compat, config
 from fused_norm.eager import rows
+from fused_norm.kernels.row_config import ACCESS_BYTES
 
 # With fewer elements, what the GPU saves does not make up for a kernel that is called through Python.
-_FEWEST_ELEMENTS = 2**23
+_FEWEST_ELEMENTS = 2**25
 _DEFAULT_EPS = torch.finfo(torch.float32).eps  # ATen takes it from the dtype that it sums in
 
 
@@ -42,7 +43,7 @@ def backward(
         x.device,
     ):
         return None
-    if rstd.numel() * math.prod(shape) != x.numel() or not (rows.is_aligned(x) and rows.is_aligned(dy)):
+    if rstd.numel() * math.prod(shape) != x.numel() or (x.data_ptr() | dy.data_ptr()) % ACCESS_BYTES:
         return None
     flat_x, flat_dy, vector = (
         x.flatten(-len(shape)),

@@ -1,22 +1,26 @@
-"""Runs the row kernels on real tensors, with as little host time as possible."""
+"""Runs the row kernels on real tensors.
+
+Host time is what counts here, so all that follows from widths and dtypes is worked out once, and nothing loops.
+"""
 
 import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from fused_norm import compat, config
-from fused_norm.kernels.backward_config import exceeded_backward_limit
-from fused_norm.kernels.row_config import ACCESS_BYTES, DTYPES, FULL_ALIGNMENT, RowSpec, exceeded_limit
+from fused_norm.kernels.backward_config import BackwardSpec, choose_backward_config, exceeded_backward_limit
+from fused_norm.kernels.row_config import DTYPES, FULL_ALIGNMENT, RowSpec, exceeded_limit
 from fused_norm.ops.backward_launcher import BackwardPlan, backward_launcher
 from fused_norm.ops.building import first_build_problem
-from fused_norm.ops.norm_backward import NormBackwardCall
-from fused_norm.ops.row_launcher import Launcher, row_kernel, row_launcher
+from fused_norm.ops.row_launcher import row_kernel, row_launcher
 from fused_norm.ops.target import Target, find_target
 
-_PLAIN = Tensor, torch.nn.Parameter, type(None)
+_PLAIN = frozenset({Tensor, torch.nn.Parameter, type(None)})
+_FP32 = torch.float32
 
 
 def are_plain(x: Tensor, *others: Tensor | None) -> bool:
@@ -24,17 +28,14 @@ def are_plain(x: Tensor, *others: Tensor | None) -> bool:
     if type(x) not in _PLAIN or x.is_nested or compat.is_intercepted():
         return False
     device = x.device
-    return all(each is None or (type(each) in _PLAIN and each.device == device) for each in others)
+    for each in others:  # noqa: SIM110 (a generator takes twice as long)
+        if each is not None and (type(each) not in _PLAIN or each.device != device):
+            return False
+    return True
 
 
 def target_of(device: torch.device) -> Target | None:
     return _target(device, None if device.type == "cuda" else config.emulate)
-
-
-@functools.cache
-def _target(device: torch.device, emulate: str | None) -> Target | None:
-    target = find_target(device, emulate)
-    return target if isinstance(target, Target) else None
 
 
 def forward(
@@ -47,41 +48,45 @@ def forward(
     saves: bool = False,
 ) -> tuple[Tensor, Any, Any, Any] | None:
     """y and h, and with `saves` rstd and mean. `None` where there is no kernel. The operands' shapes must agree."""
-    width, device = x.shape[-1], x.device
+    shape, dtype, index = tuple(x.shape), x.dtype, x.get_device()
     if not (count := x.numel()):
         return None
-    x, x_stride = (x, width) if x.is_contiguous() else _in_rows(x)
-    residual, stride = (residual, width) if residual is None or residual.is_contiguous() else _in_rows(residual)
+    if index >= 0 and index != compat.current_device():
+        with torch.cuda.device(index):
+            return forward(x, residual, weight, bias, eps, centered, saves)
+    width = x_stride = residual_stride = shape[-1]
+    if x.is_contiguous():
+        strides = x.stride()
+    else:
+        (x, x_stride), strides = _in_rows(x), tuple(compat.contiguous_strides(shape))
     # Narrower accesses cost less than a copy. A vector is small, so the launcher copies that instead.
-    steps = x.data_ptr() // x.element_size() | width | x_stride | stride | FULL_ALIGNMENT
+    steps = x.data_ptr() // dtype.itemsize | width | x_stride | FULL_ALIGNMENT
     if residual is not None:
-        steps |= residual.data_ptr() // residual.element_size()
-    launch = _launcher(
-        device,
-        None if x.is_cuda else config.emulate,
+        if not residual.is_contiguous():
+            residual, residual_stride = _in_rows(residual)
+        steps |= residual.data_ptr() // residual.itemsize | residual_stride
+    prepared = _forward_kernel(
+        x.device,
+        None if index >= 0 else config.emulate,
         width,
         steps & -steps,
         centered,
         saves,
-        x.dtype,
+        dtype,
         None if residual is None else residual.dtype,
         None if weight is None else weight.dtype,
         None if bias is None else bias.dtype,
     )
-    if launch is None:
+    if prepared is None:
         return None
+    launch, empty = prepared
     weight = weight if weight is None or weight.is_contiguous() else weight.contiguous()
     bias = bias if bias is None or bias.is_contiguous() else bias.contiguous()
-    y = torch.empty_like(x, memory_format=torch.contiguous_format)
-    h = None if residual is None else torch.empty_like(y)
-    rstd = x.new_empty((*x.shape[:-1], 1), dtype=torch.float32) if saves else None
+    y = empty(shape, strides, dtype)
+    h = None if residual is None else empty(shape, strides, dtype)
+    rstd = x.new_empty((*shape[:-1], 1), dtype=_FP32) if saves else None
     mean = torch.empty_like(rstd) if rstd is not None and centered else None
-    arguments = x, residual, weight, bias, y, h, rstd, mean, count // width, x_stride, stride, eps, 1.0, 0.0
-    if device.index is None or device.index == compat.current_device():
-        launch(*arguments)
-    else:
-        with torch.cuda.device(device):
-            launch(*arguments)
+    launch(x, residual, weight, bias, y, h, rstd, mean, count // width, x_stride, residual_stride, eps, 1.0, 0.0)
     return y, h, rstd, mean
 
 
@@ -96,23 +101,36 @@ def backward(
     dbias: torch.dtype | None = None,
 ) -> tuple[Tensor, Any, Any] | None:
     """dx, and dweight and dbias in the dtypes that ask for them. `None` where there is no kernel."""
-    if not x.numel() or not (target := target_of(x.device)):
+    width, index = x.shape[-1], x.get_device()
+    if not (count := x.numel()):
         return None
-    inputs: Any = [None if each is None else each.contiguous() for each in (x, rstd, mean, weight, dresidual)]
-    chip = target.chip.name, target.multiprocessors
-    call = NormBackwardCall(*inputs, [dy.contiguous()], *chip, x.dtype, None, dweight, dbias)  # type: ignore[call-arg]
-    if not {each.dtype for each in (*inputs, dy) if each is not None} <= set(DTYPES):
+    if index >= 0 and index != compat.current_device():
+        with torch.cuda.device(index):
+            return backward(x, rstd, mean, weight, dy, dresidual, dweight, dbias)
+    prepared = _backward_kernel(
+        x.device,
+        None if index >= 0 else config.emulate,
+        width,
+        mean is not None,
+        x.dtype,
+        dy.dtype,
+        None if dresidual is None else dresidual.dtype,
+        None if weight is None else weight.dtype,
+        dweight,
+        dbias,
+    )
+    if prepared is None:
         return None
-    if (launch := _backward_launcher(target, call.plan())) is None:
-        return None
-    outputs = call.empty_outputs()
-    with torch.cuda.device_of(x):
-        launch(*call.launch_arguments(call, outputs, call.rows))
-    return outputs["dx"], outputs.get("dweight"), outputs.get("dbias")
-
-
-def is_aligned(tensor: Tensor) -> bool:
-    return tensor.data_ptr() % ACCESS_BYTES == 0
+    (launch, empty, scratch), x = prepared, x.contiguous()
+    weight = None if weight is None else weight.contiguous()
+    dresidual = None if dresidual is None else dresidual.contiguous()
+    dx = empty(tuple(x.shape), x.stride(), x.dtype)
+    totals = [empty((width,), (1,), dtype) for dtype in (dweight, dbias) if dtype]
+    partials = empty((scratch,), (1,), _FP32) if totals else None
+    launch(
+        x, rstd.contiguous(), mean, weight, dresidual, [dy.contiguous()], [dx], totals, partials, count // width, 0.0
+    )
+    return dx, totals[0] if dweight else None, totals[-1] if dbias else None
 
 
 def _in_rows(x: Tensor) -> tuple[Tensor, int]:
@@ -124,26 +142,42 @@ def _in_rows(x: Tensor) -> tuple[Tensor, int]:
 
 
 @functools.cache
-def _launcher(
+def _target(device: torch.device, emulate: str | None) -> Target | None:
+    target = find_target(device, emulate)
+    return target if isinstance(target, Target) else None
+
+
+@functools.cache
+def _forward_kernel(
     device: torch.device, emulate: str | None, width: int, alignment: int, centered: bool, saves: bool, *dtypes: Any
-) -> Launcher | None:
+) -> tuple[Callable[..., None], Callable[..., Tensor]] | None:
     x, residual, weight, bias = dtypes
     if not (target := _target(device, emulate)) or not set(filter(None, dtypes)) <= set(DTYPES):
         return None
     operands = x, x, residual, residual and x, weight, bias
     statistics: Any = {"save_rstd": saves, "save_mean": saves and centered}
     spec = RowSpec(width, *operands, centered, alignment=math.gcd(alignment, width), **statistics)
-    if exceeded_limit(spec, target.chip) or (
-        target.chip_to_run and first_build_problem([row_kernel(spec, target.chip)])
-    ):
+    if exceeded_limit(spec, target.chip):
         return None
-    return row_launcher(spec, target.chip_to_run)
+    if not target.emulated and first_build_problem([row_kernel(spec, target.chip)]):
+        return None
+    return row_launcher(spec, target.chip_to_run), compat.allocator(device)
 
 
 @functools.cache
-def _backward_launcher(target: Target, plan: BackwardPlan) -> Launcher | None:
-    if exceeded_backward_limit(plan.spec, target.chip):
+def _backward_kernel(
+    device: torch.device, emulate: str | None, width: int, centered: bool, *dtypes: Any
+) -> tuple[Callable[..., None], Callable[..., Tensor], int] | None:
+    """With the size of its scratch buffer."""
+    x, dy, dresidual, weight, dweight, dbias = dtypes
+    if not (target := _target(device, emulate)) or not set(filter(None, dtypes)) <= set(DTYPES):
         return None
-    if target.chip_to_run and first_build_problem(plan.kernels(target.chip)):
+    spec = BackwardSpec(width, x, (dy,), (x,), dresidual, weight, dweight, dbias, centered)
+    if exceeded_backward_limit(spec, target.chip):
         return None
-    return backward_launcher(plan, target.chip_to_run)
+    launch_config = choose_backward_config(spec, target.chip)
+    plan = BackwardPlan(spec, launch_config, launch_config.workers(target.multiprocessors))
+    if not target.emulated and first_build_problem(plan.kernels(target.chip)):
+        return None
+    scratch = len(spec.column_sums) * plan.most_workers * width
+    return backward_launcher(plan, target.chip_to_run), compat.allocator(device), scratch

@@ -28,6 +28,7 @@ from fused_norm.kernels.tracing import (
     in_memory,
     inverse_root,
     load,
+    scalars_of,
     select,
     store_if,
     sum_over_lanes,
@@ -76,6 +77,11 @@ class Operands:
         *whole, last = loaded
         last = select(len(whole) * lanes + cute.arch.lane_idx() % lanes < spec.partials, last, Float32(0.0))
         return inverse_root(sum_over_lanes(sum(whole, last), lanes) * args.moment_scale, args.eps, spec.eps_is_floor)
+
+    def biased(self, values: cute.TensorSSA, bias: cute.TensorSSA) -> cute.TensorSSA:
+        """Left to itself, the compiler fuses alpha's product into the add in one main loop and beta's in the other."""
+        pairs = zip(scalars_of(values), scalars_of(bias.to(Float32)), strict=True)
+        return vector_of([cute.math.fma(each, self.args.beta, value) for value, each in pairs])
 
     def accumulator_rows(self, tile: Tile) -> list[Int64]:
         """This thread's two. One past the end stands for the last, which keeps loads free of branches."""
@@ -135,7 +141,7 @@ class Bias(AccumulatorPart):
         pair = Int32(cute.arch.shuffle_sync(self._pairs[chunk], holder + cute.arch.lane_idx() % QUAD))
         both_rows = cute.make_rmem_tensor(2, Int32)
         both_rows.fill(pair)
-        return values + cute.recast_tensor(both_rows, self.operands.dtype).load().to(Float32) * self.operands.args.beta
+        return self.operands.biased(values, cute.recast_tensor(both_rows, self.operands.dtype).load())
 
 
 class Addend(AccumulatorPart):
@@ -149,7 +155,7 @@ class Addend(AccumulatorPart):
             load(in_memory(args.biases[0], operands.dtype, row * args.addend_stride + column, 2)).to(Float32)
             for row in operands.accumulator_rows(self.tile)
         )
-        return values + vector_of([upper[0], upper[1], lower[0], lower[1]]) * args.beta
+        return operands.biased(values, vector_of([upper[0], upper[1], lower[0], lower[1]]))
 
 
 @dataclass(frozen=True)
@@ -201,7 +207,7 @@ class FinishSums(VectorPart):
             )
             sides = [each * scale for each in sides]
         if biases:
-            sides = [each + widened(bias) * operands.args.beta for each, bias in zip(sides, biases, strict=True)]
+            sides = list(map(operands.biased, sides, biases))
         sides = [widened(each.to(operands.dtype)) for each in sides]
         return sides if operands.spec.gated else sides[0]
 
