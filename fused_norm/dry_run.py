@@ -5,7 +5,7 @@ import inspect
 import itertools
 import types
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -15,6 +15,7 @@ from fused_norm import compat, config
 from fused_norm.fake_copy import fake_copy
 from fused_norm.ops.target import summarize
 from fused_norm.passes import hook
+from fused_norm.passes.findings import Findings, wanted
 from fused_norm.report import Report, record
 
 _calls = itertools.count()
@@ -25,6 +26,17 @@ def explain(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
 
     Tensors on the CPU or the meta device stand for tensors on the chip in `config.emulate`, by default sm_90.
     """
+    return dry_run(model, args, kwargs, Findings())
+
+
+def dry_run(
+    model: Callable[..., Any],
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+    findings: Findings,
+    dynamic: bool | None = None,
+) -> Report:
+    """`explain`, which also fills in `findings`."""
     fake_mode = compat.FakeTensorMode(allow_non_fake_inputs=True)
     model, args, kwargs = fake_copy((compat.uncompiled(model), args, kwargs), fake_mode)
     frames = []
@@ -32,31 +44,33 @@ def explain(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
     def call(fn: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         return fn(*args, **kwargs)
 
+    def run_passes_only(gm: GraphModule, example_inputs: Sequence[Any], **options: Any) -> Callable[..., Any]:
+        if findings.wants_kernels or not options.get("is_backward"):
+            compat.run_post_grad_passes(gm, example_inputs, options.get("is_inference", False))
+        return compat.never_called()
+
     def backend(gm: GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
         frames.append(compat.code_being_compiled())
         stand_in = GraphModule(gm, copy.deepcopy(gm.graph))
         patches = {hook.FLAG: True, "fx_graph_cache": False, "fx_graph_remote_cache": False}
-        compat.compile_fx(gm, example_inputs, inner_compile=_run_passes_only, config_patches=patches)
+        # A backward graph is otherwise compiled at its first use, which never comes.
+        with torch._functorch.config.patch(force_non_lazy_backward_lowering=findings.wants_kernels):
+            compat.compile_fx(gm, example_inputs, inner_compile=run_passes_only, config_patches=patches)
         return stand_in.forward
 
     # A code object of its own gives each call a clean slate in Dynamo, which remembers shapes by code.
     entry = types.FunctionType(call.__code__.replace(co_name=f"explain_{next(_calls)}"), globals())
-    token = hook.builds_kernels.set(False)
+    token, findings_token = hook.builds_kernels.set(False), wanted.set(findings)
     try:
         # What a plain function closes over was not copied, so its writes are dropped.
         side_effects = compat.replaying_side_effects(not inspect.isfunction(model))
         with record() as report, config.patch(emulate=config.emulate or "sm_90"), side_effects, fake_mode:
-            torch.compile(entry, backend=backend)(model, args, kwargs)
+            torch.compile(entry, backend=backend, dynamic=dynamic)(model, args, kwargs)
     except compat.DATA_DEPENDENT_ERRORS as error:
-        warnings.warn(f"the report stops where the model needs real values ({summarize(error)})", stacklevel=2)
+        warnings.warn(f"the report stops where the model needs real values ({summarize(error)})", stacklevel=3)
     finally:
         hook.builds_kernels.reset(token)
+        wanted.reset(findings_token)
         for code in frames:
             compat.forget_compiled(code)
     return report
-
-
-def _run_passes_only(gm: GraphModule, example_inputs: Sequence[Any], **options: Any) -> Callable[..., Any]:
-    if not options.get("is_backward"):
-        compat.run_post_grad_passes(gm, example_inputs, options.get("is_inference", False))
-    return compat.never_called()

@@ -1,13 +1,16 @@
-"""Writes a graph before and after our pass, their diff and its report."""
+"""Writes a graph before and after our pass, their diff, its report and its page."""
 
 import difflib
 import itertools
 import logging
+from collections.abc import Sequence
 from pathlib import Path
 
 from torch.fx import Graph
 
 from fused_norm import compat, config
+from fused_norm.page.document import render_page
+from fused_norm.page.figures import Figure
 from fused_norm.report import Report
 
 log = logging.getLogger(__name__)
@@ -25,7 +28,7 @@ def render(graph: Graph) -> str:
     return graph.python_code("self", verbose=True, include_stride=True, include_device=True).src.strip() + "\n"
 
 
-def dump(before: str, after: str, report: Report) -> None:
+def dump(before: str, after: str, report: Report, figures: Sequence[Figure]) -> None:
     diff = "".join(difflib.unified_diff(before.splitlines(True), after.splitlines(True), "before.py", "after.py"))
     graphs = {"before.py": before, "after.py": after, "changes.diff": diff}
     for name, text in graphs.items():
@@ -34,8 +37,9 @@ def dump(before: str, after: str, report: Report) -> None:
     for parent in filter(None, (config.dump_dir, debug_dir and debug_dir / "fused_norm")):
         try:
             folder = _next_folder(Path(parent))
-            for name, text in (graphs | {"report.json": report.to_json()}).items():
-                (folder / name).write_text(text)
+            page = render_page(folder.name, "A forward graph of torch.compile", figures)
+            for name, text in (graphs | {"report.json": report.to_json(), "report.html": page}).items():
+                (folder / name).write_text(text, encoding="utf-8", errors="replace")
         except OSError as error:
             log.warning("cannot write the graph dump: %s", error)
 

@@ -12,9 +12,11 @@ from torch.fx import Graph, GraphModule, Node
 from fused_norm import compat, config
 from fused_norm.kernels import cache
 from fused_norm.ops.target import dsl_problem, find_target, summarize
+from fused_norm.page.changes import Changes
 from fused_norm.passes import dump
 from fused_norm.passes.autotuning import MeasuredCosts
 from fused_norm.passes.backward import BackwardPass, JointPass, with_backward
+from fused_norm.passes.findings import Findings
 from fused_norm.passes.freezing import fold_norm_weights
 from fused_norm.passes.origins import Origins
 from fused_norm.passes.snapshot import Snapshot
@@ -45,6 +47,7 @@ class FusionPass(compat.CustomGraphPass):
     changing_symbols: frozenset[str]
     input_alignments: tuple[int, ...]
     builds_kernels: bool = True
+    findings: Findings = field(default_factory=Findings)
     rules_off: frozenset[str] = field(
         default_factory=lambda: frozenset(name for name in SWITCHES if not getattr(config, name))
     )
@@ -67,10 +70,14 @@ class FusionPass(compat.CustomGraphPass):
 
     def __call__(self, graph: Graph) -> None:
         before = dump.render(graph) if dump.wants_graphs() else None
-        decisions = self._fuse_or_restore(graph) if _anchors(graph) else []
-        compat.leave_note(_NOTE_PREFIX, json.dumps(decisions))
+        changes = Changes(graph, self._module_of) if dump.wants_files() or self.findings.wants_figures else None
+        decisions = self._fuse_or_restore(graph, changes) if _anchors(graph) else {}
+        compat.leave_note(_NOTE_PREFIX, json.dumps(list(decisions.values())))
+        sites = self._sites(decisions.values()) if changes or before is not None else []
+        figures = changes.figures(dict(zip(decisions, sites, strict=True))) if changes else []
+        self.findings.figures.extend(figures)
         if before is not None:
-            dump.dump(before, dump.render(graph), Report(self._sites(decisions)))
+            dump.dump(before, dump.render(graph), Report(sites), figures)
 
     def training_passes(self) -> tuple[JointPass, BackwardPass]:
         def context(node: Node, traffic: Traffic | None) -> Context | str:
@@ -104,19 +111,23 @@ class FusionPass(compat.CustomGraphPass):
             )
         return sites
 
-    def _fuse_or_restore(self, graph: Graph) -> list[Decision]:
+    def _module_of(self, node: Node) -> str:
+        return self.origins.describe(self.origins.number(node))[0]
+
+    def _fuse_or_restore(self, graph: Graph, changes: Changes | None) -> dict[str, Decision]:
+        """By the names of the sites' roots."""
         snapshot = Snapshot(graph)
         try:
-            return self._decide_all(graph, _unsupported_setting())
+            return self._decide_all(graph, _unsupported_setting(), changes)
         except Exception as error:
             log.warning("a bug in fused-norm leaves this graph to Inductor; please report it", exc_info=True)
             snapshot.restore()
             try:
                 return self._decide_all(graph, f"a bug in fused-norm left this graph to Inductor ({summarize(error)})")
             except Exception:  # the bug is in recognition, so there are no sites to report
-                return []
+                return {}
 
-    def _decide_all(self, graph: Graph, veto: str | None) -> list[Decision]:
+    def _decide_all(self, graph: Graph, veto: str | None, changes: Changes | None = None) -> dict[str, Decision]:
         traffic = None if veto else Traffic.unless_skipped(graph)
         editing.count_mutations(graph)
         origins = {root: self.origins.number(root) for root in _anchors(graph)}
@@ -127,8 +138,11 @@ class FusionPass(compat.CustomGraphPass):
                 outcomes[root] = outcome
             elif root.users and (found := Activated.at(root) if is_gate(root) else recognise(root)):
                 outcomes[root] = self._decide(root, found, traffic, veto)
-        decisions = [(origins[root], with_backward(outcomes[root], root)) for root in origins if root in outcomes]
-        if any(outcome.fused or outcome.absorbed for _, outcome in decisions):
+                if changes:
+                    changes.credit(root)
+        decided = [root for root in origins if root in outcomes]
+        decisions = {root.name: (origins[root], with_backward(outcomes[root], root)) for root in decided}
+        if any(outcome.fused or outcome.absorbed for _, outcome in decisions.values()):
             compat.stable_topological_sort(graph)
             graph.lint()
         return decisions
@@ -155,7 +169,7 @@ class FusionPass(compat.CustomGraphPass):
         measures = may_measure and autotunes and traffic and self.builds_kernels and not target.emulated
         costs = MeasuredCosts(target.chip, device) if measures else Costs()
         cuda_graphs = settings.triton.cudagraphs
-        return Context(
+        context = Context(
             target,
             traffic,
             costs,
@@ -166,6 +180,7 @@ class FusionPass(compat.CustomGraphPass):
             self.builds_kernels,
             config.batch_invariant,
         )
+        return self.findings.listening_to(context)
 
 
 def _anchors(graph: Graph) -> list[Node]:

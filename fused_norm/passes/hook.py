@@ -12,7 +12,7 @@ from torch.fx import GraphModule
 from fused_norm import compat, config, report
 from fused_norm.compat import V, inductor_config
 from fused_norm.ops.target import check_chip_name
-from fused_norm.passes import specialization
+from fused_norm.passes import findings, specialization
 from fused_norm.passes.fusion import FusionPass
 from fused_norm.passes.hoisting import NoHoistingPastLaunches
 from fused_norm.passes.origins import Origins
@@ -63,6 +63,7 @@ def _compile_fx(
         changing_symbols=specialization.changing_symbols(example_inputs_),
         input_alignments=specialization.input_alignments(example_inputs_),
         builds_kernels=builds_kernels.get(),
+        findings=findings.wanted.get() or findings.Findings(),
     )
 
     joint_pass, backward_pass = fusion.training_passes()
