@@ -1,0 +1,1 @@
+"""The `fused-norm` command. Each subcommand is a module with `SUMMARY`, `add_arguments` and `run`."""

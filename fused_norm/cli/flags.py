@@ -1,0 +1,37 @@
+"""The flags that several commands share."""
+
+import argparse
+
+import torch
+
+from fused_norm.kernels.chips import CHIPS
+from fused_norm.ops.target import chip_name
+
+USUAL_TOKENS = 2048
+
+
+def add_workload(parser: argparse.ArgumentParser) -> None:
+    """What `Workload.from_arguments` reads."""
+    add = parser.add_argument
+    add("model", metavar="MODEL", help="a Hugging Face name, or a folder with a config.json; no weights are read")
+    add("--batch", type=positive, default=4, metavar="N", help="sequences in a batch (default: 4)")
+    add("--tokens", type=positive, metavar="N", help=f"in each (default: {USUAL_TOKENS}, if the model takes as many)")
+    add("--dtype", choices=["bfloat16", "float16", "float32"], default="bfloat16", help="(default: bfloat16)")
+    add("--training", action="store_true", help="a forward and a backward pass, in place of inference")
+
+
+def add_chip(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--chip", choices=list(CHIPS), help="(default: this machine's if it is listed, else sm_90)")
+
+
+def chosen_chip(arguments: argparse.Namespace) -> str:
+    if arguments.chip:
+        return arguments.chip
+    own = chip_name(torch.device("cuda")) if torch.cuda.is_available() and not torch.version.hip else ""
+    return own if own in CHIPS else "sm_90"
+
+
+def positive(text: str) -> int:
+    if not (text.isdecimal() and 0 < int(text) < 2**31):
+        raise argparse.ArgumentTypeError(f"needs a whole number from 1 to 2**31 - 1, not {text!r}")
+    return int(text)

@@ -1,0 +1,75 @@
+"""A model and the step that it runs."""
+
+import argparse
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+import fused_norm
+from fused_norm.cli.errors import CommandError, failing_as
+from fused_norm.cli.flags import USUAL_TOKENS
+from fused_norm.cli.models import build_model, load_config
+from fused_norm.dry_run import dry_run
+from fused_norm.passes.findings import Findings
+from fused_norm.report import Report
+
+
+@dataclass(frozen=True)
+class Workload:
+    name: str
+    config: Any
+    batch: int
+    tokens: int
+    dtype: str
+    training: bool
+
+    @classmethod
+    def from_arguments(cls, arguments: argparse.Namespace) -> Self:
+        """Of `flags.add_workload`."""
+        config = load_config(arguments.model)
+        tokens = _tokens(arguments.tokens, getattr(config.get_text_config(), "max_position_embeddings", None))
+        return cls(arguments.model, config, arguments.batch, tokens, arguments.dtype, arguments.training)
+
+    def describe(self) -> str:
+        shape = f"{self.batch} x {self.tokens} token{'s' * (self.tokens != 1)}"
+        return f"{'training' if self.training else 'inference'}, {shape}, {self.dtype}"
+
+    def build(self, device: str) -> tuple[torch.nn.Module, dict[str, Tensor]]:
+        """The model and its keyword arguments."""
+        with failing_as(f"cannot build {self.name}"):
+            model = build_model(self.config, getattr(torch, self.dtype), device).train(self.training)
+            ids = torch.randint(self.config.get_text_config().vocab_size, (self.batch, self.tokens), device=device)
+        return model, {"input_ids": ids} | (
+            {"decoder_input_ids": ids.clone()} if self.config.is_encoder_decoder else {}
+        )
+
+    def step(self, model: torch.nn.Module, forward: Callable[..., Any], inputs: dict[str, Tensor]) -> list[Any]:
+        """Runs `forward`, a compiled `model`. Returns its first output, and in training the gradients after it."""
+        with torch.set_grad_enabled(self.training):
+            output = forward(**inputs)[0]
+        if not self.training:
+            return [output]
+        trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+        return [output.detach(), *torch.autograd.grad(output, trained, output.detach(), allow_unused=True)]
+
+    def trace(self, chip: str, findings: Findings, dynamic: bool = False) -> Report:
+        """With no weights and no GPU."""
+        model, inputs = self.build("meta")
+        with (
+            failing_as(f"cannot trace {self.name}"),
+            fused_norm.config.patch(emulate=chip),
+            torch.set_grad_enabled(self.training),
+        ):
+            return dry_run(model, (), inputs, findings, dynamic)
+
+
+def _tokens(asked: int | None, positions: int | None) -> int:
+    """Too many would read past a table of positions, which a GPU reports only as a failed assertion."""
+    if positions is None or positions < 1:
+        return asked or USUAL_TOKENS
+    if asked and asked > positions:
+        raise CommandError(f"--tokens {asked} is more than the model's {positions} positions")
+    return asked or min(USUAL_TOKENS, 1 << positions.bit_length() - 1)  # some tables start with unused entries
