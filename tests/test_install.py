@@ -1,0 +1,73 @@
+"""An installed copy works outside the checkout. Its dependencies come from the environment that runs the tests."""
+
+import os
+import shutil
+import subprocess
+import sys
+import tomllib
+
+import pytest
+from helpers import ROOT
+
+pytest.importorskip("setuptools", minversion="77")
+
+CHECK = """
+import importlib.metadata, runpy, sys, torch
+backend = torch._dynamo.lookup_backend("fused_norm")
+import fused_norm
+from fused_norm.page.document import render_page
+assert backend is fused_norm.fused_norm_backend and ".kernel rect" in render_page("", "", [])
+(entry,) = importlib.metadata.entry_points(group="torch_dynamo_backends", name="fused_norm")
+print(fused_norm.__file__, entry.dist.locate_file(""), sep="\\n")
+sys.argv.pop(0)
+runpy.run_path(sys.argv[0], run_name="__main__")
+"""
+
+
+def run(*command, **options):
+    done = subprocess.run(command, capture_output=True, text=True, timeout=300, **options)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+def pip(command, *arguments):
+    run(
+        sys.executable,
+        "-m",
+        "pip",
+        command,
+        "--no-deps",
+        "--no-index",
+        "--no-build-isolation",
+        "--no-cache-dir",
+        *arguments,
+    )
+
+
+def package_files(root):
+    found = [*(root / "fused_norm").rglob("*"), *root.glob("*.py")]
+    return {path.relative_to(root) for path in found if path.is_file() and "__pycache__" not in path.parts}
+
+
+@pytest.mark.parametrize("route", ["wheel", "git"])
+def test_an_installed_copy(route, tmp_path):
+    source, target = tmp_path / "source", tmp_path / "site"
+    for name in *package_files(ROOT), "pyproject.toml", "README.md", "LICENSE", ".gitignore":
+        (source / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(ROOT / name, source / name)
+    if route == "wheel":
+        pip("wheel", "--wheel-dir", tmp_path, source)
+        (requirement,) = tmp_path.glob("*.whl")
+    else:
+        git = "git", "-c", "user.name=test", "-c", "user.email=test@example.com", "-c", "commit.gpgsign=false"
+        for step in ["init"], ["add", "."], ["commit", "-m", "Everything"]:
+            run(*git, *step, cwd=source)
+        requirement = f"git+{source.as_uri()}"
+    pip("install", "--no-compile", "--target", target, requirement)
+    shutil.rmtree(source)
+
+    assert package_files(target) == package_files(ROOT)  # or an editable install could fill the gaps
+    command = sys.executable, "-c", CHECK, target / "bin" / "fused-norm", "--version"
+    lines = run(*command, cwd=tmp_path, env=os.environ | {"PYTHONPATH": str(target)}).splitlines()
+    version = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["version"]
+    assert lines == [str(target / "fused_norm" / "__init__.py"), str(target), f"fused-norm {version}"]
