@@ -30,6 +30,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments = _parser().parse_args(argv)
     try:
         with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", module=r"torch\.")  # about model code that the user did not write
             warnings.showwarning = lambda message, *_, **__: _say(f"warning: {message}")
             COMMANDS[arguments.command].run(arguments)
         sys.stdout.flush()
