@@ -91,7 +91,9 @@ def _card(alike: Sequence[Figure]) -> str:
     panes = _pane("Stock Inductor", figure.before) + _pane("With fused-norm", figure.after)
     saving = _saving(figure.launches_saved, figure.bytes_saved)
     savings = f"<span>{saving}</span>"
-    if len(alike) > 1:
+    if not (figure.launches_saved or figure.bytes_saved):
+        savings = '<span class="quiet">As many launches and bytes as stock</span>'
+    elif len(alike) > 1:
         in_all = _saving(len(alike) * figure.launches_saved, len(alike) * figure.bytes_saved)
         savings = f"<span>Each: {saving}</span> <span>All {len(alike)}: {in_all}</span>"
     return f'<section>{sites}<div class="panes">{panes}</div><p class="saving">{savings}</p></section>'
@@ -103,7 +105,8 @@ def _site(repeats: Sequence[Site]) -> str:
     count = f'<span class="count">&times;{len(repeats)}</span>' if len(repeats) > 1 else ""
     state = "fused" if site.fused else "partly" if site.absorbed else "declined"
     outcome = "not fused" if state == "declined" else _outcome(site).replace("+", " + ")
-    reason = f'<p class="reason">{escape(site.reason)}</p>' if site.reason else ""
+    question = "What differs" if site.kind == "near_miss" else "Why no more" if site.fused else "Why unfused"
+    reason = f'<p class="reason"><b>{question}</b> {escape(site.reason)}</p>' if site.reason else ""
     return (
         f'<div class="site"><h2>{escape(module or "(top level)")}</h2> {count} '
         f'<span class="quiet">{escape(_KINDS.get(site.kind, site.kind))}</span> '

@@ -8,11 +8,12 @@ from collections.abc import Callable, Sequence
 from torch.fx import Graph, Node
 
 from fused_norm import compat
+from fused_norm.ops.shapes import example_count
 from fused_norm.page import buffers
 from fused_norm.page.figures import Launch
 from fused_norm.page.our_launches import our_launches
 from fused_norm.page.partition import Partition
-from fused_norm.patterns.nodes import CAST, ancestors, holds_data, is_tensor, op_name
+from fused_norm.patterns.nodes import CAST, ancestors, holds_data, is_tensor, op_name, value
 from fused_norm.patterns.traffic import Traffic
 
 _REDUCTIONS = "mean", "sum", "var", "var_mean", "amax", "amin", "max", "min", "prod", "any", "argmax", "cumsum"
@@ -34,12 +35,15 @@ def estimate_launches(graph: Graph, module_of: Callable[[Node], str]) -> list[La
     stages = _stages(readers, called)
     groups = Partition(work)
     for node in (each for each in work if each not in called):
+        is_read_later = any(stages.get(reader, 0) > stages[node] for reader in readers[node] if reader not in called)
         for reader in readers[node]:
-            if reader not in called and stages.get(reader) == stages[node]:
+            # A table that every layer reads, such as RoPE's, is not part of the first layer's kernel.
+            is_table = is_read_later and _is_broadcast(node, reader)
+            if reader not in called and stages.get(reader) == stages[node] and not is_table:
                 groups.join(node, reader)
 
     launches = []
-    for group in sorted(groups.parts(), key=lambda group: (stages[group[0]], group[0] not in called)):
+    for group in sorted(groups.parts(), key=lambda group: (stages[group[0]], group[0] not in called, group[-1])):
         if group[0] in called:
             launches += _call(group[0], module_of(group[0]))
         else:
@@ -63,6 +67,10 @@ def _stages(readers: dict[Node, list[Node]], called: set[Node]) -> dict[Node, in
             later = {stages[reader] for reader in readers[node]}
             stages[node] = later.pop() if len(later) == 1 else stages[node]
     return stages
+
+
+def _is_broadcast(node: Node, reader: Node) -> bool:
+    return is_tensor(node) and is_tensor(reader) and example_count(value(node)) < example_count(value(reader))
 
 
 def _call(node: Node, module: str) -> list[Launch]:
