@@ -14,13 +14,13 @@ import cutlass.cute as cute
 from cuda.bindings.driver import CUstream
 from cutlass import Boolean, Float32, Int32, Int64, Uint32
 
+from fused_norm.kernels.overlap import can_overlap, let_next_start, prefetch, wait_for_previous
 from fused_norm.kernels.rope_config import HEADS_PER_THREAD, RopeSpec
 from fused_norm.kernels.tracing import (
     ELEMENT_TYPES,
     in_memory,
     inverse_root,
     load,
-    prefetch,
     repeat,
     scalars_of,
     select,
@@ -35,7 +35,7 @@ from fused_norm.kernels.tracing import (
 _THREADS = 128
 
 
-class Heads(NamedTuple):
+class HeadArguments(NamedTuple):
     """One tensor. Each tuple is an address, then strides: of the tokens' dimensions, of the heads and of the copies."""
 
     x: tuple[Int64, Int64, Int64, Int64]
@@ -47,7 +47,7 @@ class Heads(NamedTuple):
 
 
 class RopeArguments(NamedTuple):
-    tensors: tuple[Heads, Heads]
+    tensors: tuple[HeadArguments, HeadArguments]
     cos: tuple[Int64, Int64, Int64]
     sin: tuple[Int64, Int64, Int64]
     inner_tokens: Int32
@@ -67,7 +67,7 @@ class Rope:
     @cute.jit
     def __call__(self, args: RopeArguments, stream: CUstream) -> None:
         blocks = Int32((args.units - 1) // (_THREADS // self.spec.lanes) + 1)
-        self.kernel(args).launch(grid=[blocks, 1, 1], block=[_THREADS, 1, 1], stream=stream, use_pdl=True)
+        self.kernel(args).launch(grid=[blocks, 1, 1], block=[_THREADS, 1, 1], stream=stream, use_pdl=can_overlap())
 
     @cute.kernel
     def kernel(self, args: RopeArguments) -> None:
@@ -88,7 +88,7 @@ class _Share:
         if spec.count > 1:
             taken = (self._heads.count + HEADS_PER_THREAD - 1) // HEADS_PER_THREAD * HEADS_PER_THREAD
             is_second = self._first_head >= taken
-            self._heads = Heads(*_picked(is_second, args.tensors[1], self._heads))
+            self._heads = HeadArguments(*_picked(is_second, args.tensors[1], self._heads))
             self._first_head -= select(is_second, taken, Int32(0))
 
         self._lane = thread % spec.lanes
@@ -107,8 +107,8 @@ class _Share:
         weights = [self._vector(heads.weight, spec.weight, column) for column in self._columns if spec.weight]
         # If every token's threads asked, they would queue at one slice of L2.
         when(self._token[0] + self._token[1] == 0, lambda: list(map(prefetch, weights)))
-        cute.arch.griddepcontrol_wait()
-        cute.arch.griddepcontrol_launch_dependents()
+        wait_for_previous()
+        let_next_start()
 
         own_heads = [self._first_head + index for index in range(HEADS_PER_THREAD)]
         starts = [self._offset(heads.x, cutlass.min(head, heads.count - 1)) for head in own_heads]

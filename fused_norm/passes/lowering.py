@@ -47,10 +47,11 @@ def _lowers(
             )
             device = node.meta["val"][0].device
             chip = chip_name(device) if device.type == "cuda" else None
-            imports = sorted({*_imports(plan), _import(make_launcher)})
+            tuned = getattr(call, "tuned", None)
+            imports = sorted({*_imports((plan, tuned)), _import(make_launcher)})
             launch = Launch(
                 imports,
-                f"{make_launcher.__name__}({plan!r}, {chip!r})",
+                f"{make_launcher.__name__}({plan!r}, {chip!r}{f', {tuned!r}' if tuned else ''})",
                 arguments,
                 dict(zip(call.output_dtypes(), node.meta["val"], strict=True)),
                 planned,
@@ -103,13 +104,11 @@ def _row_quant(call: RowNormCall, buffers: RowNormCall) -> tuple[Any, list[Any]]
 def _row_norm(call: RowNormCall, buffers: RowNormCall) -> tuple[Any, list[Any]]:
     sizes = map(expression, (call.rows, *call.row_strides()))
     scalars = (call.eps, buffers.eps_factor), (call.x_scale, buffers.x_scale_factor), call.weight_offset
-    branch = [
-        buffers.branch_weight,
-        "branch_rstd",
-        (call.branch_eps, buffers.branch_eps_factor),
-        call.branch_weight_offset,
-    ]
-    return call.spec(), [*buffers[:4], *row_norm.OUTPUTS, *sizes, *scalars, *[branch] * (call.branch_eps is not None)]
+    arguments = [*buffers[:4], *row_norm.OUTPUTS, *sizes, *scalars]
+    if call.branch_eps is not None:
+        eps = call.branch_eps, buffers.branch_eps_factor
+        arguments.append([buffers.branch_weight, "branch_rstd", eps, call.branch_weight_offset])
+    return call.spec(), arguments
 
 
 @_lowers(norm_rope, NormRopeCall, rope_launcher)
