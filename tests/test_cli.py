@@ -74,10 +74,13 @@ class TestExplain:
         assert "<h2>model.layers.0.post_attention_layernorm</h2>" in (tmp_path / "r.html").read_text()
 
     def test_the_flags_reach_the_graph(self, cli, model, tmp_path):
-        flags = "--training", "--dtype=float32", "--batch=3", "--tokens=7", "--chip=sm_100", "--html"
+        flags = "--training", "--dtype=float32", "--batch=3", "--tokens=7", "--chip=sm_90", "--html"
         assert "+backward" in cli("explain", model(), *flags, tmp_path / "r.html").out
         assert ">3\N{MULTIPLICATION SIGN}7\N{MULTIPLICATION SIGN}128<" in (page := (tmp_path / "r.html").read_text())
         assert "bf16" not in page and "fused GEMM" not in page
+
+    def test_the_chip_reaches_the_rules(self, cli, model, block):
+        assert "not known to be faster on sm_100" in cli("explain", model(), "--chip", "sm_100").out
 
     def test_an_encoder_with_a_decoder(self, cli, tmp_path):
         config = dict(
@@ -311,7 +314,7 @@ class TestDoctor:
         finding = doctor.check_gpu(driver)
         assert text in finding.text and (finding.state == "ok") == (chip == (9, 0))
 
-    @pytest.mark.parametrize(("emulate", "state", "text"), [("sm_90", "ok", "agrees"), (None, "FAIL", "on CPU")])
+    @pytest.mark.parametrize(("emulate", "state", "text"), [("sm_80", "ok", "agrees"), (None, "FAIL", "on CPU")])
     def test_the_trial_run(self, monkeypatch, emulate, state, text):
         monkeypatch.setattr(fused_norm, "fused_norm_backend", interpreting_backend([]))
         with fused_norm.config.patch(emulate=emulate):

@@ -117,7 +117,8 @@ def check_run(device: str) -> Finding:
 
     try:
         inputs = [torch.randn(64, _TRIAL_WIDTH, device=device) for _ in range(2)]
-        with fused_norm.record() as report:
+        # A chip that has not been tuned would decline the norm.
+        with fused_norm.record() as report, fused_norm.config.patch(force=True):
             output = torch.compile(add_norm, backend=fused_norm.fused_norm_backend)(*inputs)
         is_right = torch.allclose(output, add_norm(*inputs), atol=1e-4)
     except Exception as error:
