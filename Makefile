@@ -4,13 +4,18 @@ VENV ?= .venv
 TORCH ?= torch==2.13.0
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint sanitize bench
+.PHONY: demo test test-vllm lint sanitize bench
 
 demo: $(VENV)/installed
 	$(BIN)/python examples/demo.py
 
 test: $(VENV)/installed
 	$(BIN)/pytest -q -n auto --maxprocesses 8
+
+# Only vLLM's Python IR is imported, so it is unpacked without its dependencies, where no other test sees it.
+test-vllm: $(VENV)/installed
+	[ -d $(VENV)/vllm ] || $(BIN)/pip install -q --no-deps --no-compile --target $(VENV)/vllm vllm==0.35.0
+	PYTHONPATH=$(VENV)/vllm $(BIN)/pytest -q tests/test_vllm.py
 
 lint: $(VENV)/installed
 	$(BIN)/ruff check .

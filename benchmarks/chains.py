@@ -12,7 +12,7 @@ from torch._inductor.utils import fresh_cache
 import fused_norm
 from benchmarks import card
 from benchmarks.rows import add_rms_norm, both_backends
-from benchmarks.timing import Contenders, microseconds
+from fused_norm.cli.timing import Contenders, microseconds
 from fused_norm.kernels.chips import CHIPS
 from fused_norm.kernels.gemm_config import GemmSpec
 from fused_norm.ops.gemm_launcher import GemmOperands, gemm_launcher

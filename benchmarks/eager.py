@@ -11,7 +11,7 @@ import torch.nn.functional as F
 
 import fused_norm
 from benchmarks import card
-from benchmarks.timing import microseconds
+from fused_norm.cli.timing import microseconds
 
 CALLS, ROUNDS = 100, 9
 

@@ -7,7 +7,7 @@ from functools import partial
 
 import torch
 
-from benchmarks.timing import microseconds
+from fused_norm.cli.timing import microseconds
 from fused_norm.kernels.chips import CHIPS
 from fused_norm.kernels.gemm_config import GemmSpec, configs_for, skinny_config
 from fused_norm.kernels.row_config import RowSpec

@@ -10,7 +10,7 @@ import transformers
 import fused_norm
 from benchmarks import card
 from benchmarks.rows import both_backends
-from benchmarks.timing import microseconds
+from fused_norm.cli.timing import microseconds, peak_bytes
 
 _FIELDS = "hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads", "head_dim"
 ARCHITECTURES = {
@@ -67,7 +67,7 @@ def whole_model(architecture: str, step: str, batch: int | None = None) -> dict:
         contenders = {name: partial(run, compiled) for name, compiled in both_backends(model).items()}
         for fn in contenders.values():
             fn()
-        peaks = {name: _peak_mebibytes(fn) for name, fn in contenders.items()}
+        peaks = {name: peak_bytes(fn) >> 20 for name, fn in contenders.items()}
         times = microseconds(contenders, [()], calls=20 if step == "decode" else 2, rounds=41)
     return times | {
         "speed-up": round(times["inductor"] / times["ours"], 3),
@@ -89,9 +89,3 @@ def invariance_cost(architecture: str, step: str) -> dict:
         with fused_norm.config.patch(batch_invariant=True):
             times = microseconds(contenders, [(tokens,)], calls=20 if step == "decode" else 2, rounds=21)
     return times | {"speed-up": round(times["inductor"] / times["ours"], 3)}
-
-
-def _peak_mebibytes(fn: Callable[[], Any]) -> int:
-    torch.cuda.reset_peak_memory_stats()
-    fn()
-    return torch.cuda.max_memory_allocated() >> 20

@@ -10,7 +10,7 @@ import transformers
 import fused_norm
 from benchmarks import card
 from benchmarks.rows import both_backends
-from benchmarks.timing import microseconds
+from fused_norm.cli.timing import microseconds
 
 BATCHES, SHAPE = 4, (4, 2048)
 

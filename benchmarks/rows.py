@@ -9,7 +9,7 @@ from torch import Tensor
 
 import fused_norm
 from benchmarks import card
-from benchmarks.timing import Contenders, microseconds
+from fused_norm.cli.timing import Contenders, microseconds
 
 EPS = 1e-6
 

@@ -11,7 +11,7 @@ import fused_norm
 from benchmarks import card
 from benchmarks.quant import BYTES_A_MICROSECOND
 from benchmarks.rows import EPS, add_rms_norm, both_backends, input_sets
-from benchmarks.timing import Contenders, microseconds
+from fused_norm.cli.timing import Contenders, microseconds
 
 
 def step(fn: Callable[..., Any], x: Tensor, residual: Tensor, weight: Tensor, dy: Tensor, dh: Tensor) -> Any:

@@ -225,6 +225,10 @@ def is_untouched_input(lowered: Any) -> bool:
     return is_input(lowered) and lowered.get_name() not in V.graph.mutated_buffers
 
 
+def argument_names(op: OpOverload) -> list[str]:
+    return [argument.name for argument in op._schema.arguments]
+
+
 def mutates(op: Any) -> bool:
     return isinstance(op, OpOverload) and op._schema.is_mutable
 
@@ -328,6 +332,10 @@ def uncompiled(fn: Any) -> Any:
 
 def replaying_side_effects(enabled: bool) -> Any:
     return torch._dynamo.config.patch(replay_side_effects=enabled)
+
+
+def compiling_backward_at_once(enabled: bool) -> Any:
+    return torch._functorch.config.patch(force_non_lazy_backward_lowering=enabled)
 
 
 def code_being_compiled() -> Any:

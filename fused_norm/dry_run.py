@@ -54,7 +54,7 @@ def dry_run(
         stand_in = GraphModule(gm, copy.deepcopy(gm.graph))
         patches = {hook.FLAG: True, "fx_graph_cache": False, "fx_graph_remote_cache": False}
         # A backward graph is otherwise compiled at its first use, which never comes.
-        with torch._functorch.config.patch(force_non_lazy_backward_lowering=findings.wants_kernels):
+        with compat.compiling_backward_at_once(findings.wants_kernels):
             compat.compile_fx(gm, example_inputs, inner_compile=run_passes_only, config_patches=patches)
         return stand_in.forward
 

@@ -47,7 +47,7 @@ class Report:
         groups: dict[tuple[str, ...], Counter[str]] = {}
         for site in self.sites:
             any_layer = re.sub(r"\b\d+\b", "*", site.module)
-            key = any_layer, site.kind, _outcome(site), os.path.basename(site.source), site.reason or ""
+            key = any_layer, site.kind, describe_outcome(site), os.path.basename(site.source), site.reason or ""
             groups.setdefault(key, Counter())[site.module] += 1
         rows = [("count", "module", "kind", "fused", "source", "reason")]
         for (any_layer, *rest), modules in groups.items():
@@ -65,7 +65,7 @@ def _total(sites: list[Site], called: str) -> str:
     return f"{sum(site.fused for site in sites)} of {len(sites)} {called}"
 
 
-def _outcome(site: Site) -> str:
+def describe_outcome(site: Site) -> str:
     parts = site.absorbed | {"norm"} if site.fused and site.kind != "activation" else site.absorbed
     joined = "+".join([*(part for part in _PARTS if part in parts), *sorted(parts.difference(_PARTS))])
     return joined if site.fused else f"only {joined}" if parts else "no"

@@ -332,3 +332,22 @@ def test_on_a_gpu_bench_builds_nothing_after_precompile(cli, model, flags):
     compiled, result = counters.compiled, cli("bench", model(), *flags)
     assert result.status == 0, result.err
     assert "2 of 3 norms fused" in result.out and counters.compiled == compiled
+
+
+def test_tune_shows_its_progress_and_fills_the_table(cli, model, monkeypatch, tmp_path):
+    from fused_norm import compat
+    from fused_norm.cli import tune
+    from fused_norm.tuning import stock, table
+
+    monkeypatch.setattr(table, "folder", lambda: tmp_path / "tuning")
+    if not HAS_GPU:
+        monkeypatch.setattr(tune, "require_gpu", lambda: "no GPU")
+        monkeypatch.setattr(tune, "tune", lambda workload, _, own=tune.tune: own(workload, "cpu"))
+        monkeypatch.setattr(compat, "microseconds", lambda *_: 5.0)
+        monkeypatch.setattr(stock, "microseconds", lambda *_: 20.0)
+    with fused_norm.config.patch(emulate="sm_90"):
+        result = cli("tune", model(), "--batch", "2", "--tokens", "4")
+    assert result.status == 0, result.err
+    assert "site 2: " in result.err and "2 of 3 norms fused" in result.out
+    (path,) = (tmp_path / "tuning").glob("*.json")
+    assert len(json.loads(path.read_text())["entries"]) >= 2

@@ -30,7 +30,7 @@ from fused_norm.ops import definition
 from fused_norm.ops.row_norm import row_norm
 from fused_norm.tuning import spaces, stock, table
 from fused_norm.tuning.table import Entry, Table
-from fused_norm.tuning.tuned_costs import progress
+from fused_norm.tuning.tuned_costs import measuring
 
 VERSION_1 = """{"format_version": 1, "gpu": "emulated sm_80, 108 SMs", "entries": [
  {"site": "RowSpec(width=512, x=bfloat16, y=bfloat16, residual=bfloat16, h=bfloat16, weight=bfloat16)", "rows": 64,
@@ -45,9 +45,9 @@ def own_tables(tmp_path, monkeypatch):
 
 @pytest.fixture
 def tuning():
-    token = progress.set(lambda *step: steps.append(step))
-    yield (steps := [])
-    progress.reset(token)
+    steps = []
+    with measuring(lambda *step: steps.append(step)):
+        yield steps
 
 
 def made_up_clock(monkeypatch, stock_time, *ours):
@@ -67,9 +67,8 @@ def test_a_chip_that_was_never_measured_earns_its_fusions(monkeypatch):
     args = row_inputs(64, 512)
     assert "not known to be faster on sm_80" in trace(add_rms, *args, emulate="sm_80").site.reason
     made_up_clock(monkeypatch, 9.0, 10.0, 8.0, 9.5)
-    token = progress.set(lambda *_: None)
-    assert config_in(checked(add_rms, *args, emulate="sm_80")) == CONFIGS[1]
-    progress.reset(token)
+    with measuring(lambda *_: None):
+        assert config_in(checked(add_rms, *args, emulate="sm_80")) == CONFIGS[1]
     assert config_in(checked(add_rms, *row_inputs(100, 512), emulate="sm_80")) == CONFIGS[1]
     assert not trace(add_rms, *row_inputs(4000, 512), emulate="sm_80").site.fused
 

@@ -9,12 +9,12 @@ import warnings
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
-from fused_norm.cli import bench, doctor, explain, precompile
+from fused_norm.cli import bench, doctor, explain, precompile, tune
 from fused_norm.cli.errors import CommandError
 
 log = logging.getLogger(__name__)
 
-COMMANDS = {"explain": explain, "bench": bench, "precompile": precompile, "doctor": doctor}
+COMMANDS = {"explain": explain, "bench": bench, "tune": tune, "precompile": precompile, "doctor": doctor}
 
 
 class _Parser(argparse.ArgumentParser):

@@ -21,7 +21,7 @@ def register() -> None:
     """It may be called several times in a process. It starts no CUDA, since vLLM forks afterwards."""
     if not importlib.util.find_spec("vllm.ir"):  # a vLLM from before its IR
         return
-    from vllm.ir import ops  # type: ignore[import-not-found]
+    from vllm.ir import ops
 
     supported = torch.version.cuda is not None and importlib.util.find_spec("cutlass") is not None
     for op, function, supports_args in [

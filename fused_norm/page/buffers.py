@@ -68,6 +68,6 @@ def _distinct_bytes(tensor: torch.Tensor) -> int:
 
 def _weights(reader: Node) -> Iterator[Node]:
     if isinstance(reader.target, compat.OpOverload):
-        for parameter, argument in zip(reader.target._schema.arguments, reader.args, strict=False):
-            if parameter.name in _WEIGHT_ARGUMENTS:
+        for name, argument in zip(compat.argument_names(reader.target), reader.args, strict=False):
+            if name in _WEIGHT_ARGUMENTS:
                 yield from compat.tree_leaves(argument)

@@ -9,7 +9,7 @@ from importlib import resources
 
 from fused_norm.page.diagram import draw
 from fused_norm.page.figures import Figure, Launch, in_units
-from fused_norm.report import Site, _outcome
+from fused_norm.report import Site, describe_outcome
 
 _KINDS = {"rms_norm": "RMSNorm", "layer_norm": "LayerNorm", "near_miss": "near miss"}
 _LEGEND = {
@@ -62,7 +62,7 @@ def render_page(title: str, subtitle: str, figures: Sequence[Figure]) -> str:
 
 def _likeness(figure: Figure) -> Hashable:
     """Equal for the same site in repeated layers."""
-    sites = [(_any_layer(site), site.kind, _outcome(site), site.source, site.reason) for site in figure.sites]
+    sites = [(_any_layer(site), site.kind, describe_outcome(site), site.source, site.reason) for site in figure.sites]
     sides = [tuple((launch.title, launch.moved) for launch in side) for side in (figure.before, figure.after)]
     return *sites, *sides
 
@@ -104,7 +104,7 @@ def _site(repeats: Sequence[Site]) -> str:
     module = site.module if all(each.module == site.module for each in repeats) else _any_layer(site)
     count = f'<span class="count">&times;{len(repeats)}</span>' if len(repeats) > 1 else ""
     state = "fused" if site.fused else "partly" if site.absorbed else "declined"
-    outcome = "not fused" if state == "declined" else _outcome(site).replace("+", " + ")
+    outcome = "not fused" if state == "declined" else describe_outcome(site).replace("+", " + ")
     question = "What differs" if site.kind == "near_miss" else "Why no more" if site.fused else "Why unfused"
     reason = f'<p class="reason"><b>{question}</b> {escape(site.reason)}</p>' if site.reason else ""
     return (

@@ -1,8 +1,9 @@
 """Costs from the GPU's tuning table. Under `max-autotune` and `fused-norm tune`, what it lacks is measured first."""
 
+import contextlib
 import contextvars
 import math
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import astuple, replace
 from typing import Any
 
@@ -28,6 +29,15 @@ progress: contextvars.ContextVar[Callable[[str, int, int], None] | None] = conte
 
 _NEAR = 2  # a row kernel's entry holds for this factor of its rows
 _TIE = 1.02  # two timings of one kernel differ by as much
+
+
+@contextlib.contextmanager
+def measuring(report: Callable[[str, int, int], None]) -> Iterator[None]:
+    token = progress.set(report)
+    try:
+        yield
+    finally:
+        progress.reset(token)
 
 
 class TunedCosts(Costs):

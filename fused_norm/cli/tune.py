@@ -1,0 +1,52 @@
+"""`fused-norm tune`."""
+
+import argparse
+import contextlib
+from collections.abc import Callable, Iterator
+
+import torch
+
+import fused_norm
+from fused_norm.cli import flags
+from fused_norm.cli.bench import require_gpu
+from fused_norm.cli.errors import failing_as
+from fused_norm.cli.progress import progress
+from fused_norm.cli.workload import Workload
+from fused_norm.report import Report
+from fused_norm.tuning import table, tuned_costs
+
+SUMMARY = "time our kernels' configs beside stock Inductor on this machine's GPU, and keep the winners"
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    flags.add_workload(parser)
+
+
+def run(arguments: argparse.Namespace) -> None:
+    gpu = require_gpu()
+    workload = Workload.from_arguments(arguments)
+    print(f"{workload.name}: {workload.describe()}, {gpu}", flush=True)
+    print(f"{tune(workload, 'cuda')}\n\nThe timings are in {table.folder()}")
+
+
+def tune(workload: Workload, device: str) -> Report:
+    with failing_as(f"cannot tune {workload.name}"):
+        model, inputs = workload.build(device)
+        with _a_bar_for_each_site() as show, tuned_costs.measuring(show), fused_norm.record() as report:
+            workload.step(model, torch.compile(model, dynamic=False, options={"fused_norm": True}), inputs)
+    return report
+
+
+@contextlib.contextmanager
+def _a_bar_for_each_site() -> Iterator[Callable[[str, int, int], None]]:
+    bars: list[Callable[[str], None]] = []
+
+    def show(site: str, done: int, total: int) -> None:
+        if done == 0:
+            stack.close()
+            bars.append(stack.enter_context(progress(total)))
+        else:
+            bars[-1](f"site {len(bars)}: {site[:50]}")
+
+    with contextlib.ExitStack() as stack:
+        yield show
