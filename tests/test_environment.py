@@ -1,0 +1,131 @@
+"""Inductor's other modes and its cache, and the packages that we must install beside."""
+
+import tomllib
+
+import pytest
+import torch
+import transformers
+from helpers import (
+    DEVICE,
+    ROOT,
+    add_rms,
+    assert_contract,
+    block_inputs,
+    checked,
+    compile_and_run,
+    decoder,
+    in_float64,
+    listing,
+    mlp_block,
+    rms,
+    row_inputs,
+    tokens,
+    trace,
+)
+from packaging.requirements import Requirement
+from torch._dynamo.utils import counters
+from torch._inductor.utils import run_and_get_code
+from torch._subclasses.fake_tensor import FakeTensorMode
+
+import fused_norm
+from fused_norm import compat
+from fused_norm.kernels import cache
+
+
+@pytest.fixture
+def emulating():
+    with fused_norm.config.patch(emulate="sm_90"), fused_norm.record() as report:
+        yield report
+
+
+def test_eps_and_our_source_are_in_inductors_cache_key(monkeypatch, tmp_path):
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
+    x, _, w = row_inputs(8, 64, device=DEVICE)
+
+    def hits(eps):
+        before = counters["inductor"]["fxgraph_cache_hit"]
+        assert checked(rms, x, w, eps, runner=compile_and_run, dynamic=False).site.fused
+        return counters["inductor"]["fxgraph_cache_hit"] > before
+
+    assert [hits(0.5), hits(0.5), hits(2.0)] == [False, True, False]
+    digest = cache.source_digest
+    monkeypatch.setattr(cache, "source_digest", lambda folder: digest(folder)[::-1])
+    assert not hits(0.5)
+
+
+def test_a_compiled_call_is_one_launch_with_no_dispatcher_and_no_copy(emulating):
+    _, (code,) = run_and_get_code(torch.compile(add_rms, backend="fused_norm"), *row_inputs(8, 64, device=DEVICE))
+    call = code[code.index("def call(") : code.index("return (", code.index("def call("))]
+    steps = [line.strip() for line in call.splitlines() if "buf" in line and not line.strip().startswith("#")]
+    assert len(steps) == 3 and all("empty_strided" in step for step in steps[:2]), call
+    assert steps[2].startswith("fused_norm_")
+
+
+def test_one_tensor_may_later_be_both_input_and_residual(emulating):
+    x, r, w = row_inputs(8, 64, device=DEVICE)
+    compiled, before = torch.compile(add_rms, backend="fused_norm"), x.clone()
+    for residual in (r, x.view_as(x), x):
+        assert_contract(compiled(x, residual, w), add_rms(x, residual, w), add_rms(*in_float64((x, residual, w))))
+    assert torch.equal(x, before)
+    assert emulating.sites and all(site.absorbed == {"add"} for site in emulating.sites)
+
+
+def test_aot_inductor_gets_the_graph_as_it_was(emulating, monkeypatch):
+    class Seen(Exception):
+        """Stops the compile short of its long C++ build."""
+
+    def stop(graph):
+        raise Seen(listing(graph))
+
+    notes, x = [], row_inputs(8, 64, device=DEVICE)[0]
+    monkeypatch.setattr(compat, "leave_note", lambda prefix, note: notes.append(note))
+    program = torch.export.export(torch.nn.RMSNorm(64, device=DEVICE, dtype=x.dtype), (x,))
+    with pytest.raises(Exception, match="rsqrt") as caught:
+        torch._inductor.aot_compile(
+            program.module(), (x,), options={"fused_norm": True, "post_grad_custom_post_pass": stop}
+        )
+    assert "_row_norm" not in str(caught.value)
+    assert len(notes) == 1 and "AOTInductor" in notes[0]
+
+
+@pytest.mark.parametrize("coordinate_descent", [False, True])
+def test_a_product_of_one_row_that_max_autotune_turns_into_a_sum(coordinate_descent, monkeypatch):
+    """Inductor does this on CUDA alone, so emulation never shows it."""
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device=None: (9, 0))
+    monkeypatch.setattr("fused_norm.ops.target.multiprocessors", lambda index: 132)
+    shapes = [each.shape for each in block_inputs(1)]
+    with FakeTensorMode():
+        args = [torch.empty(shape, dtype=torch.bfloat16, device="cuda") for shape in shapes]
+    with torch._inductor.config.patch(use_joint_graph_passes=False, coordinate_descent_tuning=coordinate_descent):
+        (site,) = fused_norm.explain(mlp_block, *args).sites
+    if coordinate_descent:
+        assert not site.fused and "computes its input (sum)" in site.reason
+    else:
+        assert site.absorbed == {"gemm", "add", "next_gemm", "activation"}
+
+
+@pytest.mark.parametrize(
+    ("name", "version"), [("torch", "2.14.0"), ("nvidia-cutlass-dsl", "4.8.0"), ("apache-tvm-ffi", "0.1.11")]
+)
+def test_the_versions_that_vllm_pins_are_admitted(name, version):
+    declared = map(Requirement, tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"])
+    assert version in next(each for each in declared if each.name == name).specifier
+
+
+def test_a_norm_that_also_feeds_a_router_and_an_index():
+    model = decoder("qwen3_moe", num_experts=4, num_experts_per_tok=4, moe_intermediate_size=64)
+    exact, ids = in_float64(model), tokens(2, 8)
+    exact.set_experts_implementation("batched_mm")  # the default has no float64
+    run = trace(model, ids)
+    assert_contract(run.output, model(ids), exact(ids))
+    assert [site.kind for site in run.sites] == ["rms_norm"] * 9
+    assert [site.fused for site in run.sites if "post_attention" in site.module] == [True] * 2
+
+
+def test_t5_whose_norms_upcast_only_the_variance():
+    config = transformers.T5Config(
+        vocab_size=100, d_model=64, d_kv=32, d_ff=128, num_layers=1, num_heads=2, use_cache=False
+    )
+    model, ids = transformers.T5Model(config).bfloat16().eval(), tokens(2, 8)
+    run = checked(model, ids, None, ids.flip(1))
+    assert (len(run.sites), run.count("add")) == (7, 5)
