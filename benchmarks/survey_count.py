@@ -1,0 +1,66 @@
+"""Counts the norms that a model runs, in eager mode and without the recogniser."""
+
+import re
+from collections import Counter
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch._subclasses import FakeTensorMode
+from torch.overrides import TorchFunctionMode
+
+from benchmarks import survey_models
+from benchmarks.survey_zeros import SkipProducts, copy_with, untouched_zeros
+
+_NORM_CLASS = re.compile(r"(RMS|Rms|Layer|L2|Group)\w*Norm")
+
+
+def is_norm(module: nn.Module) -> bool:
+    """By its class. A name such as RobertaPreLayerNormLayer does not make a norm of what has parts of its own."""
+    return bool(_NORM_CLASS.search(type(module).__name__)) and not any(
+        isinstance(part, nn.Linear | nn.Embedding) or is_norm(part) for part in list(module.modules())[1:]
+    )
+
+
+class _Calls(TorchFunctionMode):
+    """Counts norm modules, and PyTorch's norm functions outside them, by `path:class`."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.counts: Counter[str] = Counter()
+        self.paths = {module: path for path, module in model.named_modules()}
+        self.running: list[nn.Module] = []
+        for module in self.paths:
+            module.register_forward_pre_hook(self._enter)
+            module.register_forward_hook(self._leave)
+
+    def _enter(self, module: nn.Module, args: Any) -> None:
+        self.running.append(module)
+        if is_norm(module):
+            self.counts[f"{self.paths[module]}:{type(module).__name__}"] += 1
+
+    def _leave(self, module: nn.Module, args: Any, output: Any) -> None:
+        self.running.pop()
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in (F.layer_norm, F.rms_norm) and not is_norm(self.running[-1]):
+            self.counts[f"{self.paths[self.running[-1]]}:{func.__name__}"] += 1
+        return func(*args, **kwargs or {})
+
+
+def count_norms(model: nn.Module) -> Counter[str]:
+    """On fake tensors or, for a model that reads values, on zeros."""
+    try:
+        with FakeTensorMode(allow_non_fake_inputs=True):
+            return _count(copy_with(model, lambda tensor: torch.empty(tensor.shape, dtype=tensor.dtype)))
+    except Exception:
+        on_zeros = copy_with(model, untouched_zeros)
+        with SkipProducts():
+            return _count(on_zeros)
+
+
+def _count(model: nn.Module) -> Counter[str]:
+    with _Calls(model) as calls:
+        model(**survey_models.inputs(model, batch=4, device="cpu"))
+    return calls.counts

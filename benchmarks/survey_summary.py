@@ -1,0 +1,71 @@
+"""Pairs the norms that ran with the sites that were reported, and adds up the survey."""
+
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+Result = dict[str, Any]
+NORM_KINDS = "rms_norm", "layer_norm"
+
+
+def found(ran: dict[str, int], trace: Result) -> list[Result]:
+    """The sites that stand for a norm that ran, one each, so that a site too many cannot hide a miss.
+
+    After a graph break, a site's module is named from the frame that Dynamo resumed in.
+    """
+    unpaired, paired = [name.partition(":")[0] for name in Counter(ran).elements()], []
+    for site in sorted(trace.get("sites", []), key=lambda site: -len(site["module"])):
+        paths = [path for path in unpaired if not site["module"] or f".{path}".endswith(f".{site['module']}")]
+        if site["kind"] in NORM_KINDS and paths:
+            unpaired.remove(min(paths, key=len))
+            paired.append(site)
+    return paired
+
+
+def best_trace(result: Result) -> list[Result]:
+    return max((found(result["ran"], result.get(way, {})) for way in ("explained", "on_zeros")), key=len)
+
+
+def summary(results: Iterable[Result]) -> str:
+    results = sorted(results, key=lambda result: result["family"])
+    counted = [result for result in results if "ran" in result]
+    ran = sum(sum(result["ran"].values()) for result in counted)
+    sites = [site for result in counted for site in best_trace(result)]
+    totals = {
+        "found": len(sites),
+        "found by explain alone": sum(len(found(result["ran"], result.get("explained", {}))) for result in counted),
+        "fused": sum(site["fused"] for site in sites),
+        "left, but the GEMMs after it fuse": sum(bool(site["absorbed"]) and not site["fused"] for site in sites),
+    }
+    parts = Counter(part for site in sites if site["fused"] for part in site["absorbed"])
+    reasons = Counter(_without_details(site["reason"]) for site in sites if not site["fused"])
+    return "\n".join(
+        [
+            f"{len(counted)} of {len(results)} families run, with {ran} norms",
+            *(f"{count:6}  {name} ({count / max(ran, 1):.1%})" for name, count in totals.items()),
+            "\nFused norms that absorb",
+            *(f"{count:6}  {part}" for part, count in parts.most_common()),
+            "\nFound and not fused",
+            *(f"{count:6}  {reason}" for reason, count in reasons.most_common()),
+            "\nTo look at",
+            *(f"  {result['family']}: {note}" for result in results for note in _notes(result)),
+        ]
+    )
+
+
+def _without_details(reason: str) -> str:
+    return re.sub(r"\b\d+\b", "N", reason.partition(";")[0])
+
+
+def _notes(result: Result) -> Iterator[str]:
+    if "error" in result:
+        yield f"failed at the stage '{result['stage']}': {result['error']}"
+    if "ran" in result and (missed := sum(result["ran"].values()) - len(best_trace(result))):
+        yield f"{missed} of {sum(result['ran'].values())} norms not found"
+    for way in ("explained", "on_zeros", "stock_on_zeros"):
+        trace = result.get(way, {})
+        yield from (f"{way}: {trace[key]}" for key in ("stopped", "error") if key in trace)
+        yield from (f"{way}: a bug in fused-norm: {bug}" for bug in trace.get("bugs", []))
+    if "stock_on_zeros" in result and "error" not in result["stock_on_zeros"]:
+        yield "a crash that stock does not have"
