@@ -28,7 +28,7 @@ def pooled(function, calls):
     ]
 
 
-def check(seed, backend, device):
+def check(seed, backend, stock_backend, device):
     graph = RandomGraph(seed)
     print(graph)
     torch.manual_seed(seed)
@@ -54,7 +54,7 @@ def check(seed, backend, device):
         assert_contract(ours, eager, truth)
     except AssertionError:  # the bound is the larger of eager's and stock's errors, and stock is slow to compile
         torch._dynamo.reset()
-        stock = pooled(torch.compile(graph.function, dynamic=graph.dynamic), calls)
+        stock = pooled(torch.compile(graph.function, backend=stock_backend, dynamic=graph.dynamic), calls)
         worse = [
             max(pair, key=lambda each: error(each, exact)) for *pair, exact in zip(eager, stock, truth, strict=True)
         ]
@@ -64,6 +64,6 @@ def check(seed, backend, device):
 @pytest.mark.parametrize("seed", SEEDS)
 def test_a_random_graph(seed):
     if AT_LENGTH:
-        check(seed, fused_norm.fused_norm_backend, DEVICE)
+        check(seed, fused_norm.fused_norm_backend, "inductor", DEVICE)
     else:
-        check(seed, interpreting_backend([]), "cpu")
+        check(seed, interpreting_backend([]), interpreting_backend([]), "cpu")  # with no emulation, nothing fuses
