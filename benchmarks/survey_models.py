@@ -77,7 +77,7 @@ def build(family: str) -> nn.Module:
     return model.eval()
 
 
-def inputs(model: nn.Module, batch: int = BATCH, device: str = "meta") -> dict[str, Any]:
+def inputs(model: Any, batch: int = BATCH, device: str = "meta") -> dict[str, Any]:
     accepted = inspect.signature(model.forward).parameters
     given: dict[str, Any] = {"input_ids": torch.full((batch, LENGTH), 5, device=device)}
     if "decoder_input_ids" in accepted:
@@ -90,7 +90,7 @@ def inputs(model: nn.Module, batch: int = BATCH, device: str = "meta") -> dict[s
     return given | ({"use_cache": False} if "use_cache" in accepted else {})
 
 
-def _from_the_main_model(assistant: nn.Module, batch: int, device: str) -> dict[str, Any]:
+def _from_the_main_model(assistant: Any, batch: int, device: str) -> dict[str, Any]:
     """Gemma's assistants read another model's hidden states, keys and values."""
 
     def zeros(*shape: int) -> torch.Tensor:
