@@ -230,7 +230,8 @@ def argument_names(op: OpOverload) -> list[str]:
 
 
 def mutates(op: Any) -> bool:
-    return isinstance(op, OpOverload) and op._schema.is_mutable
+    """FSDP frees storage with an op whose schema does not say so."""
+    return isinstance(op, OpOverload) and (op._schema.is_mutable or op._name == "inductor::resize_storage_bytes_")
 
 
 def root_wrapper(wrapper: Any) -> Any:

@@ -16,7 +16,6 @@ def test_an_add_on_another_stream_stays_there():
     assert "different streams" in site.reason
 
 
-@pytest.mark.xfail(strict=True, reason="the schema of resize_storage_bytes_ does not say that it mutates")
 def test_an_add_is_not_moved_past_the_freeing_of_its_operand():
     def block(x, r, w):
         h = x + r

@@ -149,7 +149,7 @@ def test_an_output_whose_readers_turn_out_to_be_dead():
         y, h = add_rms(x, r, w)
         return h.copy_((y @ projection)[:1])
 
-    assert checked(overwritten, *row_inputs(8, 64), rand(64, 64), next_gemm=False).site.absorbed == {"add"}
+    assert checked(overwritten, *row_inputs(8, 64), rand(64, 64)).site.absorbed == {"add", "next_gemm"}
 
 
 def test_large_buffers_of_later_layers_are_not_built_early():

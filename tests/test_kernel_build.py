@@ -58,12 +58,12 @@ def test_quantizers_compile(case):
     assert first_build_problem(row_kernels(quant_spec(names[-1], row), HOPPER)) is None
 
 
-@pytest.mark.parametrize("chip", CHIPS.values(), ids=CHIPS)
-def test_e2m1_is_converted_by_the_hardware_that_can(chip, tmp_path):
+@pytest.mark.parametrize(("name", "converts"), [("sm_89", False), ("sm_90", False), ("sm_100", True), ("sm_120", True)])
+def test_e2m1_is_converted_by_the_hardware_that_can(name, converts, tmp_path):
     from fused_norm.kernels.row_norm import RowNorm
 
-    row = quant_spec("nvfp4", spec(7168))
-    assert ("e2m1x2" in ptx_of(RowNorm(row, choose_config(row, chip)), tmp_path, chip)) == (chip.name == "sm_100")
+    row, chip = quant_spec("nvfp4", spec(7168)), CHIPS[name]
+    assert ("e2m1x2" in ptx_of(RowNorm(row, choose_config(row, chip)), tmp_path, chip)) == converts
 
 
 def test_every_step_that_the_rules_accept_compiles():

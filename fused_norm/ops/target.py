@@ -20,6 +20,11 @@ class Target:
         return self.device.type == "cpu"
 
     @property
+    def gpu(self) -> str:
+        name = f"emulated {self.chip.name}" if self.emulated else torch.cuda.get_device_name(self.device)
+        return f"{name}, {self.multiprocessors} SMs"
+
+    @property
     def chip_to_run(self) -> str | None:
         """As launchers take it."""
         return None if self.emulated else self.chip.name

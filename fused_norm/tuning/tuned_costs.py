@@ -5,9 +5,9 @@ import contextvars
 import math
 from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import astuple, replace
+from functools import cached_property
 from typing import Any
 
-import torch
 from torch.fx import Node
 
 from fused_norm import compat
@@ -18,7 +18,7 @@ from fused_norm.ops.shapes import hint, symbols
 from fused_norm.ops.target import Target
 from fused_norm.patterns import cost_rule
 from fused_norm.patterns.costs import Costs, Stage
-from fused_norm.tuning import candidates, spaces, stock
+from fused_norm.tuning import candidates, spaces, stock, table
 from fused_norm.tuning.candidates import Candidate
 from fused_norm.tuning.table import Entry, Table, describe
 
@@ -43,12 +43,14 @@ def measuring(report: Callable[[str, int, int], None]) -> Iterator[None]:
 class TunedCosts(Costs):
     def __init__(self, target: Target, measures: bool) -> None:
         self._target, self._measures = target, measures
-        name = f"emulated {target.chip.name}" if target.emulated else torch.cuda.get_device_name(target.device)
-        self._table = Table(f"{name}, {target.multiprocessors} SMs")
+
+    @cached_property
+    def _table(self) -> Table:
+        return Table(self._target.gpu)
 
     @property
     def has_timings(self) -> bool:
-        return self._measures or bool(self._table.entries)
+        return self._measures or (table.folder().exists() and bool(self._table.entries))
 
     def best(self, stage: Stage, rows: int) -> tuple[GemmConfig, float]:
         spec, target = stage.spec, self._target
@@ -87,6 +89,8 @@ class TunedCosts(Costs):
     def _entry(
         self, site: str, rows: int, within: float, replaced: Collection[Node], ours: Callable[[], Iterable[Candidate]]
     ) -> Entry | None:
+        if not self.has_timings:
+            return None
         if not self._measures or self._table.find(site, rows, min(within, _NEAR)):
             return self._table.find(site, rows, within)
         report = progress.get() or (lambda *_: None)
