@@ -16,7 +16,7 @@ import fused_norm
 from benchmarks import survey_models
 from benchmarks.survey_zeros import SkipProducts, copy_with, untouched_zeros
 from fused_norm import compat
-from fused_norm.dry_run import _run_passes_only
+from fused_norm.dry_run import run_passes_only
 
 
 def describe(error: BaseException) -> str:
@@ -39,7 +39,7 @@ def on_zeros(model: nn.Module, with_our_pass: bool = True) -> dict[str, Any]:
     def backend(gm: GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
         stand_in = GraphModule(gm, copy.deepcopy(gm.graph))
         with fused_norm.record() as report:
-            compat.compile_fx(gm, example_inputs, inner_compile=_run_passes_only, config_patches=patches)
+            compat.compile_fx(gm, example_inputs, inner_compile=run_passes_only, config_patches=patches)
 
         def run(*args: Any) -> Any:
             outcome["sites"] += _as_json(report.sites)

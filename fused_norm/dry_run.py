@@ -44,11 +44,6 @@ def dry_run(
     def call(fn: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         return fn(*args, **kwargs)
 
-    def run_passes_only(gm: GraphModule, example_inputs: Sequence[Any], **options: Any) -> Callable[..., Any]:
-        if findings.wants_kernels or not options.get("is_backward"):
-            compat.run_post_grad_passes(gm, example_inputs, options.get("is_inference", False))
-        return compat.never_called()
-
     def backend(gm: GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
         frames.append(compat.code_being_compiled())
         stand_in = GraphModule(gm, copy.deepcopy(gm.graph))
@@ -74,3 +69,10 @@ def dry_run(
         for code in frames:
             compat.forget_compiled(code)
     return report
+
+
+def run_passes_only(gm: GraphModule, example_inputs: Sequence[Any], **options: Any) -> Callable[..., Any]:
+    """In the place of Inductor's inner compile."""
+    if not options.get("is_backward") or ((findings := wanted.get()) and findings.wants_kernels):
+        compat.run_post_grad_passes(gm, example_inputs, options.get("is_inference", False))
+    return compat.never_called()

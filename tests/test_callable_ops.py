@@ -137,3 +137,8 @@ def test_compiled_gemm_rms_is_one_gemm_of_ours():
 def test_integers_are_refused():
     with pytest.raises(TypeError, match="floating-point"):
         fused_norm.rms_norm(torch.ones(2, 8, dtype=torch.int32, device=DEVICE), None, 0.1)
+
+
+def test_a_dimension_of_size_one_gets_its_usual_stride():
+    (x,) = tensors((3, 2))
+    assert fused_norm.rms_norm(x[:1, ::2], None, 0.1).stride() == (1, 1)

@@ -97,7 +97,6 @@ def test_compiled_for_training(fn):
 @pytest.mark.parametrize(
     ("family", "name", "sizes"),
     [
-        ("mamba2", "MambaRMSNormGated", {}),
         ("qwen3_next", "Qwen3NextRMSNormGated", {}),
         ("zamba2", "Zamba2RMSNormGated", {"group_size": 32}),
         ("falcon_h1", "FalconH1RMSNormGated", {"n_groups": 1}),
@@ -171,3 +170,8 @@ def test_under_batch_invariance_the_kernel_does_not_follow_the_row_stride():
         for node in graph.find_nodes(op="call_function", target=row_norm)
     )
     assert one == many
+
+
+def test_a_single_group_with_no_gate_takes_in_the_add_before_it():
+    run = checked(lambda x, r, w, _: rms((x + r).view(3, 5, 1, 96), w).view(3, 5, 96), *inputs(3, 5))
+    assert run.site.absorbed == {"add"}

@@ -55,10 +55,9 @@ def forward(
         with torch.cuda.device(index):
             return forward(x, residual, weight, bias, eps, centered, saves)
     width = x_stride = residual_stride = shape[-1]
-    if x.is_contiguous():
-        strides = x.stride()
-    else:
-        (x, x_stride), strides = _in_rows(x), tuple(compat.contiguous_strides(shape))
+    if not x.is_contiguous():
+        x, x_stride = _in_rows(x)
+    strides = _dense_strides(shape)
     # Narrower accesses cost less than a copy. A vector is small, so the launcher copies that instead.
     steps = x.data_ptr() // dtype.itemsize | width | x_stride | FULL_ALIGNMENT
     if residual is not None:
@@ -124,7 +123,7 @@ def backward(
     (launch, empty, scratch), x = prepared, x.contiguous()
     weight = None if weight is None else weight.contiguous()
     dresidual = None if dresidual is None else dresidual.contiguous()
-    dx = empty(tuple(x.shape), x.stride(), x.dtype)
+    dx = empty(shape := tuple(x.shape), _dense_strides(shape), x.dtype)
     totals = [empty((width,), (1,), dtype) for dtype in (dweight, dbias) if dtype]
     partials = empty((scratch,), (1,), _FP32) if totals else None
     launch(
@@ -139,6 +138,12 @@ def _in_rows(x: Tensor) -> tuple[Tensor, int]:
     if rows.stride(1) != 1 or rows.data_ptr() != x.data_ptr():
         return rows.contiguous().view(x.shape), x.shape[-1]
     return x, rows.stride(0)
+
+
+@functools.lru_cache(maxsize=256)
+def _dense_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
+    """A contiguous tensor's own may be anything where its size is one."""
+    return tuple(compat.contiguous_strides(shape))
 
 
 @functools.cache

@@ -33,9 +33,11 @@ class GatedNorm(RowFusion):
             return None
         whole = _over_whole_rows(norm)
         match = cls(context, whole, whole.input, grouped=norm.input) if whole else cls(context, norm, norm.input)
+        # One group is an ordinary norm, which may take in an add.
+        ungated = match if whole and not equal(value(norm.input).shape[-2], 1) else None
         norm = match.norm
         if context.batch_invariant:  # a batch of one would hide that a gate is broadcast
-            return match if whole else None
+            return ungated
         if before := _gating(norm.input):
             z, activation = before
             return replace(match, x=activation.factor, residual=z, gate=activation.name)  # type: ignore[arg-type]
@@ -44,7 +46,7 @@ class GatedNorm(RowFusion):
             if activation.factor is strip(norm.outputs[0]):
                 gated = replace(norm, outputs=(activation.output,))
                 return replace(match, norm=gated, residual=z, gate=activation.name, gate_is_late=True)
-        return match if whole else None
+        return ungated
 
     def check_guards(self) -> str | None:
         varying = self.context.dynamic_symbols | self.context.changing_symbols

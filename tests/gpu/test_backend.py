@@ -16,7 +16,10 @@ def test_every_add_norm_of_smollm2_runs_our_kernel():
     )  # fmt: skip
     with torch.device("cuda"):
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
-    compiled, ids = torch.compile(model, backend="fused_norm"), tokens(2, 32, device="cuda")
+    compiled, ids = (
+        torch.compile(model, backend="fused_norm"),
+        tokens(2, 50, device="cuda"),
+    )  # our GEMM loses at 100 rows
     with fused_norm.record() as report:
         logits = compiled(ids).logits
     assert_contract(logits, model(ids).logits, in_float64(model)(ids).logits)

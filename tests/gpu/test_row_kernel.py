@@ -204,6 +204,6 @@ def test_more_than_two_billion_elements(width):
     case = replace(Case.random(row, 1), x=x)
     y = case.run()[0].view(rows, width)
     for part in (slice(0, 3), slice(rows // 2 - 3, rows // 2 + 3), slice(rows - 6, rows)):
-        replace(case, x=x[part]).check([y[part].flatten(), None, None, None])
+        replace(case, x=x[part]).check([y[part].flatten(), *[None] * 4])
     del x, y, case
     torch.cuda.empty_cache()
