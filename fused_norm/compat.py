@@ -58,6 +58,7 @@ __all__ = [
 CompileFx = Callable[..., Any]
 DATA_DEPENDENT_ERRORS = DataDependentOutputException, DynamicOutputShapeException
 
+_PRE_DISPATCH = torch._C.DispatchKey.PreDispatch
 _compile_fx = torch._inductor.compile_fx
 _constant_floats: set[str] = set()
 
@@ -254,9 +255,14 @@ def allocator(device: torch.device) -> Callable[[tuple[int, ...], tuple[int, ...
 
 
 def is_intercepted() -> bool:
-    """Whether a dispatch mode, a `torch.func` transform, forward-mode AD or the JIT tracer has to see every op."""
+    """Whether a dispatch mode, a `torch.func` transform, forward-mode AD or a tracer has to see every op."""
     is_watched = torch._C._len_torch_dispatch_stack() or torch._C._are_functorch_transforms_active()
-    return bool(is_watched or forward_ad._current_level >= 0 or torch._C._is_tracing())
+    is_traced = torch._C._is_tracing() or torch._C._dispatch_tls_is_dispatch_key_included(_PRE_DISPATCH)
+    return bool(is_watched or is_traced or forward_ad._current_level >= 0)
+
+
+def lacks_own_memory(tensor: torch.Tensor) -> bool:
+    return tensor._is_zerotensor() or torch._C._functorch.is_legacy_batchedtensor(tensor)
 
 
 def reshaped(tensor: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:

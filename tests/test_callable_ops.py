@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from helpers import DEVICE, HAS_GPU, assert_contract, checked, in_float64, kernels_run_by, rand, rms, weight
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._pytree import tree_leaves
 
 import fused_norm
@@ -142,3 +143,27 @@ def test_integers_are_refused():
 def test_a_dimension_of_size_one_gets_its_usual_stride():
     (x,) = tensors((3, 2))
     assert fused_norm.rms_norm(x[:1, ::2], None, 0.1).stride() == (1, 1)
+
+
+@pytest.mark.parametrize("size", [0, -2, 65])
+def test_a_variance_size_outside_the_row_is_refused(size):
+    with pytest.raises(ValueError, match="from 1 to the width 64"):
+        fused_norm.rms_norm(*tensors((2, 64), (64,)), 0.1, size)
+
+
+def test_what_has_no_ordinary_memory_stays_away_from_the_kernels(monkeypatch):
+    x, w = tensors((2, 8), (8,), dtype=torch.float32)
+    monkeypatch.setattr(rows, "backward", None)
+    with torch.enable_grad():
+        ours, plain = (
+            torch.autograd.functional.jacobian(lambda x, fn=fn: fn(x, w, 0.1), x, vectorize=True)
+            for fn in (fused_norm.rms_norm, rms)
+        )
+        torch.testing.assert_close(ours, plain)
+        leaf = x.clone().requires_grad_()
+        assert not torch.autograd.grad(fused_norm.rms_norm(leaf, w, 0.1).sgn().sum(), leaf)[0].any()
+    monkeypatch.setattr(rows, "forward", None)
+    torch.testing.assert_close(fused_norm.rms_norm(torch._neg_view(x), w, 0.1), rms(-x, w, 0.1))
+    torch.testing.assert_close(fused_norm.rms_norm(x, w, torch.tensor(0.1)), rms(x, w, 0.1))
+    traced = make_fx(lambda x, w: fused_norm.rms_norm(x, w, 0.1), pre_dispatch=True)(x, w)
+    torch.testing.assert_close(traced(2 * x, w), rms(2 * x, w, 0.1))

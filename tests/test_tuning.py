@@ -163,3 +163,25 @@ def test_max_autotune_through_all_of_inductor(fn, make_inputs, entries, monkeypa
     stored = json.loads(path.read_text())["entries"]
     assert len(stored) >= entries and all(1 < each["microseconds"] < 1000 for each in stored)
     assert "wrong result" not in caplog.text
+
+
+@pytest.mark.parametrize("config", ["[8, 33, 4, 1, 0, 0]", "null"])
+def test_tuning_measures_a_stale_or_failed_entry_again(tmp_path, monkeypatch, tuning, config):
+    (tmp_path / "emulated-sm-80-108-sms.json").write_text(VERSION_1.replace("[8, 32, 4, 1, 0, 0]", config))
+    made_up_clock(monkeypatch, 20.0)
+    assert config_in(trace(add_rms, *row_inputs(64, 512), emulate="sm_80")) == CONFIGS[0]
+
+
+def test_a_distant_entry_does_not_decide_a_dynamic_graph(monkeypatch):
+    made_up_clock(monkeypatch, 1.0)
+    with measuring(lambda *_: None):
+        assert not trace(add_rms, *row_inputs(2, 512)).site.fused
+    assert trace(add_rms, *row_inputs(300, 512), dynamic=True).site.absorbed == {"add"}
+
+
+def test_without_memory_to_tune_the_heuristic_decides(monkeypatch, tuning, tmp_path):
+    def full(*_):
+        raise torch.OutOfMemoryError
+
+    monkeypatch.setattr(compat, "microseconds", full)
+    assert trace(add_rms, *row_inputs(64, 512)).site.fused and not list(tmp_path.glob("*.json"))

@@ -22,7 +22,7 @@ _MOST_PARTIALS = 256  # the final reduce is unrolled
 def gemm_rms(
     a: Tensor, b: Tensor, residual: Tensor | None, weight: Tensor, eps: float
 ) -> tuple[Tensor, Tensor, Tensor]:
-    if (target := _target_for(a, b, residual, weight)) and (spec := _spec(a, b, residual, weight)):
+    if (target := _target_for(a, b, residual, weight, scalars=[eps])) and (spec := _spec(a, b, residual, weight)):
         config = Costs().fastest(spec, len(a))
         if launch := _gemm(target, spec, config):
             scaled, h = (a.new_empty(len(a), len(weight)) for _ in range(2))
@@ -38,7 +38,7 @@ def gemm_rms(
 
 
 def final_reduce(partials: Tensor, scale: float, eps: float) -> Tensor:
-    target = _target_for(partials)
+    target = _target_for(partials, scalars=[scale, eps])
     fits = target and partials.dtype == torch.float32 and partials.ndim and partials.numel()
     if fits and (launch := _final_reduce(target, partials.shape[-1])):
         flat, rstd = partials.reshape(-1, partials.shape[-1]).contiguous(), partials.new_empty(partials.shape[:-1])
@@ -48,9 +48,11 @@ def final_reduce(partials: Tensor, scale: float, eps: float) -> Tensor:
     return torch.rsqrt(partials.sum(-1) * scale + eps)
 
 
-def _target_for(first: Tensor, *others: Tensor | None) -> Target | None:
+def _target_for(first: Tensor, *others: Tensor | None, scalars: list[Any]) -> Target | None:
     """The kernels have no backward, and know nothing of autocast."""
     if torch.compiler.is_compiling() or not rows.are_plain(first, *others):
+        return None
+    if not all(isinstance(each, float | int) for each in scalars):
         return None
     needs_grad = torch.is_grad_enabled() and any(each is not None and each.requires_grad for each in (first, *others))
     target = None if needs_grad else rows.target_of(first.device)

@@ -21,7 +21,11 @@ def norm(
     variance_size: int | None = None,
 ) -> tuple[Tensor, Any]:
     """y, and the sum if there is a residual."""
-    if not torch.compiler.is_compiling() and rows.are_plain(x, residual, weight, bias):
+    if (
+        not torch.compiler.is_compiling()
+        and isinstance(eps, (float, int))
+        and rows.are_plain(x, residual, weight, bias)
+    ):
         shape = x.shape
         last = shape[-1:]
         fits = (residual is None or residual.shape == shape) and (variance_size is None or (variance_size,) == last)
@@ -51,6 +55,8 @@ def reference(
     """Like the kernel, it rounds only what it returns."""
     if not x.is_floating_point():
         raise TypeError(f"x must be a floating-point tensor, not {x.dtype}")
+    if variance_size is not None and not 0 < variance_size <= x.shape[-1]:
+        raise ValueError(f"variance_size must be from 1 to the width {x.shape[-1]}, not {variance_size}")
     h = x.to(torch.promote_types(x.dtype, torch.float32))
     h = h if residual is None else h + residual.to(h.dtype)
     y = h - h.mean(-1, keepdim=True) if centered else h
@@ -76,7 +82,7 @@ class _Norm(torch.autograd.Function):
         h, weight, bias, rstd, mean = context.saved_tensors
         needs_x, needs_residual, *needs_vectors = context.needs_input_grad[:4]
         gradients: Any = (dh, None, None) if dy is None else None
-        if dy is not None and rstd is not None and not torch.is_grad_enabled() and rows.are_plain(dy, dh):
+        if dy is not None and rstd is not None and not torch.is_grad_enabled() and rows.are_plain_gradients(dy, dh):
             dtypes = (
                 vector.dtype if needed else None for vector, needed in zip((weight, bias), needs_vectors, strict=True)
             )

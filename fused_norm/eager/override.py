@@ -97,6 +97,7 @@ def _register(kernels: dict[str, Callable[..., Any]]) -> torch.library.Library:
     def register(name: str, ours: Callable[..., Any]) -> None:
         previous = torch.library.get_kernel(f"aten::{name}", "CUDA")
 
+        @torch.compiler.disable  # it may be called from a compiled function that has fallen back to eager
         def kernel(keys: Any, *args: Any) -> Any:
             return ours(*args) or previous.call_boxed(keys, *args)
 

@@ -25,13 +25,20 @@ _FP32 = torch.float32
 
 def are_plain(x: Tensor, *others: Tensor | None) -> bool:
     """Whether these are ordinary tensors on one device, and nothing is watching the ops that run on them."""
-    if type(x) not in _PLAIN or x.is_nested or compat.is_intercepted():
+    if type(x) not in _PLAIN or x.is_nested or x.is_neg() or compat.is_intercepted():
         return False
     device = x.device
-    for each in others:  # noqa: SIM110 (a generator takes twice as long)
-        if each is not None and (type(each) not in _PLAIN or each.device != device):
+    for each in others:
+        if each is not None and (type(each) not in _PLAIN or each.device != device or each.is_neg()):
             return False
     return True
+
+
+def are_plain_gradients(dy: Tensor, *others: Tensor | None) -> bool:
+    """Autograd also passes zeros that have no memory, and batches of gradients."""
+    if torch.compiler.is_compiling() or not are_plain(dy, *others):
+        return False
+    return not any(compat.lacks_own_memory(each) for each in (dy, *others) if each is not None)
 
 
 def target_of(device: torch.device) -> Target | None:
@@ -48,7 +55,7 @@ def forward(
     saves: bool = False,
 ) -> tuple[Tensor, Any, Any, Any] | None:
     """y and h, and with `saves` rstd and mean. `None` where there is no kernel. The operands' shapes must agree."""
-    shape, dtype, index = tuple(x.shape), x.dtype, x.get_device()
+    shape, dtype, index = tuple(x.shape), x.dtype, x.get_device() if x.is_cuda else -1
     if not (count := x.numel()):
         return None
     if index >= 0 and index != compat.current_device():
@@ -100,7 +107,7 @@ def backward(
     dbias: torch.dtype | None = None,
 ) -> tuple[Tensor, Any, Any] | None:
     """dx, and dweight and dbias in the dtypes that ask for them. `None` where there is no kernel."""
-    width, index = x.shape[-1], x.get_device()
+    width, index = x.shape[-1], x.get_device() if x.is_cuda else -1
     if not (count := x.numel()):
         return None
     if index >= 0 and index != compat.current_device():

@@ -2,25 +2,29 @@
 
 import contextlib
 import contextvars
+import logging
 import math
 from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import astuple, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
+import torch
 from torch.fx import Node
 
 from fused_norm import compat
 from fused_norm.kernels.gemm_config import GemmConfig
 from fused_norm.ops.norm_backward import NormBackwardCall
 from fused_norm.ops.row_norm import RowNormCall
-from fused_norm.ops.shapes import hint, symbols
+from fused_norm.ops.shapes import hint
 from fused_norm.ops.target import Target
 from fused_norm.patterns import cost_rule
 from fused_norm.patterns.costs import Costs, Stage
 from fused_norm.tuning import candidates, spaces, stock, table
 from fused_norm.tuning.candidates import Candidate
 from fused_norm.tuning.table import Entry, Table, describe
+
+log = logging.getLogger(__name__)
 
 # While it is set, every compile measures. It is told the site, and how many of its candidates are done of how many.
 progress: contextvars.ContextVar[Callable[[str, int, int], None] | None] = contextvars.ContextVar(
@@ -54,59 +58,70 @@ class TunedCosts(Costs):
 
     def best(self, stage: Stage, rows: int) -> tuple[GemmConfig, float]:
         spec, target = stage.spec, self._target
-        site = describe(replace(stage, spec=replace(spec, partials=min(spec.partials, 1)), own_pass=0))
-        entry = self._entry(site, rows, 1, stage.replaced, lambda: candidates.for_gemm(spec, rows, target))
-        config = next(
-            (each for each in spaces.gemm_configs(spec, rows) if entry and astuple(each) == entry.config), None
-        )
-        if entry and entry.microseconds and config:
-            return config, entry.stock_microseconds - entry.microseconds - self.own_pass(stage, rows)
+        if self.has_timings:
+            site = describe(replace(stage, spec=replace(spec, partials=min(spec.partials, 1)), own_pass=0))
+            configs = {astuple(each): each for each in spaces.gemm_configs(spec, rows)}
+            ours = partial(candidates.for_gemm, spec, rows, target)
+            if entry := self._entry(site, rows, 1, configs, stage.replaced, ours):
+                if entry.config is None or entry.microseconds is None:
+                    return self.fastest(spec, rows), -math.inf
+                gain = entry.stock_microseconds - entry.microseconds - self.own_pass(stage, rows)
+                return configs[entry.config], gain
         config, gain = super().best(stage, rows)
-        is_fitted = target.multiprocessors == cost_rule.MULTIPROCESSORS
-        return config, gain if is_fitted and not (entry and entry.config is None) else -math.inf
+        return config, gain if target.multiprocessors == cost_rule.MULTIPROCESSORS else -math.inf
 
     def launch_config(self, op: Any, call: Any, replaced: Collection[Node]) -> tuple[int, ...] | str:
         target, rows = self._target, hint(call.rows)
-        entry = None
-        configs: list[tuple[int, ...]] = []
         if self.has_timings and rows:
             spec, configs = _space(call, target)
-            within = math.inf if symbols(call.rows) else _NEAR
-            entry = self._entry(
-                describe(spec), rows, within, replaced, lambda: candidates.for_op(op, call, configs, target)
-            )
-        if entry and (entry.config is None or entry.microseconds is None):
-            return "none of its kernels gave the right result on this GPU"
-        if entry and entry.microseconds and entry.config in configs:
-            if entry.microseconds <= _TIE * entry.stock_microseconds:
-                return entry.config or ()
-            times = f"{entry.microseconds:.1f} against Inductor's {entry.stock_microseconds:.1f} microseconds"
-            return f"not faster: at {entry.rows} rows it measured {times}"
+            ours = partial(candidates.for_op, op, call, configs, target)
+            if entry := self._entry(describe(spec), rows, _NEAR, configs, replaced, ours):
+                if entry.config is None or entry.microseconds is None:
+                    return "none of its kernels ran and gave the right result on this GPU"
+                if entry.microseconds <= _TIE * entry.stock_microseconds:
+                    return entry.config
+                times = f"{entry.microseconds:.1f} against Inductor's {entry.stock_microseconds:.1f} microseconds"
+                return f"not faster: at {entry.rows} rows it measured {times}"
         if target.chip.is_measured:
             return ()
         return f'not known to be faster on {target.chip.name}: `fused-norm tune` or mode="max-autotune" measures it'
 
     def _entry(
-        self, site: str, rows: int, within: float, replaced: Collection[Node], ours: Callable[[], Iterable[Candidate]]
+        self,
+        site: str,
+        rows: int,
+        within: float,
+        configs: Collection[tuple[int, ...]],
+        replaced: Collection[Node],
+        ours: Callable[[], Iterable[Candidate]],
     ) -> Entry | None:
-        if not self.has_timings:
+        """Where nothing worked last time, measuring tries again."""
+        entry = self._table.find(site, rows, within)
+        if entry and (entry.config in configs or (entry.config is None and not self._measures)):
+            return entry
+        if not self._measures:
             return None
-        if not self._measures or self._table.find(site, rows, min(within, _NEAR)):
-            return self._table.find(site, rows, within)
-        report = progress.get() or (lambda *_: None)
-        with compat.outside_of_compilation():
-            contenders = list(ours())
-            times: dict[tuple[int, ...], tuple[float, float]] = {}
-            for done, candidate in enumerate(contenders):
-                report(site, done, len(contenders) + 1)
-                if (time := candidates.microseconds(candidate, self._target)) is not None:
-                    times[candidate.config] = time * (_TIE if times else 1), time  # the heuristic's keeps a tie
-            report(site, len(contenders), len(contenders) + 1)
-            stock_time = stock.microseconds(replaced, self._target.device)
-            report(site, len(contenders) + 1, len(contenders) + 1)
+        try:
+            with compat.outside_of_compilation():
+                measured = self._measure(site, rows, replaced, list(ours()))
+        except torch.OutOfMemoryError:
+            log.warning("the GPU has too little free memory to tune %s at %d rows", site, rows)
+            return None
+        self._table.add(measured)
+        return measured
+
+    def _measure(self, site: str, rows: int, replaced: Collection[Node], ours: list[Candidate]) -> Entry:
+        report, steps = progress.get() or (lambda *_: None), len(ours) + 1
+        times: dict[tuple[int, ...], tuple[float, float]] = {}
+        for done, candidate in enumerate(ours):
+            report(site, done, steps)
+            if (time := candidates.microseconds(candidate, self._target)) is not None:
+                times[candidate.config] = time * (_TIE if times else 1), time  # the heuristic's keeps a tie
+        report(site, steps - 1, steps)
+        stock_time = stock.microseconds(replaced, self._target.device)
+        report(site, steps, steps)
         winner = min(times, key=times.__getitem__, default=None)
-        self._table.add(entry := Entry(site, rows, winner, None if winner is None else times[winner][1], stock_time))
-        return entry
+        return Entry(site, rows, winner, None if winner is None else times[winner][1], stock_time)
 
 
 def _space(call: Any, target: Target) -> tuple[Any, list[tuple[int, ...]]]:
