@@ -9,7 +9,7 @@ from torch import Tensor
 from fused_norm.eager import rows
 from fused_norm.kernels.gemm_config import GEMM_DTYPES, MOST_ROWS, VECTOR, GemmConfig, GemmSpec
 from fused_norm.kernels.row_config import DTYPES
-from fused_norm.ops.building import first_build_problem
+from fused_norm.ops.building import build_problem_for
 from fused_norm.ops.gemm_launcher import GemmOperands, gemm_kernel, gemm_launcher
 from fused_norm.ops.gemm_norm_launcher import final_reduce_kernel, final_reduce_launcher
 from fused_norm.ops.row_launcher import Launcher
@@ -76,9 +76,7 @@ def _spec(a: Tensor, b: Tensor, residual: Tensor | None, weight: Tensor) -> Gemm
 
 @functools.cache
 def _gemm(target: Target, spec: GemmSpec, config: GemmConfig) -> Launcher | None:
-    if not target.chip.has_wgmma or (
-        not target.emulated and first_build_problem([gemm_kernel(spec, config, target.chip)])
-    ):
+    if not target.chip.has_wgmma or build_problem_for(target, [gemm_kernel(spec, config, target.chip)]):
         return None
     return gemm_launcher(spec, config, None if target.emulated else target.chip)
 
@@ -86,6 +84,6 @@ def _gemm(target: Target, spec: GemmSpec, config: GemmConfig) -> Launcher | None
 @functools.cache
 def _final_reduce(target: Target, count: int) -> Launcher | None:
     kernel = final_reduce_kernel(count, False, target.chip)
-    if count > _MOST_PARTIALS or (not target.emulated and first_build_problem([kernel])):
+    if count > _MOST_PARTIALS or build_problem_for(target, [kernel]):
         return None
     return final_reduce_launcher(count, False, None if target.emulated else target.chip)

@@ -15,7 +15,7 @@ from fused_norm import compat, config
 from fused_norm.kernels.backward_config import BackwardSpec, choose_backward_config, exceeded_backward_limit
 from fused_norm.kernels.row_config import DTYPES, FULL_ALIGNMENT, RowSpec, exceeded_limit
 from fused_norm.ops.backward_launcher import BackwardPlan, backward_launcher
-from fused_norm.ops.building import first_build_problem
+from fused_norm.ops.building import build_problem_for
 from fused_norm.ops.row_launcher import row_kernel, row_launcher
 from fused_norm.ops.target import Target, find_target
 
@@ -171,7 +171,7 @@ def _forward_kernel(
     spec = RowSpec(width, *operands, centered, alignment=math.gcd(alignment, width), **statistics)
     if exceeded_limit(spec, target.chip):
         return None
-    if not target.emulated and first_build_problem([row_kernel(spec, target.chip)]):
+    if build_problem_for(target, [row_kernel(spec, target.chip)]):
         return None
     return row_launcher(spec, target.chip_to_run), compat.allocator(device)
 
@@ -189,7 +189,7 @@ def _backward_kernel(
         return None
     launch_config = choose_backward_config(spec, target.chip)
     plan = BackwardPlan(spec, launch_config, launch_config.workers(target.multiprocessors))
-    if not target.emulated and first_build_problem(plan.kernels(target.chip)):
+    if build_problem_for(target, plan.kernels(target.chip)):
         return None
     scratch = len(spec.column_sums) * plan.most_workers * width
     return backward_launcher(plan, target.chip_to_run), compat.allocator(device), scratch

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from fused_norm.kernels import cache
 from fused_norm.kernels.chips import CHIPS, Chip
-from fused_norm.ops.target import summarize
+from fused_norm.ops.target import Target, summarize
 
 log = logging.getLogger(__name__)
 
@@ -34,6 +34,11 @@ def build_problem(kernel: Kernel) -> str | None:
 
 def first_build_problem(kernels: Iterable[Kernel]) -> str | None:
     return next(filter(None, map(build_problem, kernels)), None)
+
+
+def build_problem_for(target: Target, kernels: Iterable[Kernel]) -> str | None:
+    """An emulated target runs the references, and builds nothing."""
+    return None if target.emulated else first_build_problem(kernels)
 
 
 def usable_chip(name: str | None, kernels: Callable[[Chip], Iterable[Kernel]]) -> Chip | None:

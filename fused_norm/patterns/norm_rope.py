@@ -11,7 +11,6 @@ from fused_norm.kernels.rope_config import RopeSpec, exceeded_rope_limit
 from fused_norm.kernels.row_config import DTYPES
 from fused_norm.ops.definition import from_nodes, without_defaults
 from fused_norm.ops.norm_rope import NormRopeCall, norm_rope
-from fused_norm.ops.rope_launcher import rope_kernel
 from fused_norm.ops.shapes import alignment, equal, hint, same_shape, symbols
 from fused_norm.patterns import editing
 from fused_norm.patterns.heads import Axes, Heads
@@ -46,7 +45,7 @@ class NormRope:
             return reason
         if isinstance(verdict := self.context.launch_config(norm_rope, self._call, self._site), str):
             return verdict
-        return self.context.build_problem([rope_kernel(self._spec, self.context.target.chip)])
+        return self.context.build_problem(self._call.kernels(self.context.target.chip))
 
     def rewrite(self) -> set[str]:
         first, axes = self.tensors[0], self._axes

@@ -36,13 +36,12 @@ Term = tuple[int, int, int | None, int | None]
 
 @dataclass(frozen=True)
 class Rotated:
-    """`output` is RoPE of a head. Nothing outside `nodes` reads the head, or any of them but `output`."""
+    """`output` is RoPE of a head. Nothing else reads the head, or any step on the way to `output`."""
 
     rotation: Rotation
     cos: Node
     sin: Node
     output: Node
-    nodes: frozenset[Node]
     sizes: tuple[Size, ...]  # that were taken at their values in this call
 
 
@@ -152,8 +151,7 @@ class _Reading:
         for interleaved, cos in itertools.product((False, True), (0, 1)):
             rotation = Rotation(columns, interleaved, entries != {columns})
             if found == _expected(rotation, width, cos):
-                nodes = frozenset(self._known) - {self._head}
-                return Rotated(rotation, self._tables[cos], self._tables[1 - cos], node, nodes, tuple(self._sizes))
+                return Rotated(rotation, self._tables[cos], self._tables[1 - cos], node, tuple(self._sizes))
         return None
 
     def _of(self, arg: Any) -> Any:

@@ -7,7 +7,7 @@ from typing import Any, ClassVar, NamedTuple, Protocol, Self
 
 from torch.fx import Node
 
-from fused_norm.ops.building import Kernel, first_build_problem
+from fused_norm.ops.building import Kernel, build_problem_for
 from fused_norm.ops.shapes import Size
 from fused_norm.ops.target import Target
 from fused_norm.patterns.costs import Choice, Costs, Stage, choose
@@ -44,7 +44,7 @@ class Context:
         return () if self.traffic is None else self.costs.launch_config(op, call, replaced)
 
     def build_problem(self, kernels: Iterable[Kernel]) -> str | None:
-        return first_build_problem(kernels) if self.builds_kernels and not self.target.emulated else None
+        return build_problem_for(self.target, kernels) if self.builds_kernels else None
 
 
 class Rule(Protocol):

@@ -12,7 +12,7 @@ from torch import Tensor
 from fused_norm import compat
 from fused_norm.kernels.gemm_config import GemmSpec
 from fused_norm.ops import definition
-from fused_norm.ops.building import Kernel, first_build_problem
+from fused_norm.ops.building import Kernel, build_problem_for
 from fused_norm.ops.gemm_launcher import gemm_kernel, gemm_launcher, run_reference
 from fused_norm.ops.gemm_samples import sample_operands, written
 from fused_norm.ops.target import Target
@@ -60,7 +60,7 @@ def for_gemm(spec: GemmSpec, rows: int, target: Target) -> Iterator[Candidate]:
 
 def microseconds(candidate: Candidate, target: Target) -> float | None:
     """`None` if it cannot be built or launched, or gives a wrong result."""
-    if not target.emulated and first_build_problem(candidate.kernels):
+    if build_problem_for(target, candidate.kernels):
         return None
     try:
         launch, is_right = candidate.prepare()
