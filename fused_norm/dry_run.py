@@ -55,7 +55,7 @@ def dry_run(
 
     # A code object of its own gives each call a clean slate in Dynamo, which remembers shapes by code.
     entry = types.FunctionType(call.__code__.replace(co_name=f"explain_{next(_calls)}"), globals())
-    token, findings_token = hook.builds_kernels.set(False), wanted.set(findings)
+    token = wanted.set(findings)
     try:
         # What a plain function closes over was not copied, so its writes are dropped.
         side_effects = compat.replaying_side_effects(not inspect.isfunction(model))
@@ -64,8 +64,7 @@ def dry_run(
     except compat.DATA_DEPENDENT_ERRORS as error:
         warnings.warn(f"the report stops where the model needs real values ({summarize(error)})", stacklevel=3)
     finally:
-        hook.builds_kernels.reset(token)
-        wanted.reset(findings_token)
+        wanted.reset(token)
         for code in frames:
             compat.forget_compiled(code)
     return report

@@ -6,7 +6,6 @@ from dataclasses import dataclass, field
 
 from fused_norm.ops.building import Kernel
 from fused_norm.page.figures import Figure
-from fused_norm.patterns.rule import Context
 
 
 @dataclass(frozen=True, eq=False)
@@ -16,16 +15,10 @@ class Findings:
     figures: list[Figure] = field(default_factory=list)
     kernels: dict[Kernel, None] = field(default_factory=dict)  # an ordered set
 
-    def listening_to(self, context: Context) -> Context:
-        return _NotingKernels(**vars(context), noted=self.kernels) if self.wants_kernels else context
+    def note_kernels(self, kernels: Iterable[Kernel]) -> None:
+        """In the place of building them."""
+        if self.wants_kernels:
+            self.kernels.update(dict.fromkeys(kernels))
 
 
-wanted = contextvars.ContextVar[Findings | None]("findings", default=None)
-
-
-@dataclass(frozen=True, kw_only=True)
-class _NotingKernels(Context):
-    noted: dict[Kernel, None] = field(compare=False)
-
-    def build_problem(self, kernels: Iterable[Kernel]) -> None:
-        self.noted.update(dict.fromkeys(kernels))
+wanted = contextvars.ContextVar[Findings | None]("findings", default=None)  # set only during a dry run

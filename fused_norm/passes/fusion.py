@@ -4,6 +4,7 @@ import json
 import logging
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,7 @@ from torch.fx import Graph, GraphModule, Node
 
 from fused_norm import compat, config
 from fused_norm.kernels import cache
+from fused_norm.ops.building import build_problem_for
 from fused_norm.ops.target import dsl_problem, find_target, summarize
 from fused_norm.page.changes import Changes
 from fused_norm.passes import dump
@@ -19,7 +21,7 @@ from fused_norm.passes.findings import Findings
 from fused_norm.passes.freezing import fold_norm_weights
 from fused_norm.passes.origins import Origins
 from fused_norm.passes.snapshot import Snapshot
-from fused_norm.patterns import RULES, SWITCHES, editing
+from fused_norm.patterns import RULES, editing
 from fused_norm.patterns.activation import is_gate
 from fused_norm.patterns.gemm_norm import GemmNorm
 from fused_norm.patterns.nodes import CAST, value
@@ -46,10 +48,9 @@ class FusionPass(compat.CustomGraphPass):
     dynamic_symbols: frozenset[str]
     changing_symbols: frozenset[str]
     input_alignments: tuple[int, ...]
-    builds_kernels: bool = True
-    findings: Findings = field(default_factory=Findings)
-    rules_off: frozenset[str] = field(
-        default_factory=lambda: frozenset(name for name in SWITCHES if not getattr(config, name))
+    findings: Findings | None  # of a dry run, which builds and times nothing
+    settings_off: frozenset[str] = field(
+        default_factory=lambda: frozenset(name for name, setting in config.get_config_copy().items() if not setting)
     )
 
     def uuid(self) -> Any:
@@ -62,7 +63,7 @@ class FusionPass(compat.CustomGraphPass):
             sorted(self.dynamic_symbols),
             sorted(self.changing_symbols),
             self.input_alignments,
-            sorted(self.rules_off),
+            sorted(self.settings_off),
             config.emulate,
             config.force,
             config.batch_invariant,
@@ -71,12 +72,14 @@ class FusionPass(compat.CustomGraphPass):
 
     def __call__(self, graph: Graph) -> None:
         before = dump.render(graph) if dump.wants_graphs() else None
-        changes = Changes(graph, self._module_of) if dump.wants_files() or self.findings.wants_figures else None
+        wants_figures = dump.wants_files() or (self.findings and self.findings.wants_figures)
+        changes = Changes(graph, self._module_of) if wants_figures else None
         decisions = self._fuse_or_restore(graph, changes) if _anchors(graph) else {}
         compat.leave_note(_NOTE_PREFIX, json.dumps(list(decisions.values())))
         sites = self._sites(decisions.values()) if changes or before is not None else []
         figures = changes.figures(dict(zip(decisions, sites, strict=True))) if changes else []
-        self.findings.figures.extend(figures)
+        if self.findings:
+            self.findings.figures.extend(figures)
         if before is not None:
             dump.dump(before, dump.render(graph), Report(sites), figures)
 
@@ -168,20 +171,17 @@ class FusionPass(compat.CustomGraphPass):
             return target
         autotunes = (settings.max_autotune or settings.max_autotune_gemm) and not settings.deterministic
         is_asked = progress.get() is not None or (autotunes and not target.emulated)
-        costs = TunedCosts(target, measures=bool(may_measure and is_asked and self.builds_kernels))
-        cuda_graphs = settings.triton.cudagraphs
-        context = Context(
+        return Context(
             target,
             traffic,
-            costs,
+            TunedCosts(target, measures=bool(may_measure and is_asked and not self.findings)),
             self.dynamic_symbols,
             self.changing_symbols,
-            self.rules_off,
-            cuda_graphs,
-            self.builds_kernels,
-            config.batch_invariant,
+            self.settings_off,
+            cuda_graphs=settings.triton.cudagraphs,
+            batch_invariant=config.batch_invariant,
+            build_problem=self.findings.note_kernels if self.findings else partial(build_problem_for, target),
         )
-        return self.findings.listening_to(context)
 
 
 def _anchors(graph: Graph) -> list[Node]:

@@ -1,6 +1,5 @@
 """Adds our pass to each compilation that has Inductor's `fused_norm` flag on."""
 
-import contextvars
 import logging
 import os
 from collections.abc import Callable, Sequence
@@ -23,8 +22,6 @@ FLAG = "fused_norm"
 # Before Inductor's own patterns, which would move the add into an addmm, or an addmm's bias out of it.
 _HOOK = "post_grad_custom_pre_pass"
 _JOINT_HOOK = "joint_custom_post_pass"
-
-builds_kernels = contextvars.ContextVar("builds_kernels", default=True)
 
 
 def install() -> None:
@@ -62,8 +59,7 @@ def _compile_fx(
         dynamic_symbols=specialization.dynamic_symbols(example_inputs_),
         changing_symbols=specialization.changing_symbols(example_inputs_),
         input_alignments=specialization.input_alignments(example_inputs_),
-        builds_kernels=builds_kernels.get(),
-        findings=findings.wanted.get() or findings.Findings(),
+        findings=findings.wanted.get(),
     )
 
     joint_pass, backward_pass = fusion.training_passes()

@@ -25,7 +25,3 @@ RULES: tuple[type[Rule], ...] = (
     AddNorm,
     PlainNorm,
 )
-SWITCHES = (
-    "gemm_norm", "next_gemm", "add_norm", "plain_norm", "norm_quant", "activation_quant", "rope", "gated_norm",
-    "backward",
-)  # fmt: skip

@@ -17,7 +17,6 @@ from fused_norm.patterns.scalars import Scalar, constant, match_scaled
 @dataclass(frozen=True)
 class AddNorm(RowFusion):
     switches: ClassVar[tuple[str, ...]] = ("add_norm",)
-    remark: ClassVar[str | None] = None
 
     @classmethod
     def match(cls, norm: Norm, context: Context) -> Self | None:

@@ -21,7 +21,6 @@ _FURTHEST_GATE = 8  # nodes from the product
 @dataclass(frozen=True)
 class GatedNorm(RowFusion):
     switches: ClassVar[tuple[str, ...]] = ("gated_norm",)
-    remark: ClassVar[str | None] = None
 
     gate: str | None = None  # the activation of the residual
     gate_is_late: bool = False

@@ -19,14 +19,12 @@ from fused_norm.patterns.next_gemm import NextGemm
 from fused_norm.patterns.nodes import value
 from fused_norm.patterns.norm import Norm
 from fused_norm.patterns.projections import Readers
-from fused_norm.patterns.rule import Context
+from fused_norm.patterns.rule import Context, Rule
 
 
 @dataclass(frozen=True)
-class GemmChain:
+class GemmChain(Rule):
     has_gemm: ClassVar[bool] = True
-    replaces_norm: ClassVar[bool] = True
-    remark: ClassVar[str | None] = None
 
     producer: GemmNorm
     readers: Readers

@@ -19,15 +19,13 @@ from fused_norm.patterns.norm import Norm
 from fused_norm.patterns.plain_norm import PlainNorm
 from fused_norm.patterns.row_fusion import RowFusion
 from fused_norm.patterns.row_profit import check_profit
-from fused_norm.patterns.rule import Context
+from fused_norm.patterns.rule import Context, Rule
 from fused_norm.patterns.scalars import Scalar
 
 
 @dataclass(frozen=True)
-class GemmNorm:
+class GemmNorm(Rule):
     has_gemm: ClassVar[bool] = True
-    replaces_norm: ClassVar[bool] = True
-    remark: ClassVar[str | None] = None
 
     rows: RowFusion  # what runs after cuBLAS, where our GEMM would lose
     linear: Linear

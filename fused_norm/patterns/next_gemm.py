@@ -9,15 +9,14 @@ from fused_norm.ops.shapes import hint, symbols
 from fused_norm.patterns.costs import Choice, not_faster
 from fused_norm.patterns.norm import Norm
 from fused_norm.patterns.projections import Projection, Readers
-from fused_norm.patterns.rule import Context
+from fused_norm.patterns.rule import Context, Rule
 
 
 @dataclass(frozen=True)
-class NextGemm:
+class NextGemm(Rule):
     switches: ClassVar[tuple[str, ...]] = ("next_gemm",)
     has_gemm: ClassVar[bool] = True
     replaces_norm: ClassVar[bool] = False
-    remark: ClassVar[str | None] = None
 
     context: Context
     readers: Readers

@@ -30,7 +30,6 @@ class NormAdd(RowFusion):
     """y = norm(x) + residual."""
 
     switches: ClassVar[tuple[str, ...]] = ("add_norm",)
-    remark: ClassVar[str | None] = None
 
     @classmethod
     def match(cls, norm: Norm, context: Context) -> Self | None:

@@ -31,15 +31,12 @@ from fused_norm.patterns.nodes import (
     value,
 )
 from fused_norm.patterns.norm import Norm
-from fused_norm.patterns.rule import DYNAMIC_WIDTH, Context
+from fused_norm.patterns.rule import DYNAMIC_WIDTH, Context, Rule
 
 
 @dataclass(frozen=True)
-class NormBackward:
+class NormBackward(Rule):
     switches: ClassVar[tuple[str, ...]] = ("backward",)
-    has_gemm: ClassVar[bool] = False
-    replaces_norm: ClassVar[bool] = True
-    remark: ClassVar[str | None] = None
 
     context: Context
     norm: Norm

@@ -16,16 +16,12 @@ from fused_norm.patterns import editing
 from fused_norm.patterns.heads import Axes, Heads
 from fused_norm.patterns.nodes import is_cast, is_view, readers, strip, value
 from fused_norm.patterns.norm import Norm, norm_ending_at
-from fused_norm.patterns.row_fusion import FROZEN_FLOAT
-from fused_norm.patterns.rule import DYNAMIC_WIDTH, Context, take_along
+from fused_norm.patterns.rule import DYNAMIC_WIDTH, FROZEN_FLOAT, Context, Rule, take_along
 
 
 @dataclass(frozen=True)
-class NormRope:
+class NormRope(Rule):
     switches: ClassVar[tuple[str, ...]] = ("rope",)
-    has_gemm: ClassVar[bool] = False
-    replaces_norm: ClassVar[bool] = True
-    remark: ClassVar[str | None] = None
 
     context: Context
     tensors: tuple[Heads, ...]

@@ -18,18 +18,13 @@ from fused_norm.patterns import editing, nodes
 from fused_norm.patterns.nodes import holds_data, is_cast, is_widening, operand, readers, value
 from fused_norm.patterns.norm import Norm
 from fused_norm.patterns.row_profit import check_profit
-from fused_norm.patterns.rule import DYNAMIC_WIDTH, Context
+from fused_norm.patterns.rule import DYNAMIC_WIDTH, FROZEN_FLOAT, Context, Rule
 from fused_norm.patterns.scalars import Scalar
-
-FROZEN_FLOAT = "a dynamic float, which a CUDA graph would freeze: set torch._dynamo.config.specialize_float = True"
 
 
 @dataclass(frozen=True)
-class RowFusion:
-    switches: ClassVar[tuple[str, ...]]
+class RowFusion(Rule):
     op: ClassVar[Any] = row_norm
-    has_gemm: ClassVar[bool] = False
-    replaces_norm: ClassVar[bool] = True
 
     context: Context
     norm: Norm

@@ -17,8 +17,8 @@ from fused_norm.patterns.nodes import readers_through_views, value
 from fused_norm.patterns.norm import Norm
 from fused_norm.patterns.plain_norm import PlainNorm
 from fused_norm.patterns.quantizer import Quantizer, find_quantizer
-from fused_norm.patterns.row_fusion import FROZEN_FLOAT, RowFusion
-from fused_norm.patterns.rule import DYNAMIC_WIDTH, Context
+from fused_norm.patterns.row_fusion import RowFusion
+from fused_norm.patterns.rule import DYNAMIC_WIDTH, FROZEN_FLOAT, Context
 from fused_norm.patterns.scalars import Scalar
 
 
@@ -30,7 +30,7 @@ class RowQuant(RowFusion):
 
     @classmethod
     def match(cls, norm: Norm, context: Context) -> Self | None:
-        match = super().match(norm, context)  # type: ignore[misc]
+        match = super().match(norm, context)
         return match if match and match._found else None
 
     @cached_property
@@ -139,7 +139,6 @@ class Activated(Norm):
 @dataclass(frozen=True)
 class ActivationQuant(RowQuant):
     switches: ClassVar[tuple[str, ...]] = ("activation_quant",)
-    remark: ClassVar[str | None] = None
 
     norm: Activated
 

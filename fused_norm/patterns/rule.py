@@ -1,13 +1,14 @@
 """What a rule is, and what it may ask."""
 
 import logging
-from collections.abc import Collection, Iterable, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar, NamedTuple, Protocol, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 from torch.fx import Node
 
-from fused_norm.ops.building import Kernel, build_problem_for
+from fused_norm.ops.building import Kernel
 from fused_norm.ops.shapes import Size
 from fused_norm.ops.target import Target
 from fused_norm.patterns.costs import Choice, Costs, Stage, choose
@@ -19,6 +20,7 @@ log = logging.getLogger(__name__)
 _TAKEN_ALONG = "fused_norm_taken_along"
 
 DYNAMIC_WIDTH = "a kernel has one width, and this one is marked dynamic or Dynamo is close to its recompile_limit"
+FROZEN_FLOAT = "a dynamic float, which a CUDA graph would freeze: set torch._dynamo.config.specialize_float = True"
 
 
 @dataclass(frozen=True)
@@ -30,8 +32,8 @@ class Context:
     changing_symbols: frozenset[str]  # sizes that have differed between calls
     switches_off: frozenset[str]
     cuda_graphs: bool
-    builds_kernels: bool
     batch_invariant: bool
+    build_problem: Callable[[Iterable[Kernel]], str | None]  # builds them, or says why it cannot
 
     def check(self, match: "Rule") -> str | None:
         off = [switch for switch in match.switches if switch in self.switches_off]
@@ -43,26 +45,27 @@ class Context:
     def launch_config(self, op: Any, call: Any, replaced: Collection[Node]) -> tuple[int, ...] | str:
         return () if self.traffic is None else self.costs.launch_config(op, call, replaced)
 
-    def build_problem(self, kernels: Iterable[Kernel]) -> str | None:
-        return build_problem_for(self.target, kernels) if self.builds_kernels else None
 
-
-class Rule(Protocol):
-    has_gemm: ClassVar[bool]
-    replaces_norm: ClassVar[bool]
-    remark: ClassVar[str | None]  # why no more was absorbed, when no earlier rule matched
+class Rule(ABC):
+    has_gemm: ClassVar[bool] = False
+    replaces_norm: ClassVar[bool] = True
+    remark: ClassVar[str | None] = None  # why no more was absorbed, when no earlier rule matched
 
     @classmethod
+    @abstractmethod
     def match(cls, norm: Norm, context: Context) -> Self | None:
         """Looks at the shape of the graph."""
 
     @property
     def switches(self) -> tuple[str, ...]:
         """In `fused_norm.config`. The rewrite needs all of them on."""
+        return ()
 
+    @abstractmethod
     def check(self) -> str | None:
         """The reason not to rewrite, worded for the user."""
 
+    @abstractmethod
     def rewrite(self) -> set[str]:
         """Cannot fail, and returns what it absorbed. May leave the graph out of topological order."""
 
