@@ -35,7 +35,7 @@ class Exchange:
             cute.arch.cluster_arrive_relaxed()
 
     def wait_for_peers(self) -> None:
-        """Until they have set up their barriers."""
+        """Until they have set up their barriers. Every warp calls this: racecheck lets none pass before all do."""
         if self._config.cluster > 1:
             cute.arch.cluster_wait()
 

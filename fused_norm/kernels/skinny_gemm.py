@@ -63,6 +63,7 @@ class SkinnyGemm:
             early = cutlass.min(end - first, ring.stages)
             when(args.weights_are_settled == 0, wait_for_previous)
             repeat(first, first + early, 1, partial(loader.request_weights, weights, tile))
+            exchange.wait_for_peers()
             wait_for_previous()
             repeat(0, early, 1, lambda stage: loader.request_rows(tile, first + stage, stage))
             repeat(first + early, end, 1, partial(loader.request, weights, tile))
