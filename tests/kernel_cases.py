@@ -92,6 +92,9 @@ BACKWARD_SPECS = {
     "ragged cluster": backward_spec(20490, HALF),
     "cluster of 8": backward_spec(65536),
 }
+BY_TMA = {name: BACKWARD_SPECS[name] for name in ("heads", "only a bias", "two vectors a thread", "cluster of 8")} | {
+    "autocast": backward_spec(2048, FP32, dys=(BF16, BF16), dxs=(FP32, BF16))
+}
 
 
 ROPE_SPECS = {

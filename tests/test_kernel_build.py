@@ -8,7 +8,7 @@ import pytest
 from gemm_cases import CASES, SKINNY_CASES
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from kernel_cases import BACKWARD_SPECS, BF16, FP32, HALF, QUANT_SPECS, ROPE_SPECS, SPECS, backward_spec, spec
+from kernel_cases import BACKWARD_SPECS, BF16, BY_TMA, FP32, HALF, QUANT_SPECS, ROPE_SPECS, SPECS, backward_spec, spec
 from quantizers import every_step, quant_spec
 
 from fused_norm.kernels.backward_config import choose_backward_config, exceeded_backward_limit
@@ -133,6 +133,17 @@ def test_the_backward_compiles(name):
     assert exceeded_backward_limit(backward, HOPPER) is None
     config = choose_backward_config(backward, HOPPER)
     assert first_build_problem(BackwardPlan(backward, config, config.workers(132)).kernels(HOPPER)) is None
+
+
+@pytest.mark.parametrize(("name", "chip"), [("heads", "sm_90"), ("cluster of 8", "sm_100"), ("autocast", "sm_120")])
+def test_the_backward_can_stage_its_rows_by_tma(name, chip, tmp_path):
+    from fused_norm.kernels.norm_backward import NormBackward
+
+    backward = BY_TMA[name]
+    config = replace(choose_backward_config(backward, CHIPS[chip]), uses_tma=True)
+    assert exceeded_backward_limit(backward, CHIPS[chip], config) is None
+    assert "TMA" in exceeded_backward_limit(backward, CHIPS["sm_89"], config)
+    assert "cp.async.bulk" in ptx_of(NormBackward(backward, config), tmp_path, CHIPS[chip])
 
 
 @pytest.mark.parametrize("chip", [chip for chip in CHIPS.values() if chip is not HOPPER], ids=lambda chip: chip.name)

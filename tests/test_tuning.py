@@ -24,8 +24,9 @@ from kernel_cases import backward_spec, spec
 from test_rope_rules import attention_inputs, half_split, inputs
 
 from fused_norm import compat
+from fused_norm.kernels.backward_config import BackwardConfig
 from fused_norm.kernels.chips import CHIPS
-from fused_norm.kernels.row_config import WARP
+from fused_norm.kernels.row_config import WARP, RowConfig
 from fused_norm.ops import definition
 from fused_norm.ops.row_norm import row_norm
 from fused_norm.tuning import spaces, stock, table
@@ -131,6 +132,20 @@ def test_every_candidate_can_launch(chip, width):
     for config in (*spaces.row_configs(spec(width), chip), *backward):
         assert config.threads % WARP == 0 and config.threads <= 1024 and 1 <= config.cluster <= chip.max_cluster
         assert config.threads_per_row % WARP == 0 or (WARP % config.threads_per_row == 0 and config.cluster == 1)
+
+
+@pytest.mark.parametrize(
+    ("chip", "width", "has_tma"), [("sm_90", 4096, True), ("sm_90", 576, False), ("sm_80", 4096, False)]
+)
+def test_tma_is_a_candidate_where_it_fits_and_survives_the_table(chip, width, has_tma):
+    configs = spaces.backward_configs(backward_spec(width), CHIPS[chip])
+    assert any(each.uses_tma for each in configs) == has_tma
+    assert [BackwardConfig.from_numbers(each.to_numbers()) for each in configs] == configs
+
+
+def test_a_backward_config_of_version_1_keeps_its_meaning():
+    config = BackwardConfig.from_numbers(stored := (3, 8, 512, 1, 1, 0, 0))
+    assert config == BackwardConfig(RowConfig(8, 512), stages=3) and config.to_numbers() == stored
 
 
 @pytest.mark.parametrize(

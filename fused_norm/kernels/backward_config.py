@@ -1,7 +1,9 @@
 """What a norm's backward kernel computes (`BackwardSpec`) and how it is launched (`BackwardConfig`)."""
 
 import math
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import dataclass, fields, replace
+from typing import Self
 
 import torch
 
@@ -45,6 +47,15 @@ class BackwardSpec:
 class BackwardConfig:
     row: RowConfig
     stages: int  # rows of each thread that are in shared memory or on their way
+    uses_tma: bool = False  # one thread asks for a whole row, in place of each thread for its own vectors
+
+    def to_numbers(self) -> tuple[int, ...]:
+        return self.stages, *self.row.to_numbers(), *[1] * self.uses_tma
+
+    @classmethod
+    def from_numbers(cls, numbers: Sequence[int]) -> Self:
+        end = 1 + len(fields(RowConfig))
+        return cls(RowConfig.from_numbers(numbers[1:end]), numbers[0], any(numbers[end:]))
 
     def shared_bytes(self, spec: BackwardSpec) -> int:
         row = self.row
@@ -52,7 +63,8 @@ class BackwardConfig:
         stage = _stage_bytes(spec, row) + row.threads * 4 * (1 + spec.centered)
         column_sums = 4 * held if spec.column_sums and row.rows_per_block > 1 else 0
         reductions = 2 * (1 + spec.centered) * (4 * row.rows_per_block * row.partials_per_row + 8)
-        return self.stages * stage + column_sums + round_up(reductions, 256)
+        barriers = 8 * self.stages * self.uses_tma
+        return self.stages * stage + column_sums + round_up(reductions + barriers, 256)
 
     def workers(self, multiprocessors: int) -> int:
         """The clusters, or blocks, that run at once. Large clusters leave a few SMs of each GPC unused."""
@@ -88,6 +100,8 @@ def exceeded_backward_limit(spec: BackwardSpec, chip: Chip, config: BackwardConf
     config = config or choose_backward_config(spec, chip)
     if config.row.vector * min(dtype.itemsize for dtype in spec.staged) < 4:
         return f"its width {spec.width} is odd, and rows are staged four bytes at a time"
+    if config.uses_tma and not (chip.has_tma and _is_in_whole_segments(spec, config.row)):
+        return f"{chip.name} cannot stage rows of {spec.width} by TMA"
     if (needed := config.shared_bytes(spec)) > chip.shared_memory:
         return (
             f"two rows of {spec.width} need {needed // 1024} KiB of shared memory in each of {config.row.cluster} "
@@ -96,3 +110,10 @@ def exceeded_backward_limit(spec: BackwardSpec, chip: Chip, config: BackwardConf
     if config.row.steps(spec.width) * config.row.vector > _MOST_ELEMENTS:
         return f"a row of {spec.width} does not fit the registers of {config.row.cluster} blocks"
     return None
+
+
+def _is_in_whole_segments(spec: BackwardSpec, row: RowConfig) -> bool:
+    """A segment is what a row's threads in one block take at one step."""
+    segment = row.vector * row.threads_per_row
+    is_aligned = all(segment * dtype.itemsize % ACCESS_BYTES == 0 for dtype in spec.staged)
+    return is_aligned and spec.width % (segment * row.cluster) == 0

@@ -14,12 +14,13 @@ class Chip:
     multiprocessors: int  # of its largest part, which emulation stands for
     bytes_in_flight: int  # from each SM, to keep memory busy; more only lengthens the queues
     is_measured: bool = False  # any other fuses only what the autotuner has timed on it
+    has_tma: bool = True
     has_wgmma: bool = False
     converts_fp8: bool = True
     converts_e2m1: bool = False
 
 
-_AMPERE = Chip("sm_80", "sm_80", 163 * _KIB, 1, multiprocessors=108, bytes_in_flight=32 * _KIB, converts_fp8=False)
+_AMPERE = Chip("sm_80", "sm_80", 163 * _KIB, 1, 108, bytes_in_flight=32 * _KIB, has_tma=False, converts_fp8=False)
 _SMALL_AMPERE = replace(_AMPERE, shared_memory=99 * _KIB, bytes_in_flight=16 * _KIB)
 CHIPS = {
     chip.name: chip

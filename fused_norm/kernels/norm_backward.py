@@ -23,7 +23,7 @@ from cutlass.memory import SmemAllocator
 from fused_norm.kernels.backward_config import BackwardConfig, BackwardSpec
 from fused_norm.kernels.overlap import can_overlap, let_next_start, wait_for_previous
 from fused_norm.kernels.row_reduce import RowReducer
-from fused_norm.kernels.row_stages import Staged
+from fused_norm.kernels.row_stages import RowRequests, Staged
 from fused_norm.kernels.row_tile import HeldRow, RowTile
 from fused_norm.kernels.tracing import ELEMENT_TYPES, in_memory, repeat, store_if, vector_of, when, widened
 
@@ -117,6 +117,9 @@ class _Worker:
         self._dresidual = staged(args.dresidual, spec.dresidual) if spec.dresidual else None
         self._rstd = staged(args.rstd, torch.float32, per_row=True)
         self._mean = staged(args.mean, torch.float32, per_row=True) if spec.centered else None
+        rows = list(filter(None, (self._x, *self._dys, self._dresidual)))
+        self._by_tma = RowRequests(rows, tile, self._shared, config.stages) if config.uses_tma else None
+        self._by_thread = [*([] if self._by_tma else rows), *filter(None, (self._rstd, self._mean))]
         self._sums = {name: HeldRow(tile, self._shared) for name in ("dweight", "dbias") if getattr(spec, name)}
         for sums in self._sums.values():
             for step in tile.steps:
@@ -128,7 +131,9 @@ class _Worker:
     def request(self, iteration: Int32) -> None:
         def copy() -> None:
             tile = self._tile_of(iteration)
-            for operand in filter(None, (self._x, *self._dys, self._dresidual, self._rstd, self._mean)):
+            if self._by_tma:
+                self._by_tma.request(tile, iteration)
+            for operand in self._by_thread:
                 operand.request(tile, iteration % self._config.stages)
 
         when(iteration < self.iterations, copy)
@@ -138,6 +143,8 @@ class _Worker:
         spec, stages = self._spec, self._config.stages
         self.request(iteration + (stages - 1))
         cute.arch.cp_async_wait_group(stages - 1)
+        if self._by_tma:
+            self._by_tma.wait(iteration)
         tile, stage = self._tile_of(iteration), iteration % stages
         rstd = self._rstd.read(stage)[0]
 

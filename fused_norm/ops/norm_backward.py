@@ -10,7 +10,6 @@ from torch import Tensor
 from fused_norm import compat
 from fused_norm.kernels.backward_config import BackwardConfig, BackwardSpec, choose_backward_config
 from fused_norm.kernels.chips import CHIPS, Chip
-from fused_norm.kernels.row_config import RowConfig
 from fused_norm.ops.backward_launcher import BackwardPlan, backward_launcher
 from fused_norm.ops.building import Kernel
 from fused_norm.ops.definition import define
@@ -37,7 +36,7 @@ class NormBackwardCall(NamedTuple):
     dbias_dtype: torch.dtype | None = None
     dims: int = 1
     weight_offset: float = 0.0
-    config: Sequence[int] = ()  # the autotuner's: the stages, then a `RowConfig`
+    config: Sequence[int] = ()  # the autotuner's `BackwardConfig`
 
     @property
     def rows(self) -> Size:
@@ -67,7 +66,7 @@ class NormBackwardCall(NamedTuple):
         )
         config = choose_backward_config(spec, CHIPS[self.chip])
         if self.config:
-            config = BackwardConfig(RowConfig.from_numbers(self.config[1:]), self.config[0])
+            config = BackwardConfig.from_numbers(self.config)
         return BackwardPlan(spec, config, config.workers(self.multiprocessors))
 
     def kernels(self, chip: Chip) -> list[Kernel]:

@@ -37,6 +37,7 @@ def backward_configs(spec: BackwardSpec, chip: Chip) -> list[BackwardConfig]:
     usual = choose_backward_config(spec, chip)
     configs = [usual, *(BackwardConfig(row, usual.stages) for row in _neighbours(usual.row, spec.width, chip))]
     configs += [replace(usual, stages=count) for count in (usual.stages - 1, usual.stages + 1) if count >= 2]
+    configs += [replace(usual, stages=count, uses_tma=True) for count in (usual.stages, usual.stages + 1)]
     return [each for each in dict.fromkeys(configs) if exceeded_backward_limit(spec, chip, each) is None]
 
 

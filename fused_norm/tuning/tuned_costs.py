@@ -129,5 +129,5 @@ def _space(call: Any, target: Target) -> tuple[Any, list[tuple[int, ...]]]:
         return call.spec(), [each.to_numbers() for each in spaces.row_configs(call.spec(), target.chip)]
     if isinstance(call, NormBackwardCall):
         spec = call.plan().spec
-        return spec, [(each.stages, *each.row.to_numbers()) for each in spaces.backward_configs(spec, target.chip)]
+        return spec, [each.to_numbers() for each in spaces.backward_configs(spec, target.chip)]
     return call.spec(), [()]

@@ -1,9 +1,11 @@
 """The backward kernel against float64 autograd, through its launcher. `make sanitize` runs this file too."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 from helpers import error, rand
-from kernel_cases import BACKWARD_SPECS, backward_spec
+from kernel_cases import BACKWARD_SPECS, BY_TMA, backward_spec
 
 from fused_norm.kernels.backward_config import choose_backward_config
 from fused_norm.kernels.chips import CHIPS
@@ -27,8 +29,8 @@ def random_inputs(spec, rows):
     return make(spec.x), make(spec.weight, 1), make(spec.dresidual), list(map(make, spec.dys))
 
 
-def run(spec, x, weight, dresidual, dys, workers=None, statistics=None, chip="sm_90"):
-    config = choose_backward_config(spec, CHIPS[chip])
+def run(spec, x, weight, dresidual, dys, workers=None, statistics=None, chip="sm_90", uses_tma=False):
+    config = replace(choose_backward_config(spec, CHIPS[chip]), uses_tma=uses_tma)
     plan = BackwardPlan(spec, config, workers or config.workers(multiprocessors(0)))
     rstd, mean = statistics or (each.float() for each in normalise(spec, x.double())[1:])
     sizes = [(dtype, x.numel()) for dtype in spec.dxs] + [(dtype, spec.width) for dtype in spec.column_sums]
@@ -67,6 +69,14 @@ def test_against_float64_with_the_same_bits_each_time(name):
         outputs = run(spec, *inputs, workers)
         assert_accurate(outputs, truth(spec, *inputs))
         assert all(map(torch.equal, outputs, run(spec, *inputs, workers)))
+
+
+@pytest.mark.parametrize("name", BY_TMA)
+def test_rows_staged_by_tma_give_the_same_bits(name):
+    spec = BY_TMA[name]
+    for rows, workers in (1, None), (2**18 // spec.width + 41, 3):
+        inputs = random_inputs(spec, rows)
+        assert all(map(torch.equal, run(spec, *inputs, workers, uses_tma=True), run(spec, *inputs, workers)))
 
 
 def test_no_rows_give_a_zero_gradient():
