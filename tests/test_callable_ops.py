@@ -1,9 +1,12 @@
 """The ops that are called by hand: real kernels on a GPU, and their references without one."""
 
+import weakref
+
 import pytest
 import torch
 import torch.nn.functional as F
 from helpers import DEVICE, HAS_GPU, assert_contract, checked, in_float64, kernels_run_by, rand, rms, weight
+from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._pytree import tree_leaves
 
@@ -167,3 +170,46 @@ def test_what_has_no_ordinary_memory_stays_away_from_the_kernels(monkeypatch):
     torch.testing.assert_close(fused_norm.rms_norm(x, w, torch.tensor(0.1)), rms(x, w, 0.1))
     traced = make_fx(lambda x, w: fused_norm.rms_norm(x, w, 0.1), pre_dispatch=True)(x, w)
     torch.testing.assert_close(traced(2 * x, w), rms(2 * x, w, 0.1))
+
+
+def test_a_repeated_call_skips_the_checks_and_holds_no_tensor(monkeypatch):
+    inputs = tensors(*OPS["fused_add_rms_norm"][1])
+    first = fused_norm.fused_add_rms_norm(*inputs, 0.1)
+    monkeypatch.setattr(rows, "are_plain", None)
+    assert all(map(torch.equal, first, fused_norm.fused_add_rms_norm(*[each.clone() for each in inputs], 0.1)))
+    watched = [weakref.ref(each) for each in inputs]
+    del inputs
+    assert not any(each() is not None for each in watched)
+
+
+def as_dual(fn, x, w):
+    with forward_ad.dual_level():
+        return forward_ad.unpack_dual(fn(forward_ad.make_dual(x, x.cos()), w, 0.1)).tangent
+
+
+def gradient_of_weight(fn, x, w):
+    with torch.enable_grad():
+        return torch.autograd.grad(fn(x, w, 0.1).sum(), w)
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda fn, x, w: fn(x.T, w, 0.1),
+        lambda fn, x, w: fn(x, w, 3.0),
+        lambda fn, x, w: fn(torch._neg_view(x), w, 0.1),
+        lambda fn, x, w: fn(x, w[:1], 0.1),
+        lambda fn, x, w: fn(x, w.half(), 0.1),
+        lambda fn, x, w: fn(torch.cat([x[0, :1], x.flatten()])[1:].view_as(x), w, 0.1),
+        lambda fn, x, w: torch.vmap(lambda each: fn(x, each, 0.1))(x),
+        lambda fn, x, w: make_fx(lambda x, w: fn(x, w, 0.1))(x, w)(x.sin(), w),
+        lambda fn, x, w: make_fx(lambda x, w: fn(x, w, 0.1), pre_dispatch=True)(x, w)(x.sin(), w),
+        lambda fn, x, w: torch.jit.trace(lambda x, w: fn(x, w, 0.1), (x, w))(x.sin(), w),
+        as_dual,
+        gradient_of_weight,
+    ],
+)
+def test_an_earlier_call_does_not_vouch_for_a_different_one(call):
+    x, w = tensors((8, 8), (8,), dtype=torch.float32)
+    fused_norm.rms_norm(x, w.requires_grad_(), 0.1)
+    torch.testing.assert_close(call(fused_norm.rms_norm, x, w), call(rms, x, w))

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fused_norm.eager import rows
+from fused_norm.eager import rows, shortcut
 
 
 def norm(
@@ -21,26 +21,26 @@ def norm(
     variance_size: int | None = None,
 ) -> tuple[Tensor, Any]:
     """y, and the sum if there is a residual."""
-    if (
-        not torch.compiler.is_compiling()
-        and isinstance(eps, (float, int))
-        and rows.are_plain(x, residual, weight, bias)
-    ):
-        shape = x.shape
-        last = shape[-1:]
-        fits = (residual is None or residual.shape == shape) and (variance_size is None or (variance_size,) == last)
-        if shape and fits and (weight is None or weight.shape == last) and (bias is None or bias.shape == last):
-            if torch.is_grad_enabled() and (
-                x.requires_grad
-                or (weight is not None and weight.requires_grad)
-                or (residual is not None and residual.requires_grad)
-                or (bias is not None and bias.requires_grad)
-            ):
+    if not torch.compiler.is_compiling() and isinstance(eps, (float, int)):
+        if variance_size is None and (results := shortcut.take(x, residual, weight, bias, eps, centered)):
+            return results
+        if rows.are_plain(x, residual, weight, bias) and _fit(x, residual, weight, bias, variance_size):
+            tensors = (each for each in (x, residual, weight, bias) if each is not None)
+            if torch.is_grad_enabled() and any(each.requires_grad for each in tensors):
                 if rows.target_of(x.device):
                     return _Norm.apply(x, residual, weight, bias, eps, centered)
-            elif results := rows.forward(x, residual, weight, bias, eps, centered):
-                return results[:2]
+            elif outputs := rows.forward(x, residual, weight, bias, eps, centered):
+                shortcut.remember(x, residual, weight, bias, centered)
+                return outputs[:2]
     return reference(x, residual, weight, bias, eps, centered, variance_size)
+
+
+def _fit(x: Tensor, residual: Any, weight: Any, bias: Any, variance_size: int | None) -> bool:
+    shape, last = x.shape, x.shape[-1:]
+    rows_fit = (residual is None or residual.shape == shape) and (variance_size is None or (variance_size,) == last)
+    return (
+        bool(shape) and rows_fit and (weight is None or weight.shape == last) and (bias is None or bias.shape == last)
+    )
 
 
 def reference(

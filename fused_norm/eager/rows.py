@@ -64,14 +64,14 @@ def forward(
     width = x_stride = residual_stride = shape[-1]
     if not x.is_contiguous():
         x, x_stride = _in_rows(x)
-    strides = _dense_strides(shape)
+    strides = dense_strides(shape)
     # Narrower accesses cost less than a copy. A vector is small, so the launcher copies that instead.
     steps = x.data_ptr() // dtype.itemsize | width | x_stride | FULL_ALIGNMENT
     if residual is not None:
         if not residual.is_contiguous():
             residual, residual_stride = _in_rows(residual)
         steps |= residual.data_ptr() // residual.itemsize | residual_stride
-    prepared = _forward_kernel(
+    prepared = forward_kernel(
         x.device,
         None if index >= 0 else config.emulate,
         width,
@@ -130,7 +130,7 @@ def backward(
     (launch, empty, scratch), x = prepared, x.contiguous()
     weight = None if weight is None else weight.contiguous()
     dresidual = None if dresidual is None else dresidual.contiguous()
-    dx = empty(shape := tuple(x.shape), _dense_strides(shape), x.dtype)
+    dx = empty(shape := tuple(x.shape), dense_strides(shape), x.dtype)
     totals = [empty((width,), (1,), dtype) for dtype in (dweight, dbias) if dtype]
     partials = empty((scratch,), (1,), _FP32) if totals else None
     launch(
@@ -148,7 +148,7 @@ def _in_rows(x: Tensor) -> tuple[Tensor, int]:
 
 
 @functools.lru_cache(maxsize=256)
-def _dense_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
+def dense_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
     """A contiguous tensor's own may be anything where its size is one."""
     return tuple(compat.contiguous_strides(shape))
 
@@ -160,7 +160,7 @@ def _target(device: torch.device, emulate: str | None) -> Target | None:
 
 
 @functools.cache
-def _forward_kernel(
+def forward_kernel(
     device: torch.device, emulate: str | None, width: int, alignment: int, centered: bool, saves: bool, *dtypes: Any
 ) -> tuple[Callable[..., None], Callable[..., Tensor]] | None:
     x, residual, weight, bias = dtypes

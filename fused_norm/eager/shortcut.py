@@ -1,0 +1,59 @@
+"""Skips the checks of an eager norm whose operands are like those of an earlier call: one guard stands for them all."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fused_norm import compat, config
+from fused_norm.eager import rows
+from fused_norm.kernels.row_config import ACCESS_BYTES, FULL_ALIGNMENT
+
+_MOST_KEPT = 4096
+
+_shortcuts: dict[tuple[Any, ...], Callable[..., Any]] = {}
+
+
+def take(x: Tensor, residual: Any, weight: Any, bias: Any, eps: float, centered: bool) -> tuple[Tensor, Any] | None:
+    """y and h, or `None` for a call that needs the checks."""
+    if type(x) is not Tensor or x.is_nested:
+        return None
+    shortcut = _shortcuts.get(_key(x, residual, weight, bias, centered))
+    return shortcut(x, residual, weight, bias, eps) if shortcut else None
+
+
+def remember(x: Tensor, residual: Any, weight: Any, bias: Any, centered: bool) -> None:
+    """After a call that passed the checks, ran the kernel and needed no gradient."""
+    tensors = [each for each in (x, residual, weight, bias) if each is not None]
+    if not all(each.is_contiguous() and each.data_ptr() % ACCESS_BYTES == 0 for each in tensors):
+        return
+    shape, dtype, device, index = tuple(x.shape), x.dtype, x.device, x.get_device()
+    strides, width, count = rows.dense_strides(shape), shape[-1], x.numel() // shape[-1]
+    dtypes = (None if each is None else each.dtype for each in (x, residual, weight, bias))
+    emulate = None if x.is_cuda else config.emulate
+    if not (prepared := rows.forward_kernel(device, emulate, width, FULL_ALIGNMENT, centered, False, *dtypes)):
+        return
+    (launch, empty), are_alike = prepared, compat.guard_on(tensors)
+    could_need_gradients = any(each.requires_grad for each in tensors)
+
+    def shortcut(x: Tensor, residual: Any, weight: Any, bias: Any, eps: float) -> Any:
+        if not are_alike(*[each for each in (x, residual, weight, bias) if each is not None]):
+            return None
+        if (could_need_gradients and torch.is_grad_enabled()) or compat.has_dual_tensors():
+            return None
+        if (x.data_ptr() | (0 if residual is None else residual.data_ptr())) % ACCESS_BYTES:
+            return None
+        if index >= 0 and index != compat.current_device():
+            return None
+        y, h = empty(shape, strides, dtype), None if residual is None else empty(shape, strides, dtype)
+        launch(x, residual, weight, bias, y, h, None, None, count, width, width, eps, 1.0, 0.0)
+        return y, h
+
+    if len(_shortcuts) >= _MOST_KEPT:
+        _shortcuts.clear()
+    _shortcuts[_key(x, residual, weight, bias, centered)] = shortcut
+
+
+def _key(x: Tensor, residual: Any, weight: Any, bias: Any, centered: bool) -> tuple[Any, ...]:
+    return x.shape, x.dtype, type(residual), type(weight), type(bias), centered, x.is_cuda or config.emulate
