@@ -5,7 +5,7 @@ import json
 import os
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Self
 
@@ -46,23 +46,33 @@ class Report:
             return "fused-norm: no norms in the graphs that were compiled"
         groups: dict[tuple[str, ...], Counter[str]] = {}
         for site in self.sites:
-            any_layer = re.sub(r"\b\d+\b", "*", site.module)
-            key = any_layer, site.kind, describe_outcome(site), os.path.basename(site.source), site.reason or ""
+            key = any_layer(site), site.kind, describe_outcome(site), os.path.basename(site.source), site.reason or ""
             groups.setdefault(key, Counter())[site.module] += 1
         rows = [("count", "module", "kind", "fused", "source", "reason")]
-        for (any_layer, *rest), modules in groups.items():
-            module = any_layer if len(modules) > 1 else next(iter(modules))
+        for (pattern, *rest), modules in groups.items():
+            module = pattern if len(modules) > 1 else next(iter(modules))
             rows.append((str(modules.total()), module or "-", *rest))  # type: ignore[arg-type]
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
-        totals = _total([site for site in self.sites if site.kind not in ("near_miss", "activation")], "norms")
-        if activations := [site for site in self.sites if site.kind == "activation"]:
-            totals += f" and {_total(activations, 'quantized activations')}"
+        norms, activations = count_fused(self.sites)
+        totals = f"{norms} norms and {activations} quantized activations" if activations else f"{norms} norms"
         return "\n".join([f"fused-norm: {totals} fused", *lines])
 
 
-def _total(sites: list[Site], called: str) -> str:
-    return f"{sum(site.fused for site in sites)} of {len(sites)} {called}"
+def count_fused(sites: Sequence[Site]) -> tuple[str, str | None]:
+    """Such as "3 of 4": for the norms, and for the activations if there are any."""
+
+    def total(counted: list[Site]) -> str:
+        return f"{sum(site.fused for site in counted)} of {len(counted)}"
+
+    norms = [site for site in sites if site.kind not in ("near_miss", "activation")]
+    activations = [site for site in sites if site.kind == "activation"]
+    return total(norms), total(activations) if activations else None
+
+
+def any_layer(site: Site) -> str:
+    """Its module, with `*` for each index."""
+    return re.sub(r"\b\d+\b", "*", site.module)
 
 
 def describe_outcome(site: Site) -> str:

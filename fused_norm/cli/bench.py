@@ -13,7 +13,6 @@ import fused_norm
 from fused_norm.cli import flags, timing
 from fused_norm.cli.errors import CommandError, failing_as
 from fused_norm.cli.workload import Workload
-from fused_norm.ops.target import find_target
 from fused_norm.report import Report
 
 SUMMARY = "compare time and peak memory with stock Inductor on this machine's GPU"
@@ -44,19 +43,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    gpu = require_gpu()
-    workload = Workload.from_arguments(arguments)
-    print(f"{workload.name}: {workload.describe()}, {gpu}", flush=True)
+    gpu, workload = flags.require_gpu(), Workload.from_arguments(arguments)
+    workload.announce(gpu)
     print(compare(workload, "cuda"))
-
-
-def require_gpu() -> str:
-    """The name of the current GPU, if our kernels run on it."""
-    if not torch.cuda.is_available():
-        raise CommandError("this command needs an NVIDIA GPU, and PyTorch finds none: run `fused-norm doctor`")
-    if isinstance(problem := find_target(torch.device("cuda", torch.cuda.current_device()), None), str):
-        raise CommandError(problem)
-    return torch.cuda.get_device_name()
 
 
 def compare(workload: Workload, device: str) -> Comparison:

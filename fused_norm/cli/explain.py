@@ -25,12 +25,12 @@ def run(arguments: argparse.Namespace) -> None:
     workload, chip = Workload.from_arguments(arguments), flags.chosen_chip(arguments)
     findings = Findings(wants_figures=arguments.html is not None)
     report = workload.trace(chip, findings)
-    setting = f"{workload.describe()}, {chip}"
     if arguments.json:
         _write(arguments.json, report.to_json() + "\n")
     if arguments.html:
-        _write(arguments.html, render_page(workload.name, setting, findings.figures))
-    print(f"{workload.name}: {setting}\n{report}")
+        _write(arguments.html, render_page(workload.name, workload.describe(chip), findings.figures))
+    workload.announce(chip)
+    print(report)
 
 
 def _check_destination(path: Path) -> None:

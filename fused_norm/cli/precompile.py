@@ -26,7 +26,7 @@ def run(arguments: argparse.Namespace) -> None:
     if problem := dsl_problem() or cache_problem():
         raise CommandError(problem)
     workload, chip = Workload.from_arguments(arguments), flags.chosen_chip(arguments)
-    print(f"{workload.name}: {workload.describe()}, {chip}", flush=True)
+    workload.announce(chip)
     kernels = kernels_of(workload, chip, arguments.dynamic)
     built = build_all(kernels, arguments.jobs)
     print(f"kernels in {cache.cache_dir()}: {built} built, {len(kernels) - built} already there")

@@ -8,7 +8,6 @@ import torch
 
 import fused_norm
 from fused_norm.cli import flags
-from fused_norm.cli.bench import require_gpu
 from fused_norm.cli.errors import failing_as
 from fused_norm.cli.progress import progress
 from fused_norm.cli.workload import Workload
@@ -23,9 +22,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    gpu = require_gpu()
-    workload = Workload.from_arguments(arguments)
-    print(f"{workload.name}: {workload.describe()}, {gpu}", flush=True)
+    gpu, workload = flags.require_gpu(), Workload.from_arguments(arguments)
+    workload.announce(gpu)
     print(f"{tune(workload, 'cuda')}\n\nThe timings are in {table.folder()}")
 
 

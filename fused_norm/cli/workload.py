@@ -33,9 +33,12 @@ class Workload:
         tokens = _tokens(arguments.tokens, getattr(config.get_text_config(), "max_position_embeddings", None))
         return cls(arguments.model, config, arguments.batch, tokens, arguments.dtype, arguments.training)
 
-    def describe(self) -> str:
+    def describe(self, hardware: str) -> str:
         shape = f"{self.batch} x {self.tokens} token{'s' * (self.tokens != 1)}"
-        return f"{'training' if self.training else 'inference'}, {shape}, {self.dtype}"
+        return f"{'training' if self.training else 'inference'}, {shape}, {self.dtype}, {hardware}"
+
+    def announce(self, hardware: str) -> None:
+        print(f"{self.name}: {self.describe(hardware)}", flush=True)
 
     def build(self, device: str) -> tuple[torch.nn.Module, dict[str, Tensor]]:
         """The model and its keyword arguments."""

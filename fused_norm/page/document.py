@@ -2,14 +2,13 @@
 
 import linecache
 import os
-import re
 from collections.abc import Hashable, Sequence
 from html import escape
 from importlib import resources
 
 from fused_norm.page.diagram import draw
 from fused_norm.page.figures import Figure, Launch, in_units
-from fused_norm.report import Site, describe_outcome
+from fused_norm.report import Site, any_layer, count_fused, describe_outcome
 
 _KINDS = {"rms_norm": "RMSNorm", "layer_norm": "LayerNorm", "near_miss": "near miss"}
 _LEGEND = {
@@ -62,21 +61,16 @@ def render_page(title: str, subtitle: str, figures: Sequence[Figure]) -> str:
 
 def _likeness(figure: Figure) -> Hashable:
     """Equal for the same site in repeated layers."""
-    sites = [(_any_layer(site), site.kind, describe_outcome(site), site.source, site.reason) for site in figure.sites]
+    sites = [(any_layer(site), site.kind, describe_outcome(site), site.source, site.reason) for site in figure.sites]
     sides = [tuple((launch.title, launch.moved) for launch in side) for side in (figure.before, figure.after)]
     return *sites, *sides
 
 
-def _any_layer(site: Site) -> str:
-    return re.sub(r"\b\d+\b", "*", site.module)
-
-
 def _totals(figures: Sequence[Figure]) -> str:
-    sites = [site for figure in figures for site in figure.sites]
-    norms = [site for site in sites if site.kind not in ("near_miss", "activation")]
-    totals = [(f"{sum(site.fused for site in norms)} of {len(norms)}", "norms fused")]
-    if activations := [site for site in sites if site.kind == "activation"]:
-        totals.append((f"{sum(site.fused for site in activations)} of {len(activations)}", "activations fused"))
+    norms, activations = count_fused([site for figure in figures for site in figure.sites])
+    totals = [(norms, "norms fused")]
+    if activations:
+        totals.append((activations, "activations fused"))
     launches, moved = sum(each.launches_saved for each in figures), sum(each.bytes_saved for each in figures)
     totals.append((str(abs(launches)), f"{_launch_noun(launches)} {_saved(launches)}, estimated"))
     totals.append((in_units(abs(moved)), f"of memory traffic {_saved(moved)}, estimated"))
@@ -101,7 +95,7 @@ def _card(alike: Sequence[Figure]) -> str:
 
 def _site(repeats: Sequence[Site]) -> str:
     site = repeats[0]
-    module = site.module if all(each.module == site.module for each in repeats) else _any_layer(site)
+    module = site.module if all(each.module == site.module for each in repeats) else any_layer(site)
     count = f'<span class="count">&times;{len(repeats)}</span>' if len(repeats) > 1 else ""
     state = "fused" if site.fused else "partly" if site.absorbed else "declined"
     outcome = "not fused" if state == "declined" else describe_outcome(site).replace("+", " + ")

@@ -14,7 +14,7 @@ from fused_norm.page.figures import Launch
 from fused_norm.page.our_launches import our_launches
 from fused_norm.page.partition import Partition
 from fused_norm.patterns.nodes import CAST, ancestors, holds_data, is_tensor, op_name, value
-from fused_norm.patterns.traffic import Traffic
+from fused_norm.patterns.traffic import is_stored
 
 _REDUCTIONS = "mean", "sum", "var", "var_mean", "amax", "amin", "max", "min", "prod", "any", "argmax", "cumsum"
 
@@ -22,10 +22,9 @@ _REDUCTIONS = "mean", "sum", "var", "var_mean", "amax", "amin", "max", "min", "p
 def estimate_launches(graph: Graph, module_of: Callable[[Node], str]) -> list[Launch]:
     """In an order in which they could run."""
     ends = [node for node in graph.nodes if node.op == "output" or compat.mutates(node.target)]
-    live = ancestors(ends, stop=lambda node: False)
+    live = ancestors(ends)
     work = [node for node in graph.nodes if node in live and holds_data(node) and not buffers.is_alias(node)]
-    traffic = Traffic(graph)
-    called = {node for node in work if traffic.is_stored(node) or op_name(node) == "convolution"}
+    called = {node for node in work if is_stored(node) or op_name(node) == "convolution"}
     uses: dict[Node, list[tuple[Node, Node]]] = {node: [] for node in work}  # each reader, and the view that it reads
     for reader in (*work, graph.output_node()):
         for view in filter(is_tensor, reader.all_input_nodes):

@@ -8,7 +8,7 @@ from torch.fx import Node
 
 from fused_norm.ops.definition import from_nodes
 from fused_norm.ops.gemm_norm import GemmNormCall, gemm_norm
-from fused_norm.ops.gemm_routes import from_numbers
+from fused_norm.ops.gemm_routes import from_numbers, router
 from fused_norm.ops.norm_gemm import NormGemmCall, norm_gemm
 from fused_norm.ops.norm_rope import norm_rope
 from fused_norm.ops.row_norm import RowNormCall, row_norm, row_quant
@@ -43,7 +43,7 @@ def _rope(node: Node, whole: Launch) -> list[Launch]:
 def _gemm_norm(node: Node, whole: Launch) -> list[Launch]:
     call = from_nodes(GemmNormCall, node.args, node.kwargs)
     outputs, add = _outputs(call, whole), call.residual is not None and "add"
-    if not _takes_our_gemm(call.routes, call.a):
+    if not _takes_our_gemm(call, call.a):
         operands = _among(whole.reads, node.args[:3])
         product = _product(node, call.a, call.width)
         writes = tuple(buffer for name, buffer in outputs.items() if name != "partials")
@@ -67,7 +67,7 @@ def _gemm_norm(node: Node, whole: Launch) -> list[Launch]:
 def _norm_gemm(node: Node, whole: Launch) -> list[Launch]:
     call = from_nodes(NormGemmCall, node.args, node.kwargs)
     activation = call.activation, call.gated and "gate"
-    if _takes_our_gemm(call.routes, call.y):
+    if _takes_our_gemm(call, call.y):
         detail = _joined(_counted(len(call.weights), "GEMM"), call.statistics is not None and "row scale", *activation)
         unread = _among(whole.reads, [operand(node)] if call.h is not None else [])
         return [replace(whole, title="fused GEMM", detail=detail, reads=_without(whole.reads, unread))]
@@ -83,10 +83,10 @@ def _norm_gemm(node: Node, whole: Launch) -> list[Launch]:
     return [*gemms, replace(whole, title="pointwise", detail=_joined(*activation), reads=products)]
 
 
-def _takes_our_gemm(numbers: Any, matrix: Any) -> bool:
+def _takes_our_gemm(call: GemmNormCall | NormGemmCall, matrix: Any) -> bool:
     """At the row count of the call being compiled."""
-    rows = hint(matrix.shape[0]) or 0
-    return [route for route in from_numbers(numbers) if route.first_row_count <= rows][-1].config is not None
+    config_for = router(call.spec(), from_numbers(call.routes), lambda _, config: config)
+    return config_for(hint(matrix.shape[0]) or 0) is not None
 
 
 def _product(named_after: Node, matrix: Any, width: int) -> Buffer:

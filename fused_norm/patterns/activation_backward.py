@@ -16,6 +16,7 @@ from fused_norm.patterns.costs import Choice, Stage, not_faster
 from fused_norm.patterns.linear import Linear, last_reshape, leading_sizes
 from fused_norm.patterns.nodes import path, value
 from fused_norm.patterns.rule import Context
+from fused_norm.patterns.traffic import is_stored
 
 
 @dataclass(frozen=True)
@@ -46,7 +47,7 @@ class ActivationBackward:
         if context.traffic:
             if not all(map(context.traffic.must_be_stored, gradient.results)):
                 return "not faster: Inductor never stores the activation's gradients"
-            if not all(map(context.traffic.is_stored, gradient.products)):
+            if not all(map(is_stored, gradient.products)):
                 return "not faster: Inductor recomputes the activation's inputs in its backward"
             if self._choice.gain <= 0:
                 return not_faster(value(self.linear.a).shape[0])

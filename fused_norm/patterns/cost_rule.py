@@ -10,7 +10,7 @@ from fused_norm.kernels.gemm_config import CONFIGS, TILE_DEPTH, TILE_ROWS, GemmC
 
 FEWEST_ROWS = 256  # that the coefficients were fitted on
 MULTIPROCESSORS = 132
-_KERNEL = 4.6, 0.403, 0.0126, 0.545, 0.191, 0.176, 0.242  # for each of `kernel_terms`
+_KERNEL = 4.6, 0.403, 0.0126, 0.545, 0.191, 0.176, 0.242  # for each of `_kernel_terms`
 _LIBRARY = 3.68, 1.37, 0.292  # a launch, a GFLOP, a MB
 _PASS = 0.848, 0.287  # a launch, a MB
 _SKINNY = 1.18, 0.0218, 0.288, 0.0304, 0.48, 0.0108  # named in `skinny_time`
@@ -19,7 +19,7 @@ SHORTEST_PASS = 1.9  # Inductor's norm of one row
 _GRADIENT_STALL = 1.2  # a million elements of an activation's backward: the most that two timed shapes exceeded the fit
 
 
-def kernel_terms(spec: GemmSpec, config: GemmConfig, rows: int) -> list[float]:
+def _kernel_terms(spec: GemmSpec, config: GemmConfig, rows: int) -> list[float]:
     """A launch, the last tile's epilogue, megabytes, the most turns of a block, and the load that lowers the clock."""
     row_tiles = math.ceil(rows / (TILE_ROWS * config.cluster)) * config.cluster
     waves = row_tiles * sum(config.column_tiles(spec)) / MULTIPROCESSORS
@@ -31,7 +31,7 @@ def kernel_terms(spec: GemmSpec, config: GemmConfig, rows: int) -> list[float]:
 
 
 def kernel_time(spec: GemmSpec, config: GemmConfig, rows: int, coefficients: Sequence[float] = _KERNEL) -> float:
-    fitted = sum(a * b for a, b in zip(coefficients, kernel_terms(spec, config, rows), strict=True))
+    fitted = sum(a * b for a, b in zip(coefficients, _kernel_terms(spec, config, rows), strict=True))
     stall = _GRADIENT_STALL * rows * spec.widths[0] / 1e6 if spec.gradient_of else 0.0
     return max(fitted, pass_time(_megabytes(spec, rows) * 1e6)) + stall
 

@@ -62,7 +62,7 @@ def arranged(source: Any, axes: Sequence[int | None]) -> Any:
 
 
 def depends_on(nodes: Iterable[Node], others: Iterable[Node]) -> bool:
-    return not ancestors(nodes, stop=lambda node: False).keys().isdisjoint(others)
+    return not ancestors(nodes).keys().isdisjoint(others)
 
 
 def _evaluate(node: Any) -> Any:
@@ -105,7 +105,7 @@ def _size_arguments(sizes: Sequence[Any], like: Node) -> list[Any]:
 
 def _size_of_source(like: Node, size: Any) -> Node:
     """From the earliest tensor that has this size, so that as few old nodes as possible stay in the graph."""
-    tensors = filter(is_tensor, sorted(ancestors([like], stop=lambda node: False)))
+    tensors = filter(is_tensor, sorted(ancestors([like])))
     source, dim = next((node, dim) for node in tensors for dim, own in enumerate(value(node).shape) if equal(own, size))
     return call(aten.sym_size.int, source, dim)
 

@@ -9,7 +9,7 @@ from torch.fx import Node
 from fused_norm.ops.norm_rope import LEADING
 from fused_norm.ops.shapes import equal, hint, is_dense, row_order, same_shape
 from fused_norm.patterns import editing, nodes
-from fused_norm.patterns.nodes import aten, is_cast, is_op, operand, readers, sole_reader, value
+from fused_norm.patterns.nodes import aten, is_cast, is_op, operand, sole_reader, value
 from fused_norm.patterns.norm import Norm
 from fused_norm.patterns.rotation import Rotated, rotation_after
 
@@ -57,18 +57,12 @@ class Heads:
 
     @cached_property
     def site(self) -> dict[Node, None]:
-        inputs = self.inputs
-
-        def is_outside(node: Node) -> bool:
-            is_input = node in inputs or (not is_cast(node) and any(nodes.same_value(node, each) for each in inputs))
-            return is_input or not nodes.holds_data(node)
-
-        return nodes.ancestors([self.output], is_outside)
+        return nodes.between(self.inputs, [self.output])
 
     @cached_property
     def rstds(self) -> list[Node]:
         """Those that outlive the site."""
-        return [node for node in self.norm.rstds if any(reader not in self.site for reader in readers(node))]
+        return nodes.read_outside(self.norm.rstds, self.site)
 
     @property
     def shares_a_step(self) -> bool:
@@ -77,7 +71,7 @@ class Heads:
         steps = nodes.ancestors(norm.outputs, lambda node: node not in self.site)
         computed = (node for node in steps if nodes.strip(node) not in self.inputs)
         of_rows = (node for node in computed if getattr(value(node), "ndim", 0) == value(norm.input).ndim)
-        return any(reader not in self.site for node in of_rows if node not in self.rstds for reader in readers(node))
+        return any(node not in self.rstds for node in nodes.read_outside(of_rows, self.site))
 
     def possible_axes(self) -> list[Axes]:
         """Heads are a dimension along which the tables do not vary. One that lies innermost comes first."""

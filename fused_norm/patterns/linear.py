@@ -13,6 +13,7 @@ from fused_norm.patterns import cost_rule
 from fused_norm.patterns.nodes import (
     RESHAPE,
     aten,
+    dtype_name,
     is_op,
     is_tensor,
     keeps_rows,
@@ -122,7 +123,7 @@ class Linear:
     def _check_sizes(self, context: Context) -> str | None:
         a, weight = value(self.a), value(self.weight)
         if a.dtype not in GEMM_DTYPES:
-            return f"{{gemm}} is in {str(a.dtype).removeprefix('torch.')}, and ours takes float16 and bfloat16"
+            return f"{{gemm}} is in {dtype_name(self.a)}, and ours takes float16 and bfloat16"
         sizes = symbols(weight.numel())
         if any(hint(size) is None for size in weight.shape) or sizes & context.dynamic_symbols:
             return DYNAMIC_WIDTH

@@ -1,7 +1,7 @@
 """Small questions about the nodes of a functional ATen graph."""
 
 import operator
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any, TypeGuard
 
 import torch
@@ -50,6 +50,10 @@ def op_name(node: Node) -> str:
     if node.target is CAST:
         return "a cast"
     return getattr(getattr(node.target, "overloadpacket", node.target), "__name__", str(node.target))
+
+
+def dtype_name(node: Node) -> str:
+    return str(value(node).dtype).removeprefix("torch.")
 
 
 def is_cast(arg: Any) -> TypeGuard[Node]:
@@ -128,6 +132,10 @@ def inner_readers(node: Node) -> list[Node]:
     return [reader for reader in readers(node) if reader.op != "output"]
 
 
+def read_outside(nodes: Iterable[Node], site: Collection[Node]) -> list[Node]:
+    return [node for node in nodes if any(reader not in site for reader in readers(node))]
+
+
 def is_returned(node: Node) -> bool:
     return any(user.op == "output" for user in node.users)
 
@@ -150,7 +158,7 @@ def readers_through_views(node: Node) -> Iterator[Node]:
             yield reader
 
 
-def ancestors(nodes: Iterable[Node], stop: Callable[[Node], bool]) -> dict[Node, None]:
+def ancestors(nodes: Iterable[Node], stop: Callable[[Node], bool] = lambda _: False) -> dict[Node, None]:
     """The nodes and all that they depend on, as an ordered set, short of those where `stop` holds."""
     found: dict[Node, None] = {}
     pending = list(nodes)
@@ -160,3 +168,12 @@ def ancestors(nodes: Iterable[Node], stop: Callable[[Node], bool]) -> dict[Node,
             found[node] = None
             pending += node.all_input_nodes
     return found
+
+
+def between(inputs: Collection[Node], outputs: Iterable[Node]) -> dict[Node, None]:
+    """The outputs and the tensors that lead to them from `inputs`, or from repeats of those."""
+
+    def is_input(node: Node) -> bool:
+        return node in inputs or (not is_cast(node) and any(same_value(node, each) for each in inputs))
+
+    return ancestors(outputs, lambda node: not holds_data(node) or is_input(node))

@@ -7,7 +7,17 @@ from torch.fx import Node
 
 from fused_norm.ops.shapes import same_shape
 from fused_norm.patterns.add_norm import AddNorm
-from fused_norm.patterns.nodes import aten, is_cast, is_op, is_tensor, is_widening, sole_reader, strip, value
+from fused_norm.patterns.nodes import (
+    aten,
+    is_cast,
+    is_op,
+    is_tensor,
+    is_widening,
+    read_outside,
+    sole_reader,
+    strip,
+    value,
+)
 from fused_norm.patterns.norm import Norm, norm_ending_at
 from fused_norm.patterns.row_fusion import RowFusion
 from fused_norm.patterns.rule import Context, take_along
@@ -84,7 +94,7 @@ class NormAddNorm(AddNorm):
         return [node for node in (*super().late_inputs, self.residual, self.branch.eps.factor) if node]
 
     def stored_nodes(self) -> dict[str, list[Node]]:
-        return super().stored_nodes() | {"branch_rstd": self.read_elsewhere(self.branch.rstds)}
+        return super().stored_nodes() | {"branch_rstd": read_outside(self.branch.rstds, self.site)}
 
     def all_options(self) -> dict[str, Any]:
         branch = self.branch

@@ -6,10 +6,9 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
-import torch
 from torch.fx import Node
 
-from fused_norm.kernels.recipe import AMAX, E4M3, E5M2, TENSOR_AMAX, Recipe, Term, leaves, missing_operation
+from fused_norm.kernels.recipe import AMAX, LARGEST, TENSOR_AMAX, Recipe, Term, leaves, missing_operation
 from fused_norm.ops.shapes import Size, example_count, hint
 from fused_norm.patterns import encoding
 from fused_norm.patterns.nodes import (
@@ -18,6 +17,7 @@ from fused_norm.patterns.nodes import (
     MUL,
     argument,
     aten,
+    dtype_name,
     is_cast,
     is_op,
     is_pointwise,
@@ -27,7 +27,8 @@ from fused_norm.patterns.nodes import (
     readers,
     value,
 )
-from fused_norm.patterns.terms import Unreadable, cast, dtype_name, keeps_order, read_factor, read_step
+from fused_norm.patterns.scalars import is_python_float
+from fused_norm.patterns.terms import Unreadable, cast, keeps_order, read_factor, read_step
 
 _MOST_NODES = 600
 _REDUCTIONS: dict[Any, str] = {
@@ -113,7 +114,7 @@ class Values:
         if dtype_name(node) == "uint8":
             halves = [each for each in node.all_input_nodes if is_tensor(each)]
             return len(halves) == 2 and 2 * example_count(value(node)) == self.count
-        return is_op(node, CAST) and dtype_name(node) in (E4M3, E5M2, "int8")
+        return is_op(node, CAST) and dtype_name(node) in (*LARGEST, "int8")
 
 
 @dataclass
@@ -185,8 +186,7 @@ class RecipeReader:
     def _read_input(self, node: Node) -> Term:
         name, tensor, device = _name_of_value(node), value(node), value(self.values.source).device
         self.inputs[name] = node
-        is_python_float = (tensor.ndim, tensor.dtype) == (0, torch.float64)
-        if tensor.is_cpu and (is_python_float or device.type != "cpu"):
+        if is_python_float(node) or (tensor.is_cpu and device.type != "cpu"):
             return cast(("host", "float64", name), dtype_name(node))
         if tensor.device != device:
             raise Unreadable("reads a scalar on another device")

@@ -1,7 +1,6 @@
 """The guards and the rewrite that all rules for the row kernel share."""
 
 import math
-from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, ClassVar
@@ -14,8 +13,8 @@ from fused_norm.kernels.row_config import DTYPES, RowSpec, exceeded_limit
 from fused_norm.ops.definition import from_nodes, without_defaults
 from fused_norm.ops.row_norm import RowNormCall, row_norm
 from fused_norm.ops.shapes import equal, hint, row_order, row_stride, symbols
-from fused_norm.patterns import editing, nodes
-from fused_norm.patterns.nodes import holds_data, is_cast, is_widening, operand, readers, value
+from fused_norm.patterns import editing
+from fused_norm.patterns.nodes import between, dtype_name, is_cast, is_widening, operand, read_outside, readers, value
 from fused_norm.patterns.norm import Norm
 from fused_norm.patterns.row_profit import check_profit
 from fused_norm.patterns.rule import DYNAMIC_WIDTH, FROZEN_FLOAT, Context, Rule
@@ -113,23 +112,16 @@ class RowFusion(Rule):
     def absorbed_nodes(self) -> dict[Node, None]:
         """The nodes between the operands and the outputs."""
         inputs = [node for node in (*self._operands, self.x_scale.factor, *self.late_inputs) if node]
-
-        def is_input(node: Node) -> bool:
-            return node in inputs or (not is_cast(node) and any(nodes.same_value(node, each) for each in inputs))
-
-        return nodes.ancestors([*self.norm.results, *self.sums], lambda node: not holds_data(node) or is_input(node))
+        return between(inputs, [*self.norm.results, *self.sums])
 
     def stored_nodes(self) -> dict[str, list[Node]]:
         """For each of the op's outputs, the nodes whose readers will read it instead."""
         return {
             "y": list(self.norm.outputs),
             "h": [node for add in self.sums for node in self.needed_sums(add)],
-            "rstd": self.read_elsewhere(self.norm.rstds),
-            "mean": self.read_elsewhere(self.norm.means),
+            "rstd": read_outside(self.norm.rstds, self.site),
+            "mean": read_outside(self.norm.means, self.site),
         }
-
-    def read_elsewhere(self, statistics: Iterable[Node]) -> list[Node]:
-        return [node for node in statistics if any(reader not in self.site for reader in readers(node))]
 
     def needed_sums(self, node: Node) -> list[Node]:
         """The forms of the sum that outlive the site. One that is only kept after narrowing is stored narrow."""
@@ -180,8 +172,7 @@ class RowFusion(Rule):
     def _check_operands(self) -> str | None:
         for node in (self.x, self.residual, *self.sums):
             if node and value(node).dtype not in DTYPES:
-                dtype = str(value(node).dtype).removeprefix("torch.")
-                return f"its input is {dtype}, and the kernels take float16, bfloat16 and float32"
+                return f"its input is {dtype_name(node)}, and the kernels take float16, bfloat16 and float32"
         if any(hint(size) == 0 for size in value(self.x).shape):
             return "its input is empty"
         return None

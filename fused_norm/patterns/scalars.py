@@ -62,13 +62,12 @@ def scalar(arg: Any, known_sizes: Mapping[str, int] | None = None) -> Scalar | N
     if (number := constant(arg, known_sizes)) is not None:
         return Scalar(number)
     source = strip(arg, _keeps_precision)
-    if is_tensor(source) and (value(source).ndim, value(source).dtype, value(source).is_cpu) == (
-        0,
-        torch.float64,
-        True,
-    ):
-        return Scalar(1.0, source)
-    return None
+    return Scalar(1.0, source) if is_python_float(source) else None
+
+
+def is_python_float(arg: Any) -> bool:
+    """As Dynamo passes one that it left dynamic."""
+    return is_tensor(arg) and value(arg).ndim == 0 and value(arg).dtype == torch.float64 and value(arg).is_cpu
 
 
 def _keeps_precision(arg: Any) -> bool:

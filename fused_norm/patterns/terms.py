@@ -12,7 +12,18 @@ from torch.fx import Node
 from fused_norm import compat
 from fused_norm.kernels.recipe import COMPARISONS, LEAVES, Term, leaves, operands
 from fused_norm.ops.shapes import hint, is_row_major
-from fused_norm.patterns.nodes import CAST, RESHAPE_LIKE, aten, is_op, is_pointwise, is_tensor, op_name, operand, value
+from fused_norm.patterns.nodes import (
+    CAST,
+    RESHAPE_LIKE,
+    aten,
+    dtype_name,
+    is_op,
+    is_pointwise,
+    is_tensor,
+    op_name,
+    operand,
+    value,
+)
 from fused_norm.patterns.scalars import constant
 
 Read = Callable[[Node], Term]
@@ -30,10 +41,6 @@ _SYNONYMS = {
 
 class Unreadable(Exception):
     """Its message completes "its quantizer ...", for the user."""
-
-
-def dtype_name(node: Node) -> str:
-    return str(value(node).dtype).removeprefix("torch.")
 
 
 def cast(term: Term, dtype: str) -> Term:
@@ -76,9 +83,9 @@ def _read_step(node: Node, read: Read) -> Term:
     if keeps_order(node):
         return read(operand(node))
     if is_op(node, aten.expand.default):
-        return read_broadcast(operand(node), node, read)
+        return _read_broadcast(operand(node), node, read)
     if is_op(node, aten.copy.default) and is_row_major(value(node)):
-        return cast(read_broadcast(operand(node, 1), node, read), dtype)
+        return cast(_read_broadcast(operand(node, 1), node, read), dtype)
     if (number := _filling(node)) is not None:
         return "constant", dtype, number
     if is_op(node, CAST):
@@ -91,22 +98,22 @@ def _read_step(node: Node, read: Read) -> Term:
 
     name = _SYNONYMS.get(op_name(node), op_name(node))
     if name == "pow" and operand(node) == 2:
-        return "exp2", dtype, read_operand(operand(node, 1), node, dtype, read)
+        return "exp2", dtype, _read_operand(operand(node, 1), node, dtype, read)
     common = _common_dtype(node, name)
     if common in _HALVES and name in ("mul", "div") and _is_cpu_scalar(operand(node, 1)):
-        first = read_operand(operand(node), node, common, read)
+        first = _read_operand(operand(node), node, common, read)
         first = cast(first, "float32") if isinstance(first, tuple) else first
         return cast((name, "float32", first, cast(read(operand(node, 1)), "float32")), dtype)
     dtypes = ["bool", common, common] if name == "where" else [common] * len(node.args)
-    arguments = [read_operand(arg, node, each, read) for arg, each in zip(node.args, dtypes, strict=True)]
+    arguments = [_read_operand(arg, node, each, read) for arg, each in zip(node.args, dtypes, strict=True)]
     if name in COMPARISONS and common in _HALVES:  # unlike arithmetic, these round a number to the tensor's dtype
         arguments = [each if isinstance(each, tuple) else ("constant", common, each) for each in arguments]
     return name, dtype, *arguments
 
 
-def read_operand(arg: Any, reader: Node, dtype: str, read: Read) -> Any:
+def _read_operand(arg: Any, reader: Node, dtype: str, read: Read) -> Any:
     if is_tensor(arg):
-        return cast(read_broadcast(arg, reader, read), dtype)
+        return cast(_read_broadcast(arg, reader, read), dtype)
     if (number := constant(arg)) is None:
         raise Unreadable(f"gives {op_name(reader)} an argument that is not a finite constant")
     return arg if isinstance(arg, int) else number
@@ -114,10 +121,10 @@ def read_operand(arg: Any, reader: Node, dtype: str, read: Read) -> Any:
 
 def read_factor(arg: Any, product: Node, read: Read) -> Term | float:
     """A scalar on the CPU is not rounded to the product's dtype."""
-    return read_operand(arg, product, "float32" if _is_cpu_scalar(arg) else dtype_name(product), read)
+    return _read_operand(arg, product, "float32" if _is_cpu_scalar(arg) else dtype_name(product), read)
 
 
-def read_broadcast(arg: Node, reader: Node, read: Read) -> Term:
+def _read_broadcast(arg: Node, reader: Node, read: Read) -> Term:
     """Only trailing dimensions may be broadcast, which repeats each element in place."""
     term, shape = read(arg), value(reader).shape
     own = [1] * (len(shape) - value(arg).ndim) + list(map(hint, value(arg).shape))

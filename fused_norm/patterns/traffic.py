@@ -73,7 +73,7 @@ class Traffic:
         """
         stage = max(map(self.stage, outputs))
         rows = list(rows)
-        needed = [node for node in rows if _is_stored(node) or not self._is_read_earlier(node, site, stage)]
+        needed = [node for node in rows if is_stored(node) or not self._is_read_earlier(node, site, stage)]
         if reason := self.computed_input(needed, vectors):
             return reason
         for node in (*outputs, *site, *rows):
@@ -83,12 +83,9 @@ class Traffic:
 
     def computed_input(self, rows: Iterable[Node], vectors: Iterable[Node]) -> str | None:
         for called, inputs in ("input", rows), ("weight or bias", vectors):
-            if computed := next((node for node in inputs if not _is_stored(node)), None):
+            if computed := next((node for node in inputs if not is_stored(node)), None):
                 return f"Inductor computes its {called} ({_producer_name(computed)}) in the norm's kernel"
         return None
-
-    def is_stored(self, node: Node) -> bool:
-        return _is_stored(node)
 
     def must_be_stored(self, node: Node) -> bool:
         following = readers_through_views(node)
@@ -128,7 +125,7 @@ def _is_opaque(node: Node) -> bool:
     return op.namespace not in ("aten", "prims") or op_name(node) in _LIBRARY_CALLS or compat.is_fallback(op)
 
 
-def _is_stored(node: Node) -> bool:
+def is_stored(node: Node) -> bool:
     node = strip(node, is_view)
     producer = operand(node) if node.target is operator.getitem else node
     if producer.op in ("placeholder", "get_attr") or op_name(producer).startswith(_SCATTERS):
@@ -139,7 +136,7 @@ def _is_stored(node: Node) -> bool:
 
 def _producer_name(node: Node) -> str:
     source = strip(node, lambda each: is_view(each) or each.target is CAST)
-    return op_name(strip(node, is_view) if _is_stored(source) else source)
+    return op_name(strip(node, is_view) if is_stored(source) else source)
 
 
 def _needs_memory(reader: Node) -> bool:
