@@ -2,15 +2,22 @@
 PYTHON ?= python3
 VENV ?= .venv
 TORCH ?= torch==2.13.0
+OTHER_TORCH ?= 2.14.1
 BIN := $(VENV)/bin
+PYTEST := $(BIN)/pytest -q -n auto --maxprocesses 8
+PASS_TESTS := $(wildcard tests/test_*_rules.py) $(patsubst %,tests/test_%.py,activation boundaries gemm_costs guards \
+	other_norms pass_time profitability random_graphs recognition report rewrites)
 
-.PHONY: demo test test-vllm lint sanitize bench
+.PHONY: demo test test-other-torch test-vllm lint sanitize bench
 
 demo: $(VENV)/installed
 	$(BIN)/python examples/demo.py
 
 test: $(VENV)/installed
-	$(BIN)/pytest -q -n auto --maxprocesses 8
+	$(PYTEST)
+
+test-other-torch: $(VENV)/torch-$(OTHER_TORCH)/installed
+	PYTHONPATH=$(abspath $(<D)) $(PYTEST) --expect-torch $(OTHER_TORCH) $(PASS_TESTS)
 
 # Only vLLM's Python IR is imported, so it is unpacked without its dependencies, where no other test sees it.
 test-vllm: $(VENV)/installed
@@ -34,4 +41,9 @@ bench: $(VENV)/installed
 $(VENV)/installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install -q $(TORCH) -e '.[dev]'
+	touch $@
+
+# With its dependencies, since a CUDA build does not import without its libraries, even on a CPU.
+$(VENV)/torch-$(OTHER_TORCH)/installed: | $(VENV)/installed
+	$(BIN)/pip install -q --upgrade --no-compile --no-warn-conflicts --target $(@D) torch==$(OTHER_TORCH)
 	touch $@

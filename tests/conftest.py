@@ -13,6 +13,16 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--expect-torch", metavar="VERSION", help="fail unless this is the torch that was imported")
+
+
+def pytest_sessionstart(session):
+    expected = session.config.getoption("--expect-torch")
+    if expected and torch.__version__.partition("+")[0] != expected:
+        raise pytest.UsageError(f"expected torch {expected}, but imported {torch.__version__} from {torch.__file__}")
+
+
 def pytest_configure(config):
     """One empty kernel cache a run, which the workers inherit."""
     config.addinivalue_line("markers", "plants_a_bug: makes a pass raise, to see it recover")

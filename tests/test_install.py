@@ -1,13 +1,16 @@
 """An installed copy works outside the checkout. Its dependencies come from the environment that runs the tests."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
 import tomllib
 
 import pytest
-from helpers import ROOT
+import tokenizers
+import transformers
+from helpers import ROOT, decoder
 
 pytest.importorskip("setuptools", minversion="77")
 
@@ -49,8 +52,18 @@ def package_files(root):
     return {path.relative_to(root) for path in found if path.is_file() and "__pycache__" not in path.parts}
 
 
+def save_a_tiny_model(folder):
+    words = {f"w{index}": index for index in range(128)}
+    splitter = tokenizers.Tokenizer(tokenizers.models.WordLevel(words, unk_token="w0"))
+    splitter.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    transformers.PreTrainedTokenizerFast(tokenizer_object=splitter, eos_token="w1").save_pretrained(folder)
+    # Tied, since `decoder` has no head to save.
+    model = decoder("llama", num_hidden_layers=1, vocab_size=len(words), use_cache=True, tie_word_embeddings=True)
+    model.save_pretrained(folder)
+
+
 @pytest.mark.parametrize("route", ["wheel", "git"])
-def test_an_installed_copy(route, tmp_path):
+def test_an_installed_copy_runs_the_demo(route, tmp_path):
     source, target = tmp_path / "source", tmp_path / "site"
     for name in *package_files(ROOT), "pyproject.toml", "README.md", "LICENSE", ".gitignore":
         (source / name).parent.mkdir(parents=True, exist_ok=True)
@@ -67,7 +80,18 @@ def test_an_installed_copy(route, tmp_path):
     shutil.rmtree(source)
 
     assert package_files(target) == package_files(ROOT)  # or an editable install could fill the gaps
-    command = sys.executable, "-c", CHECK, target / "bin" / "fused-norm", "--version"
-    lines = run(*command, cwd=tmp_path, env=os.environ | {"PYTHONPATH": str(target)}).splitlines()
+    outside = dict(cwd=tmp_path, env=os.environ | {"PYTHONPATH": str(target), "HF_HUB_OFFLINE": "1"})
+    lines = run(sys.executable, "-c", CHECK, target / "bin" / "fused-norm", "--version", **outside).splitlines()
     version = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["version"]
     assert lines == [str(target / "fused_norm" / "__init__.py"), str(target), f"fused-norm {version}"]
+
+    shutil.copy(ROOT / "examples" / "demo.py", tmp_path)
+    save_a_tiny_model(tmp_path / "model")
+    out = run(sys.executable, "demo.py", "--model", "model", "--prompt", "w5 w6 w7", "--tokens", "8", **outside)
+    assert "fused-norm: 2 of 3 norms fused" in out  # the first stays with its embedding
+    assert re.search(r"post_attention_layernorm +rms_norm +gemm\+add\+norm\+next_gemm\+activation", out)
+    assert re.search(r"^> w5 w6 w7\nw\d+", out, re.MULTILINE)
+    table = {name: list(map(float, figures)) for name, *figures in map(str.split, out.splitlines()[-3:])}
+    (_, from_eager, our_error), (_, _, eager_error) = table["fused-norm"], table["eager"]
+    assert from_eager < 0.02  # a few bf16 roundings
+    assert 0 < our_error <= 1.25 * eager_error
