@@ -13,7 +13,7 @@ RULE, FORMAT = re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL)
 
 
 def defined_in(source, name):
-    exec(source, namespace := {"__name__": __name__})
+    exec(source, namespace := {})
     return namespace[name]
 
 
@@ -44,7 +44,7 @@ def test_the_format_needs_no_code():
 
 def test_a_new_step_is_named_in_the_report_and_fuses_once_listed(monkeypatch, request):
     source = FORMAT.replace("ceil", "trunc")
-    assert f'"{site_of_format(source).reason}"' in PAGE
+    assert f'"{site_of_format(source).reason}"' in PAGE.replace("\n", " ")
 
     monkeypatch.setitem(recipe.OPERATIONS, "trunc", recipe.FLOATS)
     recipe.missing_operation.cache_clear()
