@@ -15,12 +15,13 @@ from fused_norm.kernels.row_config import ACCESS_BYTES
 
 # With fewer elements, what the GPU saves does not make up for a kernel that is called through Python.
 _FEWEST_ELEMENTS = 2**25
+_FEWEST_BACKWARD_ELEMENTS = 2**26  # from autograd's thread such a call costs far more
 _DEFAULT_EPS = torch.finfo(torch.float32).eps  # ATen takes it from the dtype that it sums in
 
 
 def forward(x: Tensor, shape: Sequence[int], weight: Tensor | None, eps: float | None) -> Any:
     """Like `aten._fused_rms_norm`, or `None` to leave the call, and any error, to the kernel before."""
-    if not _is_ours(x, shape, weight):
+    if not _is_ours(x, shape, weight, _FEWEST_ELEMENTS):
         return None
     eps, vector = _DEFAULT_EPS if eps is None else eps, None if weight is None else weight.flatten()
     if not (results := rows.forward(x.flatten(-len(shape)), None, vector, None, eps, saves=True)):
@@ -33,31 +34,23 @@ def backward(
     dy: Tensor, x: Tensor, shape: Sequence[int], rstd: Tensor, weight: Tensor | None, wanted: Sequence[bool]
 ) -> Any:
     """Like `aten._fused_rms_norm_backward`, or `None`. Ours always computes dx, and would copy what is misaligned."""
-    if not wanted[0] or not _is_ours(x, shape, weight) or (wanted[1] and weight is None):
+    if not wanted[0] or not _is_ours(x, shape, weight, _FEWEST_BACKWARD_ELEMENTS) or (wanted[1] and weight is None):
         return None
-    if (dy.shape, dy.dtype, dy.device, rstd.dtype, rstd.device) != (
-        x.shape,
-        x.dtype,
-        x.device,
-        torch.float32,
-        x.device,
-    ):
+    is_like_x = (dy.shape, dy.dtype, dy.device) == (x.shape, x.dtype, x.device)
+    if not is_like_x or (rstd.dtype, rstd.device) != (torch.float32, x.device):
         return None
     if rstd.numel() * math.prod(shape) != x.numel() or (x.data_ptr() | dy.data_ptr()) % ACCESS_BYTES:
         return None
-    flat_x, flat_dy, vector = (
-        x.flatten(-len(shape)),
-        dy.flatten(-len(shape)),
-        None if weight is None else weight.flatten(),
-    )
+    flat_x, flat_dy = x.flatten(-len(shape)), dy.flatten(-len(shape))
+    vector = None if weight is None else weight.flatten()
     if not (results := rows.backward(flat_x, rstd, None, vector, flat_dy, dweight=x.dtype if wanted[1] else None)):
         return None
     dx, dweight, _ = results
     return compat.reshaped(dx, x.shape), compat.reshaped(dweight, shape) if wanted[1] else None
 
 
-def _is_ours(x: Tensor, shape: Sequence[int], weight: Tensor | None) -> bool:
-    if x.numel() < _FEWEST_ELEMENTS and not (config.force and x.numel()):
+def _is_ours(x: Tensor, shape: Sequence[int], weight: Tensor | None, fewest_elements: int) -> bool:
+    if x.numel() < fewest_elements and not (config.force and x.numel()):
         return False
     if not shape or x.shape[-len(shape) :] != tuple(shape):
         return False

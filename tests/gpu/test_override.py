@@ -87,7 +87,8 @@ def test_only_large_tensors_are_taken_and_only_while_an_override_lasts():
     first = fused_norm.override_aten()
     with fused_norm.override_aten():
         assert ours_among(step(8)) == []
-    assert ours_among(step(8192)) == ["row", "bac", "col"]
+    assert ours_among(step(8192)) == ["row"]
+    assert ours_among(step(16384)) == ["row", "bac", "col"]
     first.remove()
     first.remove()
     assert ours_among(step(8192)) == []
