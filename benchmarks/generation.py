@@ -3,7 +3,10 @@
 import copy
 import statistics
 import time
+from collections.abc import Callable
+from functools import partial
 from typing import Any
+from unittest import mock
 
 import torch
 import transformers
@@ -40,6 +43,7 @@ def beside_stock(checkpoint: str) -> dict:
                 generate(backend)
         with torch.compiler.set_stance("fail_on_recompile"):
             rounds = [{backend: tokens_a_second(backend) for backend in models} for _ in range(ROUNDS)]
+            replays = {f"{each} graph µs": _graph_microseconds(partial(generate, each)) for each in models}
             outputs = {each: generate(each, output_logits=True, return_dict_in_generate=True) for each in models}
         exact = copy.deepcopy(eager).double()
         errors = {
@@ -49,9 +53,26 @@ def beside_stock(checkpoint: str) -> dict:
     return {
         **{f"{backend} tokens/s": round(speed, 1) for backend, speed in speeds.items()},
         "speed-up": round(speeds["fused_norm"] / speeds["inductor"], 3),
+        **replays,
         **errors,
         "fused": f"{sum(site.fused for site in report.sites)}/{len(report.sites)}",
     }
+
+
+def _graph_microseconds(generate: Callable[[], Any]) -> int:
+    """The GPU's median time in the compiled step's CUDA graph. The rest of a token's time is transformers' own loop."""
+    spans, replay = [], torch.cuda.CUDAGraph.replay
+
+    def timed_replay(graph: torch.cuda.CUDAGraph) -> None:
+        spans.append([torch.cuda.Event(enable_timing=True) for _ in range(2)])
+        spans[-1][0].record()
+        replay(graph)
+        spans[-1][1].record()
+
+    with mock.patch.object(torch.cuda.CUDAGraph, "replay", timed_replay):
+        generate()
+    torch.cuda.synchronize()
+    return round(1000 * statistics.median(start.elapsed_time(end) for start, end in spans))
 
 
 def _error_over_eagers(output: Any, eager: Any, exact: Any) -> float:

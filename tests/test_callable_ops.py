@@ -187,6 +187,11 @@ def as_dual(fn, x, w):
         return forward_ad.unpack_dual(fn(forward_ad.make_dual(x, x.cos()), w, 0.1)).tangent
 
 
+def through_torchscript(fn, x, w):
+    with torch.jit.optimized_execution(False):  # its fuser would need NVRTC
+        return torch.jit.trace(lambda x, w: fn(x, w, 0.1), (x, w))(x.sin(), w)
+
+
 def gradient_of_weight(fn, x, w):
     with torch.enable_grad():
         return torch.autograd.grad(fn(x, w, 0.1).sum(), w)
@@ -204,7 +209,7 @@ def gradient_of_weight(fn, x, w):
         lambda fn, x, w: torch.vmap(lambda each: fn(x, each, 0.1))(x),
         lambda fn, x, w: make_fx(lambda x, w: fn(x, w, 0.1))(x, w)(x.sin(), w),
         lambda fn, x, w: make_fx(lambda x, w: fn(x, w, 0.1), pre_dispatch=True)(x, w)(x.sin(), w),
-        lambda fn, x, w: torch.jit.trace(lambda x, w: fn(x, w, 0.1), (x, w))(x.sin(), w),
+        through_torchscript,
         as_dual,
         gradient_of_weight,
     ],
