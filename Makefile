@@ -5,7 +5,7 @@ TORCH ?= torch==2.13.0
 OTHER_TORCH ?= 2.14.1
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/pytest -q -n auto --maxprocesses 8
-PASS_TESTS := $(wildcard tests/test_*_rules.py) $(patsubst %,tests/test_%.py,activation boundaries gemm_costs guards \
+PASS_TESTS := $(wildcard tests/test_*_rules.py) $(patsubst %,tests/test_%.py,activation boundaries callable_ops gemm_costs guards \
 	other_norms pass_time profitability random_graphs recognition report rewrites)
 
 .PHONY: demo test test-other-torch test-vllm lint sanitize bench

@@ -258,18 +258,11 @@ def is_intercepted() -> bool:
     """Whether a dispatch mode, a `torch.func` transform, forward-mode AD or a tracer has to see every op."""
     is_watched = torch._C._len_torch_dispatch_stack() or torch._C._are_functorch_transforms_active()
     is_traced = torch._C._is_tracing() or torch._C._dispatch_tls_is_dispatch_key_included(_PRE_DISPATCH)
-    return bool(is_watched or is_traced or has_dual_tensors())
-
-
-def has_dual_tensors() -> bool:
-    return forward_ad._current_level >= 0
+    return bool(is_watched or is_traced or forward_ad._current_level >= 0)
 
 
 def guard_on(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
-    """Whether others have the same types, dtypes, devices, sizes, strides and `requires_grad`, and dispatch alike.
-
-    That covers every mode and transform in force, but for autograd's two.
-    """
+    """Whether others have the same types, dtypes, devices, sizes, strides and `requires_grad`, and dispatch keys."""
     return torch._C._dynamo.guards.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
 
 

@@ -6,12 +6,14 @@ import pytest
 import torch
 import torch.nn.functional as F
 from helpers import DEVICE, HAS_GPU, assert_contract, checked, in_float64, kernels_run_by, rand, rms, weight
+from torch._subclasses import FakeTensor, FakeTensorMode
 from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._pytree import tree_leaves
 
 import fused_norm
-from fused_norm.eager import rows
+from fused_norm import compat
+from fused_norm.eager import rows, shortcut
 
 
 @pytest.fixture(autouse=True)
@@ -188,7 +190,7 @@ def as_dual(fn, x, w):
 
 
 def through_torchscript(fn, x, w):
-    with torch.jit.optimized_execution(False):  # its fuser would need NVRTC
+    with torch.jit.optimized_execution(False):  # only the trace is under test
         return torch.jit.trace(lambda x, w: fn(x, w, 0.1), (x, w))(x.sin(), w)
 
 
@@ -218,3 +220,44 @@ def test_an_earlier_call_does_not_vouch_for_a_different_one(call):
     x, w = tensors((8, 8), (8,), dtype=torch.float32)
     fused_norm.rms_norm(x, w.requires_grad_(), 0.1)
     torch.testing.assert_close(call(fused_norm.rms_norm, x, w), call(rms, x, w))
+
+
+@pytest.mark.parametrize("tracer", [make_fx, lambda fn: make_fx(fn, pre_dispatch=True)])
+def test_a_tracer_sees_the_whole_norm_after_an_earlier_call(tracer):
+    """An emulated launch is made of ops, so there the result alone would not tell."""
+    x, w = tensors((8, 8), (8,))
+    fused_norm.rms_norm(x, w, 0.1)
+    traced = tracer(lambda x, w: fused_norm.rms_norm(x, w, 0.1))(x, w)
+    assert not [node for node in traced.graph.nodes if node.op == "get_attr"]
+
+
+def test_an_earlier_call_vouches_for_no_fake_or_nested_one():
+    x, r, w = tensors((8, 8), (8, 8), (8,), dtype=torch.float32)
+    fused_norm.fused_add_rms_norm(x, r, w, 0.1)
+    with FakeTensorMode(allow_non_fake_inputs=True):
+        assert isinstance(fused_norm.fused_add_rms_norm(x, r, w, 0.1)[0], FakeTensor)
+    with pytest.raises(RuntimeError):
+        fused_norm.fused_add_rms_norm(x, torch.nested.nested_tensor(list(r)), w, 0.1)
+
+
+def test_calls_that_take_turns_make_each_guard_once(monkeypatch):
+    (x, w), made = tensors((3, 40), (40,)), []
+    monkeypatch.setattr(shortcut, "_shortcuts", {})
+    monkeypatch.setattr(compat, "guard_on", lambda each, own=compat.guard_on: made.append(1) or own(each))
+    for _ in range(3):
+        fused_norm.rms_norm(x, w, 0.1)
+        fused_norm.rms_norm(x, w.float(), 0.1)
+        fused_norm.rms_norm(x, w, 0.1, 40)
+        fused_norm.fused_add_rms_norm(x, x, w, 0.1)
+    assert len(made) == 2
+
+
+@pytest.mark.skipif(not HAS_GPU, reason="needs a Hopper GPU")
+def test_the_first_call_may_be_in_a_cuda_graph():
+    (x, w), graph = tensors((5, 1096), (1096,)), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        results = [fused_norm.rms_norm(x, w, 0.1) for _ in range(2)]
+    x.normal_()
+    graph.replay()
+    for y in results:
+        assert_contract(y, rms(x, w, 0.1), rms(x.double(), w.double(), 0.1))

@@ -30,7 +30,8 @@ def norm(
                 if rows.target_of(x.device):
                     return _Norm.apply(x, residual, weight, bias, eps, centered)
             elif outputs := rows.forward(x, residual, weight, bias, eps, centered):
-                shortcut.remember(x, residual, weight, bias, centered)
+                if variance_size is None:
+                    shortcut.remember(x, residual, weight, bias, centered)
                 return outputs[:2]
     return reference(x, residual, weight, bias, eps, centered, variance_size)
 

@@ -19,17 +19,17 @@ from fused_norm.ops.building import build_problem_for
 from fused_norm.ops.row_launcher import row_kernel, row_launcher
 from fused_norm.ops.target import Target, find_target
 
-_PLAIN = frozenset({Tensor, torch.nn.Parameter, type(None)})
+PLAIN = frozenset({Tensor, torch.nn.Parameter, type(None)})
 _FP32 = torch.float32
 
 
 def are_plain(x: Tensor, *others: Tensor | None) -> bool:
     """Whether these are ordinary tensors on one device, and nothing is watching the ops that run on them."""
-    if type(x) not in _PLAIN or x.is_nested or x.is_neg() or compat.is_intercepted():
+    if type(x) not in PLAIN or x.is_nested or x.is_neg() or compat.is_intercepted():
         return False
     device = x.device
     for each in others:
-        if each is not None and (type(each) not in _PLAIN or each.device != device or each.is_neg()):
+        if each is not None and (type(each) not in PLAIN or each.device != device or each.is_neg()):
             return False
     return True
 

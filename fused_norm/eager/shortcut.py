@@ -10,37 +10,54 @@ from fused_norm import compat, config
 from fused_norm.eager import rows
 from fused_norm.kernels.row_config import ACCESS_BYTES, FULL_ALIGNMENT
 
-_MOST_KEPT = 4096
+_MOST_KEYS = 4096
+_MOST_A_KEY = 4  # each that fails costs time, and making one costs more than the checks
 
-_shortcuts: dict[tuple[Any, ...], Callable[..., Any]] = {}
+_shortcuts: dict[tuple[Any, ...], list[Callable[..., Any]]] = {}
 
 
 def take(x: Tensor, residual: Any, weight: Any, bias: Any, eps: float, centered: bool) -> tuple[Tensor, Any] | None:
     """y and h, or `None` for a call that needs the checks."""
-    if type(x) is not Tensor or x.is_nested:
+    if type(x) not in rows.PLAIN or x.is_nested or compat.is_intercepted():
         return None
-    shortcut = _shortcuts.get(_key(x, residual, weight, bias, centered))
-    return shortcut(x, residual, weight, bias, eps) if shortcut else None
+    for shortcut in _shortcuts.get(_key(x, residual, weight, bias, centered), ()):
+        if results := shortcut(x, residual, weight, bias, eps):
+            return results
+    return None
 
 
 def remember(x: Tensor, residual: Any, weight: Any, bias: Any, centered: bool) -> None:
     """After a call that passed the checks, ran the kernel and needed no gradient."""
+    if len(_shortcuts) >= _MOST_KEYS:
+        _shortcuts.clear()
+    known = _shortcuts.setdefault(_key(x, residual, weight, bias, centered), [])
+    if len(known) < _MOST_A_KEY and (shortcut := _make(x, residual, weight, bias, centered)):
+        known.append(shortcut)
+
+
+def _make(x: Tensor, residual: Any, weight: Any, bias: Any, centered: bool) -> Callable[..., Any] | None:
     tensors = [each for each in (x, residual, weight, bias) if each is not None]
+    if len(set(map(id, tensors))) < len(tensors):  # the guard never passes a tensor twice
+        return None
     if not all(each.is_contiguous() and each.data_ptr() % ACCESS_BYTES == 0 for each in tensors):
-        return
+        return None
     shape, dtype, device, index = tuple(x.shape), x.dtype, x.device, x.get_device()
     strides, width, count = rows.dense_strides(shape), shape[-1], x.numel() // shape[-1]
     dtypes = (None if each is None else each.dtype for each in (x, residual, weight, bias))
     emulate = None if x.is_cuda else config.emulate
     if not (prepared := rows.forward_kernel(device, emulate, width, FULL_ALIGNMENT, centered, False, *dtypes)):
-        return
+        return None
     (launch, empty), are_alike = prepared, compat.guard_on(tensors)
     could_need_gradients = any(each.requires_grad for each in tensors)
 
     def shortcut(x: Tensor, residual: Any, weight: Any, bias: Any, eps: float) -> Any:
-        if not are_alike(*[each for each in (x, residual, weight, bias) if each is not None]):
-            return None
-        if (could_need_gradients and torch.is_grad_enabled()) or compat.has_dual_tensors():
+        operands = [x]
+        for each in residual, weight, bias:
+            if each is not None:
+                if each.is_nested:  # the guard would end the process
+                    return None
+                operands.append(each)
+        if not are_alike(*operands) or (could_need_gradients and torch.is_grad_enabled()):
             return None
         if (x.data_ptr() | (0 if residual is None else residual.data_ptr())) % ACCESS_BYTES:
             return None
@@ -50,9 +67,7 @@ def remember(x: Tensor, residual: Any, weight: Any, bias: Any, centered: bool) -
         launch(x, residual, weight, bias, y, h, None, None, count, width, width, eps, 1.0, 0.0)
         return y, h
 
-    if len(_shortcuts) >= _MOST_KEPT:
-        _shortcuts.clear()
-    _shortcuts[_key(x, residual, weight, bias, centered)] = shortcut
+    return shortcut
 
 
 def _key(x: Tensor, residual: Any, weight: Any, bias: Any, centered: bool) -> tuple[Any, ...]:
