@@ -3,12 +3,13 @@ PYTHON ?= python3
 VENV ?= .venv
 TORCH ?= torch==2.13.0
 OTHER_TORCH ?= 2.14.1
+SEEDS ?= 200
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/pytest -q -n auto --maxprocesses 8
 PASS_TESTS := $(wildcard tests/test_*_rules.py) $(patsubst %,tests/test_%.py,activation boundaries callable_ops gemm_costs guards \
 	other_norms pass_time profitability random_graphs recognition report rewrites)
 
-.PHONY: demo test test-other-torch test-vllm lint sanitize bench
+.PHONY: demo test test-other-torch test-vllm fuzz lint sanitize bench
 
 demo: $(VENV)/installed
 	$(BIN)/python examples/demo.py
@@ -23,6 +24,9 @@ test-other-torch: $(VENV)/torch-$(OTHER_TORCH)/installed
 test-vllm: $(VENV)/installed
 	[ -d $(VENV)/vllm ] || $(BIN)/pip install -q --no-deps --no-compile --target $(VENV)/vllm vllm==0.35.0
 	PYTHONPATH=$(VENV)/vllm $(BIN)/pytest -q tests/test_vllm.py
+
+fuzz: $(VENV)/installed
+	FUSED_NORM_SEEDS=$(SEEDS) $(PYTEST) tests/test_random_graphs.py
 
 lint: $(VENV)/installed
 	$(BIN)/ruff check .

@@ -12,7 +12,7 @@ from torchao.prototype.mx_formats.nvfp4_tensor import nvfp4_quantize, per_tensor
 from torchao.prototype.mx_formats.utils import to_blocked
 from torchao.quantization import Float8Tensor, Int8Tensor, PerBlock, PerRow, PerTensor
 
-from fused_norm.kernels.recipe import AMAX, COMPARISONS, FLOATS, OPERATIONS, Recipe
+from fused_norm.kernels.recipe import AMAX, COMPARISONS, FLOATS, OPERATIONS, Recipe, name_of
 from fused_norm.ops.row_norm import row_quant
 from fused_norm.patterns.terms import cast
 
@@ -163,7 +163,7 @@ def quant_spec(name, row):
     """`row` with a recipe that was read from a graph of bf16 rows of 256."""
     recipe = recipe_of(name)
     group = row.width if recipe.group == 256 else recipe.group
-    return replace(row, recipe=replace(recipe, group=group, precision=str(row.y).removeprefix("torch.")))
+    return replace(row, recipe=replace(recipe, group=group, precision=name_of(row.y)))
 
 
 def every_step():

@@ -20,6 +20,8 @@ from collections.abc import Iterator
 from dataclasses import astuple, dataclass
 from typing import Any, Self
 
+import torch
+
 Term = tuple[Any, ...]
 
 AMAX: Term = "amax", "float32"
@@ -34,6 +36,7 @@ E4M3, E5M2, E8M0 = "float8_e4m3fn", "float8_e5m2", "float8_e8m0fnu"
 FLOATS = "float16", "bfloat16", "float32", "float64"
 INTEGERS = "uint8", "int32"
 LARGEST = {E4M3: 448.0, E5M2: 57344.0, "e2m1": 6.0}
+FP8 = tuple(name for name in LARGEST if name.startswith("float8"))
 E2M1_VALUES = 0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0
 
 COMPARISONS = "eq", "ne", "lt", "le", "gt", "ge"
@@ -138,3 +141,11 @@ def swizzled_offset(row: Any, group: Any, groups: int) -> Any:
     """Tiles of 128 x 4 lie in row-major order. Within one, rows that are 32 apart are neighbours."""
     tile = row // SWIZZLE_ROWS * (swizzled_shape(0, groups)[1] // SWIZZLE_COLUMNS) + group // SWIZZLE_COLUMNS
     return tile * 512 + row % 32 * 16 + row % SWIZZLE_ROWS // 32 * 4 + group % SWIZZLE_COLUMNS
+
+
+def dtype_named(name: str) -> torch.dtype:
+    return getattr(torch, name)
+
+
+def name_of(dtype: torch.dtype | None) -> str:
+    return str(dtype).removeprefix("torch.")

@@ -7,7 +7,6 @@ import torch
 
 from fused_norm.kernels.row_config import FULL_ALIGNMENT, WARP
 
-MOST_ROTATED = 2  # tensors in one launch: queries and keys
 HEADS_PER_THREAD = 2  # they share the loads of the tables and the weight
 _NARROWEST = 16  # then no tensor that fits in memory has 2^32 heads
 

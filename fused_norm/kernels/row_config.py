@@ -7,7 +7,7 @@ from typing import Self
 import torch
 
 from fused_norm.kernels.chips import Chip
-from fused_norm.kernels.recipe import AMAX, E4M3, E5M2, Recipe
+from fused_norm.kernels.recipe import AMAX, FP8, Recipe
 
 DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 WARP = 32
@@ -126,7 +126,7 @@ def choose_config(spec: RowSpec, chip: Chip) -> RowConfig:
 def exceeded_limit(spec: RowSpec, chip: Chip, config: RowConfig | None = None) -> str | None:
     """Why `chip` cannot run this kernel, if it cannot."""
     config = config or choose_config(spec, chip)
-    if spec.recipe and not chip.converts_fp8 and any(name in spec.recipe.to_text() for name in (E4M3, E5M2)):
+    if spec.recipe and not chip.converts_fp8 and any(name in spec.recipe.to_text() for name in FP8):
         return f"its quantizer has FP8, to which {chip.name} cannot convert"
     if spec.recipe and (reason := _check_groups(spec.recipe, spec.width, config)):
         return reason

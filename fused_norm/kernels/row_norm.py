@@ -22,6 +22,7 @@ from cutlass.memory import SmemAllocator
 
 from fused_norm.kernels.activations import activate
 from fused_norm.kernels.overlap import can_overlap, let_next_start, wait_for_previous
+from fused_norm.kernels.recipe import name_of
 from fused_norm.kernels.row_config import RowConfig, RowSpec
 from fused_norm.kernels.row_quantize import QuantizerArguments, RowQuantizer, store_row_amax
 from fused_norm.kernels.row_reduce import RowReducer
@@ -166,7 +167,7 @@ class RowNorm:
             xs = (_weighted(row[step] * scale, vector("branch_weight", step), offset) for step in tile.steps)
         for step, x in enumerate(xs):
             h = self._joined(args, x, residual(step)) if spec.residual and not spec.residual_is_late else x
-            row[step] = rounded_vector(h, str(spec.h).removeprefix("torch.")) if spec.rounds_sum else h
+            row[step] = rounded_vector(h, name_of(spec.h)) if spec.rounds_sum else h
         if spec.h is not None:
             for step in tile.steps:
                 tile.store(args.h + tile.row * spec.width, step, row[step])

@@ -7,11 +7,7 @@ import torch
 from torch import Tensor
 
 from fused_norm.kernels import recipe as recipes
-from fused_norm.kernels.recipe import AMAX, E2M1_VALUES, LARGEST, TENSOR_AMAX, Encoding, Recipe, Term
-
-
-def dtype_named(name: str) -> torch.dtype:
-    return getattr(torch, name)
+from fused_norm.kernels.recipe import AMAX, E2M1_VALUES, LARGEST, TENSOR_AMAX, Encoding, Recipe, Term, dtype_named
 
 
 def quantize(recipe: Recipe, y: Tensor, inputs: Sequence[Tensor]) -> tuple[Tensor, list[Tensor]]:

@@ -12,12 +12,11 @@ import torch
 from torch import Tensor
 
 from fused_norm.kernels.chips import Chip
-from fused_norm.kernels.recipe import Recipe, swizzled_shape
+from fused_norm.kernels.recipe import Recipe, dtype_named, swizzled_shape
 from fused_norm.kernels.row_config import BranchSpec, RowConfig, RowSpec
 from fused_norm.ops.building import Kernel
 from fused_norm.ops.definition import define, times
 from fused_norm.ops.quant_launcher import quant_launcher, row_kernels
-from fused_norm.ops.quant_reference import dtype_named
 from fused_norm.ops.row_launcher import row_launcher
 from fused_norm.ops.shapes import Size, alignment, hint, row_order, row_stride
 

@@ -9,6 +9,7 @@ import torch
 from torch.fx import Node
 
 from fused_norm import compat
+from fused_norm.kernels.recipe import name_of
 from fused_norm.ops.shapes import example_count, hint
 from fused_norm.page.figures import Buffer
 from fused_norm.patterns.nodes import is_tensor, is_view, op_name, operand, strip, value
@@ -57,7 +58,7 @@ def read_by(nodes: Iterable[Node]) -> tuple[Buffer, ...]:
 
 def _buffer(name: str, tensor: torch.Tensor) -> Buffer:
     shape = tuple("?" if hint(size) is None else str(hint(size)) for size in tensor.shape)
-    return Buffer(name, str(tensor.dtype).removeprefix("torch."), shape, _distinct_bytes(tensor))
+    return Buffer(name, name_of(tensor.dtype), shape, _distinct_bytes(tensor))
 
 
 def _distinct_bytes(tensor: torch.Tensor) -> int:

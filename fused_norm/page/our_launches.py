@@ -6,6 +6,7 @@ from typing import Any
 
 from torch.fx import Node
 
+from fused_norm.kernels.recipe import name_of
 from fused_norm.ops.definition import from_nodes
 from fused_norm.ops.gemm_norm import GemmNormCall, gemm_norm
 from fused_norm.ops.gemm_routes import from_numbers, router
@@ -90,7 +91,7 @@ def _takes_our_gemm(call: GemmNormCall | NormGemmCall, matrix: Any) -> bool:
 
 
 def _product(named_after: Node, matrix: Any, width: int) -> Buffer:
-    rows, dtype = hint(matrix.shape[0]) or 0, str(matrix.dtype).removeprefix("torch.")
+    rows, dtype = hint(matrix.shape[0]) or 0, name_of(matrix.dtype)
     return Buffer(f"{named_after.name}.product", dtype, (str(rows), str(width)), rows * width * matrix.itemsize)
 
 

@@ -8,6 +8,7 @@ import torch
 from torch.fx import Node
 
 from fused_norm.compat import OpOverload, mutates
+from fused_norm.kernels.recipe import name_of
 from fused_norm.kernels.row_config import DTYPES
 from fused_norm.ops.shapes import same_shape
 
@@ -53,7 +54,7 @@ def op_name(node: Node) -> str:
 
 
 def dtype_name(node: Node) -> str:
-    return str(value(node).dtype).removeprefix("torch.")
+    return name_of(value(node).dtype)
 
 
 def is_cast(arg: Any) -> TypeGuard[Node]:

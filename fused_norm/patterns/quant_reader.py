@@ -8,7 +8,7 @@ from typing import Any
 
 from torch.fx import Node
 
-from fused_norm.kernels.recipe import AMAX, LARGEST, TENSOR_AMAX, Recipe, Term, leaves, missing_operation
+from fused_norm.kernels.recipe import AMAX, FP8, TENSOR_AMAX, Recipe, Term, leaves, missing_operation
 from fused_norm.ops.shapes import Size, example_count, hint
 from fused_norm.patterns import encoding
 from fused_norm.patterns.nodes import (
@@ -114,7 +114,7 @@ class Values:
         if dtype_name(node) == "uint8":
             halves = [each for each in node.all_input_nodes if is_tensor(each)]
             return len(halves) == 2 and 2 * example_count(value(node)) == self.count
-        return is_op(node, CAST) and dtype_name(node) in (*LARGEST, "int8")
+        return is_op(node, CAST) and dtype_name(node) in (*FP8, "int8")
 
 
 @dataclass

@@ -10,7 +10,7 @@ import torch
 from torch.fx import Node
 
 from fused_norm import compat
-from fused_norm.kernels.recipe import COMPARISONS, LEAVES, Term, leaves, operands
+from fused_norm.kernels.recipe import COMPARISONS, LEAVES, Term, leaves, name_of, operands
 from fused_norm.ops.shapes import hint, is_row_major
 from fused_norm.patterns.nodes import (
     CAST,
@@ -137,7 +137,7 @@ def _read_broadcast(arg: Node, reader: Node, read: Read) -> Term:
 def _common_dtype(node: Node, name: str) -> str:
     if name in COMPARISONS:
         first, second = (value(arg) if isinstance(arg, Node) else arg for arg in (operand(node), operand(node, 1)))
-        return str(torch.result_type(first, second)).removeprefix("torch.")
+        return name_of(torch.result_type(first, second))
     return dtype_name(operand(node) if name in ("isnan", "isinf", "signbit") else node)
 
 

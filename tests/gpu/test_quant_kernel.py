@@ -9,10 +9,9 @@ from helpers import error, rand
 from kernel_cases import QUANT_SPECS, spec
 from quantizers import QUANTIZERS, assert_same_bits, edge_weights, every_step, quant_spec, recipe_of
 
-from fused_norm.kernels.recipe import swizzled_shape
+from fused_norm.kernels.recipe import dtype_named, swizzled_shape
 from fused_norm.ops import quant_reference
 from fused_norm.ops.quant_launcher import quant_launcher
-from fused_norm.ops.quant_reference import dtype_named
 from fused_norm.patterns.terms import cast
 
 MARGIN, POISON = 64, 0xA5
