@@ -14,8 +14,10 @@ import torch._dynamo
 import torch._inductor.compile_fx
 from torch._dynamo.backends.registry import register_backend
 from torch._dynamo.exc import TensorifyScalarRestartAnalysis
+from torch._dynamo.side_effects import SideEffects
 from torch._dynamo.symbolic_convert import TensorifyState
 from torch._dynamo.utils import counters
+from torch._dynamo.variables import UserDefinedObjectVariable
 from torch._guards import CompileContext, TracingContext, tracing
 from torch._inductor import config as inductor_config
 from torch._inductor import constant_folding, custom_graph_pass, freezing_utils, ir, lowering
@@ -97,6 +99,20 @@ def trace_through_find_spec() -> None:
     if torch.__version__ < "2.13":
         with contextlib.suppress(ValueError):  # another library has done the same
             torch.compiler.substitute_in_graph(importlib.util.find_spec, can_constant_fold_through=True)(find_spec)
+
+
+def trace_through_hub_kernel_scopes() -> None:
+    """The `kernels` package sets a global for the length of each attention call in transformers, and then restores it.
+    Inside a checkpoint Dynamo takes that for a lasting change, and leaves every layer uncompiled."""
+    check = SideEffects.check_allowed_side_effect
+
+    @functools.wraps(check)
+    def check_allowed_side_effect(self: SideEffects, item: Any) -> bool:
+        kind = type(item.value if isinstance(item, UserDefinedObjectVariable) else None)
+        is_scope = kind.__name__ == "CompileableContextVar" and kind.__module__.startswith("kernels.")
+        return is_scope or check(self, item)
+
+    SideEffects.check_allowed_side_effect = check_allowed_side_effect  # type: ignore[method-assign]
 
 
 def compile_fx(gm: GraphModule, example_inputs: Sequence[Any], **kwargs: Any) -> Any:

@@ -29,6 +29,7 @@ def install() -> None:
     compat.add_inductor_flag(FLAG, default=os.environ.get("TORCHINDUCTOR_FUSED_NORM") == "1")
     compat.wrap_compile_fx(_compile_fx)
     compat.trace_through_find_spec()
+    compat.trace_through_hub_kernel_scopes()
 
 
 def _compile_fx(
