@@ -119,7 +119,7 @@ def test_near_misses_keep_their_meaning(rotate):
         (partial, inputs(6), "multiples of 4"),
         (half_split, inputs(1024, width=1024), "takes 16 to 512"),
         (lambda y, cos, sin: half_split(y, cos, sin.half()), inputs(), "different dtypes"),
-        (lambda y, cos, sin: half_split(y, cos[..., ::2], sin[..., ::2]), inputs(128), "not contiguous"),
+        (lambda y, cos, sin: half_split(y, cos[..., 1:65], sin[..., 1:65]), inputs(128), "not contiguous"),
         (lambda *args: half_split(*args).sum(), inputs(), "never stores RoPE's result"),
     ],
 )
@@ -136,6 +136,39 @@ def test_tensors_that_differ_or_depend_on_each_other_launch_apart():
 
     args = rand(5, 2, 64), rand(5, 2, 64), rand(64), rand(5, 1, 64), rand(5, 1, 64)
     assert [launches(checked(fn, *args)) for fn in (other_eps, in_turn)] == [2, 2]
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_tables_in_one_tensor_of_pairs_are_copied_once_for_all_layers(dynamic):
+    def rotated(x, pairs):
+        y, pairs = x.to(pairs.dtype).unflatten(-1, (-1, 2)), pairs[: x.shape[1], None]
+        real = y[..., 0] * pairs[..., 0] - y[..., 1] * pairs[..., 1]
+        return torch.stack([real, y[..., 1] * pairs[..., 0] + y[..., 0] * pairs[..., 1]], -1).flatten(-2).type_as(x)
+
+    def layers(x, w, to_q, to_k, pairs):
+        for _ in range(2):
+            q, k = (rotated(rms(x @ each, w), pairs) for each in (to_q, to_k))
+            x = torch.nn.functional.scaled_dot_product_attention(q, k, x)
+        return x
+
+    args = rand(2, 6, 4, 64), rand(64), rand(64, 64), rand(64, 64), rand(9, 32, 2, dtype=torch.float32) * 0.5
+    run = checked(layers, *args, dynamic=dynamic)
+    copies = run.graphs[0].find_nodes(op="call_function", target=torch.ops.aten.clone.default)
+    assert (run.count("rope"), launches(run), len(copies)) == (4, 2, 2)
+
+
+@pytest.mark.parametrize(("start", "count"), [(0, 1), (1, 2)])
+def test_tables_that_are_sliced_for_each_tensor_share_a_launch_if_the_slices_agree(start, count):
+    def both(q, k, w, cos, sin):
+        q = half_split(rms(q, w), cos[:5, None], sin[:5, None])
+        return q, half_split(rms(k, w), cos[:5, None], sin[start : start + 5, None])
+
+    assert launches(checked(both, rand(5, 4, 64), rand(5, 2, 64), rand(64), rand(9, 64), rand(9, 64))) == count
+
+
+def test_compiled_with_strided_tables():
+    fn = attention_inputs(lambda y, cos, sin: half_split(y, cos[..., ::2], sin[..., 1::2]))
+    assert checked(fn, *inputs(128, device=DEVICE), runner=compile_and_run).count("rope") == 2
 
 
 def test_its_switch():

@@ -15,6 +15,8 @@ from fused_norm.patterns.rotation import Rotated, rotation_after
 
 Axes = tuple[int | None, ...]  # for the op's outer, inner and heads: a dimension of the rotated tensor, or none
 
+_TABLE_COPY = "fused_norm_table_copy"
+
 
 @dataclass(frozen=True)
 class Heads:
@@ -102,7 +104,8 @@ class Heads:
     def arranged_table(self, table: Node, axes: Axes, fake: bool = False) -> Any:
         missing = len(self.permutation) - value(table).ndim
         own = [None if axis is None or axis < missing else axis - missing for axis in axes[:2]]
-        return editing.arranged(value(table) if fake else table, [*own, value(table).ndim - 1])
+        source = table_as_read(table) if fake else self._table_to_read(table)
+        return editing.arranged(source, [*own, value(table).ndim - 1])
 
     def substitute(self, axes: Axes, y: Node, rstd: Node | None) -> None:
         y = _restored(y, self._output_axes(axes))
@@ -111,6 +114,18 @@ class Heads:
         editing.substitute([self.output], y)
         if rstd and self.rstds:
             editing.substitute(self.rstds, _restored(rstd, self._input_axes(axes)))
+
+    def _table_to_read(self, table: Node) -> Node:
+        if not _is_strided(table):
+            return table
+        for copy in table.graph.find_nodes(op="call_function", target=aten.clone.default):
+            is_alike = _TABLE_COPY in copy.meta and same_table(operand(copy), table)
+            if is_alike and not editing.crossed_boundary([copy, self.output]):
+                return copy
+        copy = editing.call(aten.clone.default, table)
+        copy.meta[_TABLE_COPY] = True
+        editing.count_mutations(copy.graph)
+        return copy
 
     @property
     def _copies_dim(self) -> int | None:
@@ -128,6 +143,19 @@ class Heads:
         from_end = dim - len(self.permutation)
         tables = value(self.rotated.cos), value(self.rotated.sin)
         return all(table.ndim < -from_end or equal(table.shape[from_end], 1) for table in tables)
+
+
+def same_table(a: Node, b: Node) -> bool:
+    return nodes.same_value(a, b) and value(a).dtype == value(b).dtype
+
+
+def table_as_read(table: Node) -> Any:
+    """One that lies between the entries of the other, as in a tensor of pairs, is copied once for all layers."""
+    return value(table).clone() if _is_strided(table) else value(table)
+
+
+def _is_strided(table: Node) -> bool:
+    return not equal(value(table).stride(-1), 1)
 
 
 def _repeats_of(output: Node) -> Node | None:

@@ -1,5 +1,6 @@
 """RMSNorm of each head -> RoPE, for queries and keys in one launch."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, ClassVar, Self
@@ -13,10 +14,12 @@ from fused_norm.ops.definition import from_nodes, without_defaults
 from fused_norm.ops.norm_rope import NormRopeCall, norm_rope
 from fused_norm.ops.shapes import alignment, equal, hint, same_shape, symbols
 from fused_norm.patterns import editing
-from fused_norm.patterns.heads import Axes, Heads
-from fused_norm.patterns.nodes import is_cast, is_view, readers, strip, value
+from fused_norm.patterns.heads import Axes, Heads, same_table, table_as_read
+from fused_norm.patterns.nodes import aten, is_cast, is_op, is_view, is_widening, strip, value
 from fused_norm.patterns.norm import Norm, norm_ending_at
 from fused_norm.patterns.rule import DYNAMIC_WIDTH, FROZEN_FLOAT, Context, Rule, take_along
+
+_FARTHEST_PARTNER = 100  # nodes after the first rotation
 
 
 @dataclass(frozen=True)
@@ -114,11 +117,10 @@ class NormRope(Rule):
 
     @property
     def _form(self) -> tuple[Any, ...]:
-        """What tensors must have in common to share a launch."""
+        """What tensors must have in common to share a launch, besides their tables."""
         (heads,) = self.tensors
-        norm, rotated = heads.norm, heads.rotated
-        scalars = norm.eps, norm.weight_offset, value(norm.input).ndim
-        return replace(self._spec, save_rstd=False), rotated.cos, rotated.sin, scalars
+        norm = heads.norm
+        return replace(self._spec, save_rstd=False), norm.eps, norm.weight_offset, value(norm.input).ndim
 
     def _check_site(self) -> str | None:
         context = self.context
@@ -133,7 +135,8 @@ class NormRope(Rule):
         inputs = [node for heads in self.tensors for node in heads.inputs]
         if editing.depends_on(inputs, [node for heads in self.tensors for node in (heads.output, *heads.rstds)]):
             return "its weight or RoPE's tables are computed from its statistics"
-        tensors = (value(node) for node in inputs if value(node).ndim)
+        tables = {table for heads in self.tensors for table in (heads.rotated.cos, heads.rotated.sin)}
+        tensors = (table_as_read(node) if node in tables else value(node) for node in inputs if value(node).ndim)
         if not all(_is_in_vectors(tensor, self._spec.vector) for tensor in tensors):
             return "its heads, its weight or RoPE's tables are not contiguous and aligned"
         if any(heads.order(self._axes) is None for heads in self.tensors):
@@ -174,13 +177,23 @@ def _is_in_vectors(tensor: Any, vector: int) -> bool:
 
 
 def _next_with_the_same_tables(heads: Heads) -> Heads | None:
-    products = (user for table in _with_casts(heads.rotated.cos) for user in readers(table) if not is_cast(user))
-    product = min((each for each in products if each > heads.norm.root and each not in heads.site), default=None)
-    for factor in product.all_input_nodes if product else ():
-        if norm := norm_ending_at(strip(factor, lambda node: is_cast(node) or is_view(node))):
-            return Heads.after(norm)
-    return None
+    cos, sin = heads.rotated.cos, heads.rotated.sin
+
+    def takes_cos(node: Node) -> bool:
+        is_product = is_op(node, aten.mul.Tensor) and node not in heads.site
+        return is_product and any(same_table(strip(arg, is_widening), cos) for arg in node.all_input_nodes)
+
+    if (product := next(filter(takes_cos, _nodes_near(heads)), None)) is None:
+        return None
+    factors = (strip(each, lambda node: is_cast(node) or is_view(node)) for each in product.all_input_nodes)
+    norm = next(filter(None, map(norm_ending_at, factors)), None)
+    partner = Heads.after(norm) if norm else None
+    is_alike = partner and same_table(partner.rotated.cos, cos) and same_table(partner.rotated.sin, sin)
+    return partner if is_alike else None
 
 
-def _with_casts(table: Node) -> list[Node]:
-    return [table, *filter(is_cast, readers(table))]
+def _nodes_near(heads: Heads) -> Iterator[Node]:
+    node, beyond = heads.norm.root, 0
+    while (node := node.next).op != "output" and beyond < _FARTHEST_PARTNER:
+        yield node
+        beyond += node > heads.rotated.output
