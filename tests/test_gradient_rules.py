@@ -3,10 +3,23 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import add_rms, assert_contract, error, in_float64, rand, rms, trace, weight
+from helpers import (
+    add_rms,
+    assert_contract,
+    decoder,
+    error,
+    in_float64,
+    interpreting_backend,
+    rand,
+    rms,
+    tokens,
+    trace,
+    weight,
+)
 from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
+import fused_norm
 from fused_norm.ops.activation_gradient import activation_gradient
 from fused_norm.ops.norm_backward import norm_backward
 from fused_norm.ops.norm_gemm import norm_gemm
@@ -197,6 +210,30 @@ def test_guards(fn, width, settings, reason):
 def test_a_gradient_that_inductor_computes_on_the_way_is_left_to_it():
     _, nodes = checked(lambda x, w: rms(x, w).tanh(), rand(100, 64), rand(64))
     assert not nodes
+
+
+def test_the_two_backwards_of_a_sandwich_do_not_hold_each_other_back():
+    def layer(x, residual, w, first, second):
+        y, h = add_rms(rms(x @ first, w), residual, w.detach())
+        return y @ second, h
+
+    run, nodes = checked(layer, rand(100, 64), rand(100, 64), rand(64), weight(64, 64), weight(64, 64))
+    assert len(nodes) == run.count("backward") == 2
+
+
+@pytest.mark.parametrize(("frozen", "is_reported"), [((), True), ((0,), False)])
+def test_a_gradient_that_is_not_recognised_is_reported_if_there_is_one(frozen, is_reported):
+    run, nodes = checked(lambda x, w: rms(x, w) * 0.5, rand(64, 64), rand(64), frozen=frozen, force=True)
+    assert not nodes and ("in its backward, the gradient is not recognised" in run.site.reason) == is_reported
+
+
+def test_the_layers_of_a_checkpointed_transformers_model_are_compiled():
+    model = decoder("llama").train()
+    model.gradient_checkpointing_enable({"use_reentrant": False})
+    compiled = torch.compile(model, backend=interpreting_backend([]))
+    with torch.enable_grad(), fused_norm.config.patch(emulate="sm_90", force=True), fused_norm.record() as report:
+        compiled(tokens(2, 40))
+    assert sum("backward" in site.absorbed for site in report.sites) == 5
 
 
 ACTIVATIONS = {"silu": F.silu, "gelu": F.gelu, "gelu_tanh": lambda x: F.gelu(x, approximate="tanh")}

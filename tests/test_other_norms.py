@@ -161,6 +161,16 @@ def test_under_batch_invariance_a_broadcast_that_one_row_hides_changes_no_bit(fn
     assert torch.equal(first_entry(1), first_entry(4))
 
 
+def test_under_batch_invariance_a_scale_for_each_sample_is_no_weight():
+    def adaptive(x, modulation):
+        scale, shift = modulation[:, None].chunk(2, -1)
+        return F.layer_norm(x, (96,)) * (1 + scale) + shift
+
+    x, modulation = rand(4, 6, 96), rand(4, 192)
+    one, many = (trace(adaptive, x[:batch], modulation[:batch], batch_invariant=True).output[0] for batch in (1, 4))
+    assert torch.equal(one, many)
+
+
 def test_under_batch_invariance_the_kernel_does_not_follow_the_row_stride():
     x, w = rand(4, 100)[:, :96], rand(96)
     graphs = [trace(rms, x[:rows], w, batch_invariant=True).graphs[0] for rows in (1, 4)]

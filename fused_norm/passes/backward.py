@@ -13,8 +13,9 @@ from fused_norm.passes.snapshot import Snapshot
 from fused_norm.patterns import editing
 from fused_norm.patterns.activation import is_gate
 from fused_norm.patterns.activation_backward import ActivationBackward
-from fused_norm.patterns.gradient import is_backward
-from fused_norm.patterns.nodes import aten
+from fused_norm.patterns.gradient import has_input_gradient, is_backward
+from fused_norm.patterns.moment import match_moment
+from fused_norm.patterns.nodes import aten, operand
 from fused_norm.patterns.norm import Norm, recognise, root_power
 from fused_norm.patterns.norm_backward import NormBackward
 from fused_norm.patterns.rule import Context, Outcome, apply
@@ -48,7 +49,7 @@ class JointPass(_TrainingPass):
                 if isinstance(norm := recognise(root), Norm) and isinstance(
                     context := self.context(root, traffic), Context
                 ):
-                    outcomes[root] = tuple(apply([NormBackward], norm, context))
+                    outcomes[root] = tuple(_fuse_backward(norm, context))
             compat.stable_topological_sort(graph)  # before the report can hear of them, since it may fail
             for root, outcome in outcomes.items():
                 root.meta[_OUTCOME] = outcome
@@ -73,6 +74,14 @@ class BackwardPass(_TrainingPass):
                         match.rewrite()
 
 
+def _fuse_backward(norm: Norm, context: Context) -> Outcome:
+    outcome = apply([NormBackward], norm, context)
+    if outcome.fused or outcome.reason:
+        return outcome
+    is_missed = (moment := match_moment(operand(norm.root))) and has_input_gradient(norm, moment)
+    return outcome._replace(reason="the gradient is not recognised as a norm's" if is_missed else None)
+
+
 @contextlib.contextmanager
 def _rewriting(graph: Graph) -> Iterator[Traffic | None]:
     snapshot = Snapshot(graph)
@@ -90,5 +99,6 @@ def with_backward(forward: Outcome, root: Node) -> Outcome:
     if _OUTCOME not in root.meta:
         return forward
     backward = Outcome(*root.meta[_OUTCOME])
-    reason = forward.reason or (backward.reason and f"in its backward, {backward.reason}")
+    reasons = forward.reason, backward.reason and f"in its backward, {backward.reason}"
+    reason = "; ".join(filter(None, reasons)) or None
     return forward._replace(absorbed=sorted({*forward.absorbed, *backward.absorbed}), reason=reason)

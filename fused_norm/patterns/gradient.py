@@ -34,6 +34,7 @@ from fused_norm.patterns.row_algebra import MEAN, RSTD, Polynomial, X, is_per_ro
 from fused_norm.patterns.scalars import constant
 
 _MOST_TERMS = 64
+_STEPS_TO_A_SUM = 4
 _SUMS = aten.sum.dim_IntList, aten.mean.dim
 
 
@@ -62,6 +63,11 @@ def recognise_gradients(norm: Norm, moment: Moment) -> Gradients | None:
     return _Reader(norm, moment).gradients()
 
 
+def has_input_gradient(norm: Norm, moment: Moment) -> bool:
+    """Whether or not it is the usual one: of a norm's gradients, only dx sums over rows."""
+    return _Reader(norm, moment).sums_any_row()
+
+
 class _Reader:
     def __init__(self, norm: Norm, moment: Moment) -> None:
         self._norm, self._moment, self._x = norm, moment, value(norm.input)
@@ -72,9 +78,8 @@ class _Reader:
         self._normalised = centered * Polynomial.of(RSTD)
 
     def gradients(self) -> Gradients | None:
-        norm, found, column_sums = self._norm, None, []
-        sources = [norm.input, *norm.rstds, *norm.means, *self._forward]
-        pending = {reader for source in sources for reader in readers(source) if is_backward(reader)}
+        found, column_sums = None, []
+        pending = self._first_readers()
         while pending:
             node = min(pending)  # in graph order, so an operand that is not known by now does not depend on the norm
             pending.remove(node)
@@ -94,6 +99,16 @@ class _Reader:
             return tuple(node for node, summed in known if summed and not (summed - terms).terms)
 
         return replace(found, dweights=sums_of(dy * self._normalised), dbiases=sums_of(dy))
+
+    def sums_any_row(self) -> bool:
+        reached = self._first_readers()
+        for _ in range(_STEPS_TO_A_SUM):
+            reached |= {reader for node in reached for reader in readers(node) if nodes.is_pointwise(node)}
+        return any(map(self._sums_rows, reached))
+
+    def _first_readers(self) -> set[Node]:
+        sources = [self._norm.input, *self._norm.rstds, *self._norm.means, *self._forward]
+        return {reader for source in sources for reader in readers(source) if is_backward(reader)}
 
     def _as_dx(self, node: Node, polynomial: Polynomial) -> Gradients | None:
         """Its terms with rstd alone are rstd * dy * (weight + offset)."""

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
+from fused_norm import config
 from fused_norm.kernels.row_config import DTYPES
 from fused_norm.ops.shapes import equal, same_shape
 from fused_norm.patterns import nodes
@@ -78,14 +79,15 @@ def recognise(root: Node) -> Norm | NearMiss | None:
 
 def norm_ending_at(node: Node) -> Norm | None:
     """The norm without a bias whose output `node` is, up to casts."""
-    output, pending = strip(node), [node]
+    return next((norm for norm in norms_among_factors(node) if list(map(strip, norm.outputs)) == [strip(node)]), None)
+
+
+def norms_among_factors(node: Node) -> Iterator[Norm]:
+    pending = [node]
     for _ in range(_LONGEST_CHAIN):
-        for root in filter(root_power, pending):
-            if isinstance(norm := recognise(root), Norm) and [strip(each) for each in norm.outputs] == [output]:
-                return norm
+        yield from (norm for root in filter(root_power, pending) if isinstance(norm := recognise(root), Norm))
         steps = (each for each in pending if is_cast(each) or is_op(each, *MUL, *DIV, aten.reciprocal.default))
         pending = list(dict.fromkeys(source for step in steps for source in step.all_input_nodes))
-    return None
 
 
 def recognise_statistic(root: Node) -> Norm | None:
@@ -295,4 +297,6 @@ def match_vector(arg: Any, moment: Moment) -> Node | None:
         equal(size, 1) for size in vector.shape[:-dims]
     ):
         return None
-    return strip(arg, lambda node: is_cast(node) or is_op(node, *nodes.RESHAPE_LIKE))
+    source = strip(arg, lambda node: is_cast(node) or is_op(node, *nodes.RESHAPE_LIKE))
+    # In a batch of one, a scale for each sample would pass for a weight.
+    return None if config.batch_invariant and value(source).ndim > dims else source

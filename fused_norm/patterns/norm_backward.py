@@ -30,7 +30,7 @@ from fused_norm.patterns.nodes import (
     strip,
     value,
 )
-from fused_norm.patterns.norm import Norm
+from fused_norm.patterns.norm import Norm, norms_among_factors
 from fused_norm.patterns.rule import DYNAMIC_WIDTH, Context, Rule
 
 
@@ -175,8 +175,15 @@ class NormBackward(Rule):
         vectors = [self.gradients.weight] if self.gradients.weight else []
         dxs = [node for name in DXS for node in self._replaced.get(name, ())]
         totals = [node for node in self._site if not same_shape(value(node).shape, value(dxs[0]).shape)]
-        reason = traffic.lost_fusion(self._site, rows, vectors, dxs, cheap=totals)
+        following = self._branch_backward()
+        reason = traffic.lost_fusion(self._site | following, rows, vectors, dxs, cheap={*totals, *following})
         return reason and f"not faster: {reason}"
+
+    def _branch_backward(self) -> dict[Node, None]:
+        """That of a norm whose result was added to our input. It reads dx, and will be a kernel of ours too."""
+        summands = self.norm.input.all_input_nodes if _adds_alike(self.norm.input) else []
+        matches = (self.match(norm, self.context) for each in summands for norm in norms_among_factors(each))
+        return {node: None for match in matches if match for node in match._site}
 
 
 def _adds_alike(node: Any) -> bool:
