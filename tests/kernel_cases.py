@@ -40,6 +40,8 @@ SPECS = {
     "sandwich": spec(1152, branch=BranchSpec(BF16, save_rstd=True), save_rstd=True),
     "sandwich on a cluster": spec(5376, HALF, branch=BranchSpec(None)),
     "sandwich in shared memory": spec(147456, FP32, branch=BranchSpec(BF16)),
+    "early weight": spec(1152, weight_is_early=True, save_rstd=True),
+    "early weight on a cluster": layer_spec(5377, HALF, weight_is_early=True),
     "late add": layer_spec(2048, h=None, residual_is_late=True),
     "gate before, in groups": spec(520, h=None, gate="silu", groups=3, save_rstd=True),
     "gate after": spec(128, h=None, gate="gelu_tanh", residual=FP32, residual_is_late=True),

@@ -1,4 +1,4 @@
-"""Norms on the branch, and gated and grouped norms."""
+"""Norms on the branch, gated and grouped norms, and norms whose weight comes first."""
 
 import importlib
 
@@ -45,12 +45,23 @@ def grouped_and_gated(x, z, weight, _):
     return rms(x.unflatten(-1, (4, -1)), weight.view(4, -1)).flatten(-2) * F.silu(z)
 
 
+def weight_before(x, _, weight, bias):
+    return F.rms_norm(weight * x, (96,), eps=0.1) + bias
+
+
+def add_then_weight(x, residual, weight, _):
+    h = x + residual
+    return F.rms_norm((h.float() * (1 + weight).float()).to(h.dtype), (96,), eps=0.1), h
+
+
 FORMS = {
     sandwich: [{"add"}, {"add"}],
     norm_add: [{"add"}],
     layer_norm_add: [{"add"}],
     gate_before: [{"activation"}],
     gate_after: [{"activation"}],
+    weight_before: [set()],
+    add_then_weight: [{"add"}],
     grouped: [set()],
     grouped_and_gated: [{"activation"}],
 }
@@ -136,6 +147,16 @@ def test_models_by_default(family, with_add):
         lambda x, r, w, v: (y := rms(x, w)) * F.silu(y),
         lambda x, r, w, v: rms(x.unflatten(-1, (4, -1)), w[:24]).flatten(-2) * F.silu(r),
         lambda x, r, w, v: F.rms_norm(x.unflatten(-1, (4, -1)), (24,), eps=0.1).transpose(-1, -2).flatten(-2) * w,
+        lambda x, r, w, v: rms((x + r) * w, v),
+        lambda x, r, w, v: F.layer_norm((x + r) * w, (96,), bias=v),
+        lambda x, r, w, v: F.rms_norm(x[..., :1] * w, (96,), eps=0.1),
+        lambda x, r, w, v: F.rms_norm((x + r[0]) * w, (96,), eps=0.1),
+        lambda x, r, w, v: ((scaled := (x + r) * w), F.rms_norm(scaled, (96,), eps=0.1)),
+        lambda x, r, w, v: F.rms_norm((h := x + r) * h[0, 0], (96,), eps=0.1),
+        lambda x, r, w, v: F.rms_norm(x * w, (5, 96), eps=0.1),
+        lambda x, r, w, v: F.rms_norm(x * r[0], (5, 96), eps=0.1),
+        lambda x, r, w, v: F.rms_norm(w * v, (96,), eps=0.1),
+        lambda x, r, w, v: (x + r) * ((x + r) * w).square().mean(-1, True).rsqrt(),
     ],
 )
 def test_near_misses_keep_their_meaning(fn):

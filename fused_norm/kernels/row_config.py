@@ -51,6 +51,7 @@ class RowSpec:
     only_measures: bool = False  # the first of two stages, which stores each row's amax and no codes
     gate: str | None = None  # an activation, through which the residual multiplies instead of being added
     residual_is_late: bool = False  # it joins the norm's result, not its input
+    weight_is_early: bool = False  # it scales the norm's input, after h is stored
     groups: int = 1  # consecutive rows that lie side by side in each input, with weights of their own
     branch: BranchSpec | None = None
 

@@ -6,7 +6,8 @@ mean = sum(h) / width, or 0 for RMSNorm
 rstd = rsqrt(sum((h - mean)^2) / width + eps), or with eps as a floor under the root
 y    = (h - mean) * rstd * (weight + weight_offset) + bias
 
-A late residual joins y in that way instead. Or y = activation(x) * residual. Then y may be quantized.
+A late residual joins y in that way instead, and an early weight scales h before the statistics.
+Or y = activation(x) * residual. Then y may be quantized.
 """
 
 import functools
@@ -171,12 +172,15 @@ class RowNorm:
         if spec.h is not None:
             for step in tile.steps:
                 tile.store(args.h + tile.row * spec.width, step, row[step])
+        if spec.weight_is_early:
+            for step in tile.steps:
+                row[step] = _weighted(row[step], vector("weight", step), args.weight_offset)
         mean, rstd = self._statistics(args, tile, row, reducer)
         let_next_start()
 
         for step in tile.steps:
             values = (row[step] - mean if spec.centered else row[step]) * rstd
-            values = _weighted(values, vector("weight", step), args.weight_offset)
+            values = values if spec.weight_is_early else _weighted(values, vector("weight", step), args.weight_offset)
             values = values + widened(vector("bias", step)) if spec.bias else values
             yield self._joined(args, values, residual(step)) if spec.residual_is_late else values
 

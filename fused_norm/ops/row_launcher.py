@@ -163,11 +163,13 @@ def run_reference(spec: RowSpec, *operands: Any) -> None:
         values = joined(values)
     write(row.h, values)
     values = values.to(spec.h).float() if spec.rounds_sum else values
+    early, late = (row.weight, None) if spec.weight_is_early else (None, row.weight)
+    values = weighted(values, early, row.weight_offset)
     if spec.centered:
         write(row.mean, mean := values.mean(1, keepdim=True))
         values = values - mean
     write(row.rstd, rstd := reference_rstd(values.square(), spec.moment_scale or 1 / width, row.eps, spec.eps_is_floor))
-    values = weighted(values * rstd, row.weight, row.weight_offset)
+    values = weighted(values * rstd, late, row.weight_offset)
     values = values if row.bias is None else values + read(row.bias)
     write(row.y, joined(values) if spec.residual_is_late else values)
 

@@ -53,6 +53,7 @@ class RowNormCall(NamedTuple):
     second_input: Tensor | None = None
     gate: str | None = None
     residual_is_late: bool = False
+    weight_is_early: bool = False
     groups: int = 1  # of the last dimension, each of which is normalised by itself
     branch_eps: float | None = None  # of an RMSNorm that x goes through first
     branch_weight: Tensor | None = None
@@ -137,6 +138,7 @@ class RowNormCall(NamedTuple):
             recipe=Recipe.from_text(self.recipe) if self.recipe else None,
             gate=self.gate,
             residual_is_late=self.residual_is_late,
+            weight_is_early=self.weight_is_early,
             groups=self.groups,
             branch=None if self.branch_eps is None else BranchSpec(branch_weight, self.save_branch_rstd),
         )

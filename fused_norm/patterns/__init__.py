@@ -1,6 +1,7 @@
 """What is recognised, and the rules that rewrite it."""
 
 from fused_norm.patterns.add_norm import AddNorm
+from fused_norm.patterns.early_weight import AddWeightNorm, WeightNorm
 from fused_norm.patterns.gated_norm import GatedNorm
 from fused_norm.patterns.gemm_chain import GemmChain
 from fused_norm.patterns.gemm_norm import GemmNorm
@@ -21,6 +22,8 @@ RULES: tuple[type[Rule], ...] = (
     NormAddNorm,
     NormAdd,
     GatedNorm,
+    AddWeightNorm,
+    WeightNorm,
     GemmNorm,
     AddNorm,
     PlainNorm,

@@ -245,7 +245,7 @@ class _Product:
                 return replace(self, has_input=True, mean=centering[1] if centering and moment.centered else None)
             if is_plain or is_centered:
                 return self.differing("it subtracts the mean in only one of the statistic and the scaled tensor")
-        if self.weight is None and (weight := _match_weight(factor, moment)):
+        if self.weight is None and (weight := match_weight(factor, moment)):
             return replace(self, weight=weight)
         inner = strip(factor)
         if depth and is_op(inner, *MUL, *DIV) and (partial := self._times(operand(inner), depth - 1)):
@@ -263,7 +263,7 @@ def with_affine(norm: Norm, moment: Moment) -> Norm:
         others = [arg for arg in users[0].args if arg is not output]
         if len(users) > 1 or len(others) != 1 or users[0].kwargs or norm.bias:
             break
-        if is_op(users[0], *MUL) and not norm.weight and (weight := _match_weight(others[0], moment)):
+        if is_op(users[0], *MUL) and not norm.weight and (weight := match_weight(others[0], moment)):
             norm = replace(norm, outputs=(users[0],), weight=weight[0], weight_offset=weight[1])
         elif is_op(users[0], *ADD) and isinstance(others[0], int | float) and others[0] == 0:
             norm = replace(norm, outputs=(users[0],))  # a module's stand-in for no bias
@@ -274,7 +274,7 @@ def with_affine(norm: Norm, moment: Moment) -> Norm:
     return norm
 
 
-def _match_weight(arg: Any, moment: Moment) -> tuple[Node, float] | None:
+def match_weight(arg: Any, moment: Moment) -> tuple[Node, float] | None:
     if (vector := match_vector(arg, moment)) is None:
         return None
     if is_op(vector, *ADD) and not vector.kwargs and len(vector.args) == 2:

@@ -75,10 +75,12 @@ class Case:
         branch_rstd = (h.square().mean(-1, keepdim=True) + 0.3) ** -0.5
         h = h * branch_rstd * (read(self.branch_weight, 0.5) + 0.5) if row.branch else h
         h = joined(h) if row.residual and not row.residual_is_late else h
-        mean = h.mean(-1, keepdim=True) if row.centered else h.new_zeros(())
-        moment = (h - mean).square().mean(-1, keepdim=True)
+        gamma = read(self.weight, 1 - OFFSET) + OFFSET
+        normed, gamma = (h * gamma, 1) if row.weight_is_early else (h, gamma)
+        mean = normed.mean(-1, keepdim=True) if row.centered else h.new_zeros(())
+        moment = (normed - mean).square().mean(-1, keepdim=True)
         rstd = (moment.clamp(min=EPS) if row.eps_is_floor else moment + EPS) ** -0.5
-        y = (h - mean) * rstd * (read(self.weight, 1 - OFFSET) + OFFSET) + read(self.bias, 0)
+        y = (normed - mean) * rstd * gamma + read(self.bias, 0)
         return joined(y) if row.residual_is_late else y, h, rstd, mean, branch_rstd
 
     def check(self, outputs):
