@@ -11,6 +11,8 @@ from fused_norm.ops.target import dsl_problem
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+# On CPUs with 16-bit arithmetic, freezing would give the GEMMs to oneDNN before an emulated pass sees them.
+torch._inductor.config.cpp.weight_prepack = False
 
 
 def pytest_addoption(parser):
