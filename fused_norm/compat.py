@@ -58,7 +58,6 @@ __all__ = [
 ]
 
 CompileFx = Callable[..., Any]
-DATA_DEPENDENT_ERRORS = DataDependentOutputException, DynamicOutputShapeException
 
 _PRE_DISPATCH = torch._C.DispatchKey.PreDispatch
 _compile_fx = torch._inductor.compile_fx
@@ -372,3 +371,9 @@ def code_being_compiled() -> Any:
 
 def forget_compiled(code: Any) -> None:
     torch._dynamo.eval_frame.reset_code(code)
+
+
+def needs_real_tensors(error: Exception) -> bool:
+    """Of a model that ran on fake ones. `Module.to` swaps fake parameters, and cannot once they have been traced."""
+    cannot_swap = isinstance(error, RuntimeError) and str(error).startswith("_apply(): Couldn't swap")
+    return cannot_swap or isinstance(error, DataDependentOutputException | DynamicOutputShapeException)

@@ -61,7 +61,9 @@ def dry_run(
         side_effects = compat.replaying_side_effects(not inspect.isfunction(model))
         with record() as report, config.patch(emulate=config.emulate or "sm_90"), side_effects, fake_mode:
             torch.compile(entry, backend=backend, dynamic=dynamic)(model, args, kwargs)
-    except compat.DATA_DEPENDENT_ERRORS as error:
+    except RuntimeError as error:
+        if not compat.needs_real_tensors(error):
+            raise
         warnings.warn(f"the report stops where the model needs real values ({summarize(error)})", stacklevel=3)
     finally:
         wanted.reset(token)

@@ -159,6 +159,23 @@ class TestExplain:
         with pytest.warns(UserWarning, match="needs real values"):
             assert len(fused_norm.explain(branching, *row_inputs(8, 64)).sites) == 1
 
+    def test_it_stops_with_a_warning_where_a_module_casts_itself(self):
+        class Casting(torch.nn.RMSNorm):
+            def forward(self, x):
+                y = super().forward(x)
+                torch._dynamo.graph_break()
+                return y * self.bfloat16().weight
+
+        with pytest.warns(UserWarning, match="needs real values"):
+            assert len(fused_norm.explain(Casting(64), torch.randn(8, 64)).sites) == 1
+
+    def test_the_models_own_error_is_raised(self):
+        def failing(x):
+            raise RuntimeError("its own")
+
+        with pytest.raises(RuntimeError, match="its own"):
+            fused_norm.explain(failing, torch.randn(8, 64))
+
 
 def assert_dump(folder):
     assert "rsqrt" in (folder / "before.py").read_text()
