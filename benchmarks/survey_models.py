@@ -109,8 +109,11 @@ def drop_repeated_layers(model: nn.Module) -> None:
     for stack, config, counts in list(_stacks(model, model.config)):
         types = getattr(config, "layer_types", None) or ()
         kinds = [(_structure(layer), types[index : index + 1]) for index, layer in enumerate(stack)]
+        depth = len(stack)
         del stack[max(2, *(kinds.index(kind) + 1 for kind in kinds)) :]
         vars(config).update(dict.fromkeys(counts, len(stack)))
+        if counts and len(types) == depth:
+            config.layer_types = types[: len(stack)]
 
 
 def _stacks(module: nn.Module, config: Any) -> Iterator[tuple[nn.ModuleList, Any, list[str]]]:

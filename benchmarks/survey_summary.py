@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 Result = dict[str, Any]
-NORM_KINDS = "rms_norm", "layer_norm"
+NORM_KINDS = "rms_norm", "layer_norm", "l2_norm"
 
 
 def found(ran: dict[str, int], trace: Result) -> list[Result]:

@@ -17,7 +17,7 @@ _PARTS = "gemm", "add", "norm", "rope", "next_gemm", "activation", "quant", "bac
 class Site:
     """One norm, or one quantized activation, in a forward graph."""
 
-    kind: str  # "rms_norm", "layer_norm", "statistic", "activation", or "near_miss" for what only resembles a norm
+    kind: str  # "rms_norm", "layer_norm", "l2_norm", "statistic", "activation", or "near_miss" for a lookalike
     fused: bool
     absorbed: set[str]  # what else our kernels took over, even if the norm itself is not fused
     reason: str | None  # why it was not fused, or why no more was absorbed

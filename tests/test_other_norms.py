@@ -1,11 +1,23 @@
-"""Norms on the branch, gated and grouped norms, and norms whose weight comes first."""
+"""Norms on the branch, gated and grouped norms, L2 norms, and norms whose weight comes first."""
 
 import importlib
 
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import DEVICE, assert_contract, checked, compile_and_run, decoder, in_float64, rand, rms, tokens, trace
+from helpers import (
+    DEVICE,
+    assert_contract,
+    block_inputs,
+    checked,
+    compile_and_run,
+    decoder,
+    in_float64,
+    rand,
+    rms,
+    tokens,
+    trace,
+)
 from torch.utils._pytree import tree_leaves
 
 from fused_norm.ops.definition import from_nodes
@@ -54,6 +66,11 @@ def add_then_weight(x, residual, weight, _):
     return F.rms_norm((h.float() * (1 + weight).float()).to(h.dtype), (96,), eps=0.1), h
 
 
+def add_then_l2(x, residual, weight, _):
+    h = (x + residual).float()
+    return (h * (h.square().sum(-1, keepdim=True) + 9).rsqrt()).to(x.dtype) * weight
+
+
 FORMS = {
     sandwich: [{"add"}, {"add"}],
     norm_add: [{"add"}],
@@ -62,6 +79,7 @@ FORMS = {
     gate_after: [{"activation"}],
     weight_before: [set()],
     add_then_weight: [{"add"}],
+    add_then_l2: [{"add"}],
     grouped: [set()],
     grouped_and_gated: [{"activation"}],
 }
@@ -161,6 +179,17 @@ def test_models_by_default(family, with_add):
 )
 def test_near_misses_keep_their_meaning(fn):
     checked(fn, *inputs(3, 5, dtype=torch.float32), force=True)
+
+
+@pytest.mark.parametrize(("rows", "dynamic"), [(9, False), (300, False), (100, True)])
+def test_an_l2_norm_between_gemms_keeps_its_own_scale(rows, dynamic):
+    def block(a, w_out, residual, gamma, w_gate, w_up):
+        y = F.normalize(F.linear(a, w_out) + residual, dim=-1) * gamma
+        return F.silu(F.linear(y, w_gate)) * F.linear(y, w_up)
+
+    args = block_inputs(rows, device=DEVICE)
+    site = checked(block, *args, runner=compile_and_run, force=True, dynamic=dynamic).site
+    assert (site.kind, site.absorbed) == ("l2_norm", {"gemm", "add"})
 
 
 def test_the_switch_for_gates():

@@ -56,13 +56,19 @@ LAYER_SPELLINGS = {
     ),
     "var": lambda h, w: w * centered(h) / torch.sqrt(h.var(-1, keepdim=True, correction=0) + EPS) + w,
 }
+L2_SPELLINGS = {
+    "sum": lambda h, w: h * torch.rsqrt(h.pow(2).sum(-1, keepdim=True) + 40),
+    "normalize": lambda h, w: F.normalize(h, dim=-1, eps=13.0) * w,
+    "scaled twice": lambda h, w: h * (torch.rsqrt(h.pow(2).sum(-1, keepdim=True) / 4 + 9) / 2) * (1 + w),
+}
 
 
 @pytest.mark.parametrize("dynamic", [False, True])
 @pytest.mark.parametrize(
     ("kind", "norm"),
     [pytest.param("rms_norm", fn, id=name) for name, fn in RMS_SPELLINGS.items()]
-    + [pytest.param("layer_norm", fn, id=f"layer {name}") for name, fn in LAYER_SPELLINGS.items()],
+    + [pytest.param("layer_norm", fn, id=f"layer {name}") for name, fn in LAYER_SPELLINGS.items()]
+    + [pytest.param("l2_norm", fn, id=f"L2 {name}") for name, fn in L2_SPELLINGS.items()],
 )
 def test_spellings(kind, norm, dynamic):
     def add_then_norm(x, r, w):
@@ -79,7 +85,8 @@ NEAR_MISSES = {
     "axes [0] of 2": lambda h: h * torch.rsqrt(h.pow(2).mean(0, keepdim=True) + EPS),
     "power 4": lambda h: h * torch.rsqrt(h.pow(4).mean(-1, keepdim=True) + EPS),
     "magnitudes": lambda h: h * torch.rsqrt(h.abs().mean(-1, keepdim=True) + EPS),
-    "by 1, not by the width 96": lambda h: h * torch.rsqrt(h.pow(2).sum(-1, keepdim=True) + EPS),
+    "by 2, not by the width 96": lambda h: h * torch.rsqrt(h.pow(2).sum(-1, keepdim=True) / 2 + EPS),
+    "by 1, not by the width 96": lambda h: centered(h) * torch.rsqrt(centered(h).pow(2).sum(-1, keepdim=True) + EPS),
     "by 95, not by the width 96": lambda h: centered(h) * torch.rsqrt(h.var(-1, keepdim=True) + EPS),
     "eps outside the root": lambda h: h / (mean_square(h).sqrt() + EPS),
     "mean in only one": lambda h: h * torch.rsqrt(h.var(-1, keepdim=True, correction=0) + EPS),

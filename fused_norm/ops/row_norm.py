@@ -43,6 +43,7 @@ class RowNormCall(NamedTuple):
     weight_offset: float = 0.0
     save_rstd: bool = False
     save_mean: bool = False
+    moment_scale: float | None = None
     # Python floats that Dynamo left dynamic, as 0-d CPU tensors. Each multiplies its namesake.
     eps_factor: Tensor | None = None
     x_scale_factor: Tensor | None = None
@@ -132,6 +133,7 @@ class RowNormCall(NamedTuple):
             eps_is_floor=self.eps_is_floor,
             save_rstd=self.save_rstd,
             save_mean=self.save_mean,
+            moment_scale=self.moment_scale,
             alignment=alignment([width] if self.realigns else [width, *offsets, *self.row_strides()]),
             activation=self.activation,
             rounds_sum=self.rounds_sum,

@@ -21,14 +21,14 @@ from fused_norm.passes.findings import Findings
 from fused_norm.passes.freezing import fold_norm_weights
 from fused_norm.passes.origins import Origins
 from fused_norm.passes.snapshot import Snapshot
-from fused_norm.patterns import RULES, editing
+from fused_norm.patterns import L2_RULES, RULES, editing
 from fused_norm.patterns.activation import is_gate
 from fused_norm.patterns.gemm_norm import GemmNorm
 from fused_norm.patterns.nodes import CAST, value
-from fused_norm.patterns.norm import NearMiss, Norm, recognise, recognise_statistic, root_power
+from fused_norm.patterns.norm import NearMiss, Norm, recognise, recognise_l2, recognise_statistic, root_power
 from fused_norm.patterns.norm_add import add_after
 from fused_norm.patterns.row_quant import Activated, ActivationQuant
-from fused_norm.patterns.rule import Context, Outcome, apply, taken_along
+from fused_norm.patterns.rule import Context, Outcome, Rule, apply, taken_along
 from fused_norm.patterns.traffic import Traffic
 from fused_norm.report import Report, Site
 from fused_norm.tuning import table
@@ -152,17 +152,22 @@ class FusionPass(compat.CustomGraphPass):
         return decisions
 
     def _decide(self, root: Node, found: Norm | NearMiss, traffic: Traffic | None, veto: str | None) -> Outcome:
+        def by(rules: Iterable[type[Rule]], norm: Norm) -> Outcome:
+            context = veto or self._context(norm.input, traffic)
+            return Outcome(norm.kind, reason=context) if isinstance(context, str) else apply(rules, norm, context)
+
         if isinstance(found, Norm):
-            context = veto or self._context(found.input, traffic)
-            rules = [ActivationQuant] if isinstance(found, Activated) else RULES
-            return Outcome(found.kind, reason=context) if isinstance(context, str) else apply(rules, found, context)
-        reason = found.difference
-        statistic = None if veto else recognise_statistic(root)
+            return by([ActivationQuant] if isinstance(found, Activated) else RULES, found)
+        outcome = by(L2_RULES, l2) if (l2 := recognise_l2(root)) else Outcome("near_miss", reason=found.difference)
+        statistic = None if veto or outcome.fused else recognise_statistic(root)
         if statistic and not isinstance(context := self._context(statistic.input, traffic), str):
-            if (outcome := apply([GemmNorm], statistic, context)).fused:
-                return outcome
-            reason += f"; its statistic does not join its GEMM: {outcome.reason}" if outcome.reason else ""
-        return Outcome("near_miss", reason=reason)
+            if (joined := apply([GemmNorm], statistic, context)).fused:
+                return joined
+            if joined.reason:
+                return outcome._replace(
+                    reason=f"{outcome.reason}; its statistic does not join its GEMM: {joined.reason}"
+                )
+        return outcome
 
     def _context(self, node: Node, traffic: Traffic | None, may_measure: bool = True) -> Context | str:
         device, settings = value(node).device, compat.inductor_config

@@ -28,3 +28,5 @@ RULES: tuple[type[Rule], ...] = (
     AddNorm,
     PlainNorm,
 )
+# Those that take `Norm.moment_scale`.
+L2_RULES: tuple[type[Rule], ...] = (GemmNorm, AddNorm, PlainNorm)

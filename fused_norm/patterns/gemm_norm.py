@@ -197,6 +197,5 @@ class GemmNorm(Rule):
             "deferred": self.deferred,
             "alpha": alpha,
             "beta": beta,
-            "moment_scale": rows.norm.moment_scale,
         }
         return without_defaults(GemmNormCall, options)

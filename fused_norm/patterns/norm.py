@@ -3,6 +3,7 @@
 Recognition leaves the graph as it is. Rules see only `Norm`, however the model spelled it.
 """
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
@@ -41,7 +42,9 @@ class Norm:
 
     @property
     def kind(self) -> str:
-        return "layer_norm" if self.centered else "rms_norm" if self.outputs else "statistic"
+        if not self.outputs:
+            return "statistic"
+        return "layer_norm" if self.centered else "l2_norm" if self.moment_scale else "rms_norm"
 
     @property
     def results(self) -> tuple[Node, ...]:
@@ -90,6 +93,16 @@ def norms_among_factors(node: Node) -> Iterator[Norm]:
         pending = list(dict.fromkeys(source for step in steps for source in step.all_input_nodes))
 
 
+def recognise_l2(root: Node) -> Norm | None:
+    """`input * rsqrt(sum(input^2) + eps)`. Only for a near miss: a later factor can make an RMSNorm of it."""
+    if (moment := match_moment(operand(root))) is None or moment.centered:
+        return None
+    for product in _Product(root, moment, inverse=root_power(root) == -0.5).continuations():
+        if product.scales_input and math.isclose(product.moment.divisor * product.gain**2, 1) and product.gain > 0:
+            return with_affine(replace(product.as_norm(root), moment_scale=1.0), moment)
+    return None
+
+
 def recognise_statistic(root: Node) -> Norm | None:
     """`rsqrt(scale * sum(input^2) + eps)` over the last dimension, whatever is done with it."""
     moment, rstd = match_moment(operand(root)), root
@@ -124,11 +137,15 @@ class _Product:
         return not self.has_input and self.weight is None
 
     @property
-    def is_norm(self) -> bool:
+    def scales_input(self) -> bool:
         moment = self.moment
-        if moment.difference or not self.has_input or not moment.divides_by_width(self.gain):
+        if moment.difference or not self.has_input:
             return False
         return same_shape(value(self.node).shape, value(moment.input).shape)
+
+    @property
+    def is_norm(self) -> bool:
+        return self.moment.divides_by_width(self.gain) and self.scales_input
 
     @property
     def progress(self) -> tuple[bool, bool]:

@@ -148,6 +148,7 @@ class RowFusion(Rule):
             "dims": norm.dims,
             "centered": norm.centered,
             "eps_is_floor": norm.eps_is_floor,
+            "moment_scale": norm.moment_scale,
             "x_scale": self.x_scale.number,
             "weight_offset": norm.weight_offset,
             "save_rstd": bool(replaced["rstd"]),
