@@ -1,3 +1,4 @@
+import gc
 import os
 import tempfile
 
@@ -40,6 +41,12 @@ def pytest_collection_modifyitems(items):
             torch.cuda.is_available() and torch.cuda.get_device_capability() == (9, 0)
         ):
             item.add_marker(pytest.mark.skip(reason="needs a Hopper GPU"))
+
+
+def pytest_collection_finish():
+    """Otherwise a tenth of the time goes on searching PyTorch's own objects for garbage."""
+    gc.freeze()
+    gc.set_threshold(50_000)
 
 
 @pytest.fixture(autouse=True)
