@@ -9,6 +9,7 @@ from hypothesis import settings
 from fused_norm.kernels.cache import toolchain
 from fused_norm.ops.building import build_problem
 from fused_norm.ops.target import dsl_problem
+from fused_norm.tuning import table
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -58,7 +59,8 @@ def no_bug_is_swallowed(request, caplog):
 
 
 @pytest.fixture(autouse=True)
-def fresh_state():
+def fresh_state(monkeypatch, tmp_path):
+    monkeypatch.setattr(table, "folder", lambda: tmp_path / "tuning")  # one test's timings must not decide another's
     torch.manual_seed(0)
     torch._dynamo.reset()
     for remembered in (toolchain, dsl_problem, build_problem):

@@ -337,9 +337,8 @@ def test_on_a_gpu_bench_builds_nothing_after_precompile(cli, model, flags):
 def test_tune_shows_its_progress_and_fills_the_table(cli, model, monkeypatch, tmp_path):
     from fused_norm import compat
     from fused_norm.cli import tune
-    from fused_norm.tuning import stock, table
+    from fused_norm.tuning import stock
 
-    monkeypatch.setattr(table, "folder", lambda: tmp_path / "tuning")
     if not HAS_GPU:
         monkeypatch.setattr(tune.flags, "require_gpu", lambda: "no GPU")
         monkeypatch.setattr(tune, "tune", lambda workload, _, own=tune.tune: own(workload, "cpu"))

@@ -19,8 +19,8 @@ def emulating():
 
 
 def generated_code(fn=add_rms, **kwargs):
-    _, (code,) = run_and_get_code(torch.compile(fn, **kwargs), *row_inputs(8, 64, device=DEVICE))
-    return code
+    _, codes = run_and_get_code(torch.compile(fn, **kwargs), *row_inputs(8, 64, device=DEVICE))
+    return codes[-1]  # the autotuner compiles stock's candidate first
 
 
 def is_ours(code):
@@ -37,7 +37,8 @@ def is_ours(code):
     ids=["function", "name", "option"],
 )
 def test_arguments(kwargs):
-    assert is_ours(generated_code(**kwargs))
+    with fused_norm.config.patch(force=True):  # or on a GPU the autotuner may prefer stock
+        assert is_ours(generated_code(**kwargs))
     assert not inductor_config.fused_norm
 
 

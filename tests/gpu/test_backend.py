@@ -16,10 +16,8 @@ def test_every_add_norm_of_smollm2_runs_our_kernel():
     )  # fmt: skip
     with torch.device("cuda"):
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
-    compiled, ids = (
-        torch.compile(model, backend="fused_norm"),
-        tokens(2, 50, device="cuda"),
-    )  # our GEMM loses at 100 rows
+    # Our GEMM loses at 104 rows. They are a multiple of 8, since Inductor pads others whenever it times that as faster.
+    compiled, ids = torch.compile(model, backend="fused_norm"), tokens(2, 52, device="cuda")
     with fused_norm.record() as report:
         logits = compiled(ids).logits
     assert_contract(logits, model(ids).logits, in_float64(model)(ids).logits)
