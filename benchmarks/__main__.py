@@ -104,8 +104,8 @@ def main() -> int:
     cases = [(suite, each) for suite in SUITES if suite in (args.suites or SUITES) for each in SUITES[suite][1]]
     cases = [(suite, each) for suite, each in cases if args.only in _name(each)]
     with ThreadPoolExecutor(args.jobs) as pool:
-        results = list(pool.map(run, [case for case in cases if case[0] not in ALONE]))
-    results += [run(case) for case in cases if case[0] in ALONE]
+        results = list(pool.map(run, [case for case in cases if not _runs_alone(*case)]))
+    results += [run(case) for case in cases if _runs_alone(*case)]
     for suite in SUITES:
         _print_table(suite, [result for result in results if result["suite"] == suite])
     machine = f"{torch.cuda.get_device_name()}, torch {torch.__version__}"
@@ -113,6 +113,11 @@ def main() -> int:
     if args.plot:
         args.plot.write_text(plot.speed_ups(results, machine))
     return any("error" in result for result in results)
+
+
+def _runs_alone(suite: str, arguments: tuple) -> bool:
+    """torchao has Inductor tune for minutes, during which the cases that wait for the GPU would time out."""
+    return suite in ALONE or "fp8-prefill" in arguments
 
 
 def _name(arguments: tuple) -> str:

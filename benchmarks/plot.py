@@ -5,7 +5,7 @@ from html import escape
 
 _LEFT, _PLOT, _RIGHT, _BAR = 270, 400, 70, 15
 _COLOURS = {"fused-norm": "#1f6feb", "QuACK, called by hand": "#9aa4b1"}
-_TICK = 0.05
+_TICK = 0.1
 
 
 def speed_ups(results: list[dict], machine: str) -> str:

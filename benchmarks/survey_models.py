@@ -1,5 +1,6 @@
 """Each text family of transformers on the meta device, at its default sizes but with few layers."""
 
+import contextlib
 import copy
 import inspect
 import re
@@ -113,7 +114,8 @@ def drop_repeated_layers(model: nn.Module) -> None:
         del stack[max(2, *(kinds.index(kind) + 1 for kind in kinds)) :]
         vars(config).update(dict.fromkeys(counts, len(stack)))
         if counts and len(types) == depth:
-            config.layer_types = types[: len(stack)]
+            with contextlib.suppress(AttributeError):  # some configs work them out from the depth
+                config.layer_types = types[: len(stack)]
 
 
 def _stacks(module: nn.Module, config: Any) -> Iterator[tuple[nn.ModuleList, Any, list[str]]]:

@@ -13,8 +13,13 @@ def site(module, kind="rms_norm", fused=True, reason=None):
 
 @pytest.mark.parametrize(
     ("family", "norms"),
-    [("qwen3", 2 * 4 + 1), ("gemma3_text", 6 * 6 + 1), ("roberta-prelayernorm", 2 * 2 + 3), ("jetmoe", 2 * 2 + 1)],
-    ids=["two layers", "up to the first global layer", "a misleading class name", "a model that reads values"],
+    [
+        pytest.param("qwen3", 2 * 4 + 1, id="two layers"),
+        pytest.param("gemma3_text", 6 * 6 + 1, id="up to the first global layer"),
+        pytest.param("roberta-prelayernorm", 2 * 2 + 3, id="a misleading class name"),
+        pytest.param("jetmoe", 2 * 2 + 1, id="a model that reads values"),
+        pytest.param("mamba", 2 + 1, id="layer types that cannot be set"),
+    ],
 )
 def test_the_count(family, norms):
     assert count_norms(survey_models.build(family)).total() == norms
