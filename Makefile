@@ -7,9 +7,9 @@ SEEDS ?= 200
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/pytest -q -n auto --maxprocesses 8
 PASS_TESTS := $(wildcard tests/test_*_rules.py) $(patsubst %,tests/test_%.py,activation boundaries callable_ops gemm_costs guards \
-	other_norms pass_time profitability random_graphs recognition report rewrites)
+	other_norms profitability random_graphs recognition report rewrites)
 
-.PHONY: demo test test-other-torch test-vllm fuzz lint sanitize bench
+.PHONY: environments demo test test-other-torch test-vllm fuzz lint sanitize bench
 
 demo: $(VENV)/installed
 	$(BIN)/python examples/demo.py
@@ -17,8 +17,8 @@ demo: $(VENV)/installed
 test: $(VENV)/installed
 	$(PYTEST)
 
-test-other-torch: $(VENV)/torch-$(OTHER_TORCH)/installed
-	PYTHONPATH=$(abspath $(<D)) $(PYTEST) --expect-torch $(OTHER_TORCH) $(PASS_TESTS)
+test-other-torch: $(VENV)/torch-$(OTHER_TORCH)/installed $(VENV)/installed
+	PYTHONPATH=$(abspath $(<D)) $(PYTEST) --expect-torch $(OTHER_TORCH) -m 'not slow' $(PASS_TESTS)
 
 # Only vLLM's Python IR is imported, so it is unpacked without its dependencies, where no other test sees it.
 test-vllm: $(VENV)/installed
@@ -42,12 +42,16 @@ bench: $(VENV)/installed
 	$(BIN)/pip install -q $(TORCH) -e '.[bench]'
 	$(BIN)/python -m benchmarks
 
-$(VENV)/installed: pyproject.toml
+environments: $(VENV)/installed $(VENV)/torch-$(OTHER_TORCH)/installed
+
+$(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/installed: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install -q $(TORCH) -e '.[dev]'
 	touch $@
 
 # With its dependencies, since a CUDA build does not import without its libraries, even on a CPU.
-$(VENV)/torch-$(OTHER_TORCH)/installed: | $(VENV)/installed
+$(VENV)/torch-$(OTHER_TORCH)/installed: | $(BIN)/pip
 	$(BIN)/pip install -q --upgrade --no-compile --no-warn-conflicts --target $(@D) torch==$(OTHER_TORCH)
 	touch $@

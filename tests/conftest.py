@@ -1,4 +1,5 @@
 import gc
+import logging
 import os
 import tempfile
 
@@ -30,6 +31,7 @@ def pytest_sessionstart(session):
 def pytest_configure(config):
     """One empty kernel cache a run, which the workers inherit."""
     config.addinivalue_line("markers", "plants_a_bug: makes a pass raise, to see it recover")
+    config.addinivalue_line("markers", "slow: left out on the second version of PyTorch")
     if "FUSED_NORM_CACHE_DIR" not in os.environ:
         folder = tempfile.TemporaryDirectory()
         config.add_cleanup(folder.cleanup)
@@ -45,9 +47,11 @@ def pytest_collection_modifyitems(items):
 
 
 def pytest_collection_finish():
-    """Otherwise a tenth of the time goes on searching PyTorch's own objects for garbage."""
-    gc.freeze()
+    """Each of these would take a tenth of the time."""
+    gc.freeze()  # searching PyTorch's own objects for garbage
     gc.set_threshold(50_000)
+    trace_log = logging.getLogger("torch.__trace")  # printing every graph, once pytest gives this logger a handler
+    trace_log.handlers, trace_log.propagate = [], True
 
 
 @pytest.fixture(autouse=True)

@@ -324,6 +324,7 @@ def test_models(family):
     assert run.count("gemm", "add") == (0 if family == "gemma3_text" else 4)
 
 
+@pytest.mark.slow
 @settings(max_examples=25)
 @given(
     leading=st.sampled_from([(90,), (3, 30), (2, 1, 45)]),

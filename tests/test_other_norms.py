@@ -104,6 +104,7 @@ def test_each_is_one_pass(fn, leading, dynamic):
     assert computing_ops(run) == [row_norm]
 
 
+@pytest.mark.slow
 @forms
 def test_compiled_for_training(fn):
     def with_gradients(outputs, leaves):

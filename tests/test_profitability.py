@@ -53,7 +53,7 @@ def test_ties_fuse(name):
 @pytest.mark.parametrize(
     ("family", "adds"), [("llama", 4), ("granite", 4), ("phi3", 4), ("qwen3", 4), ("gpt2", 4), ("gemma3_text", 8)]
 )
-@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("dynamic", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_models(family, adds, dynamic):
     run = trace(decoder(family, residual_multiplier=0.22), tokens(2, 16), dynamic=dynamic)
     assert run.count() - run.count("rope") == run.count("add") == adds

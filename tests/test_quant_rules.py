@@ -57,6 +57,7 @@ def test_a_quantizer_is_absorbed_whole_and_gives_eagers_bits(name):
 SOME = ["per token", "torchao per 128", "torchao per tensor", "per 64, powers of two, transposed", "nvfp4"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [*SOME, "mxfp8 rceil, swizzled", "per 128, copied into columns"])
 @pytest.mark.parametrize(("shape", "dynamic"), [((1, 256), False), ((128, 512), False), ((3, 50, 384), True)])
 def test_one_row_whole_tiles_and_dynamic_shapes(name, shape, dynamic):
@@ -87,6 +88,7 @@ return [v3, v4]""",
     )
 
 
+@pytest.mark.slow
 @settings(max_examples=25)
 @given(
     dtype=st.sampled_from([E4M3, E5M2, torch.int8]),

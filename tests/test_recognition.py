@@ -183,6 +183,7 @@ def test_unedited_models(family, norms, adds):
 DTYPES = st.sampled_from([torch.float16, torch.bfloat16, torch.float32])
 
 
+@pytest.mark.slow
 @settings(max_examples=40)
 @given(
     norm=st.sampled_from([RMS_SPELLINGS["llama"], RMS_SPELLINGS["pow"], LAYER_SPELLINGS["var"], lambda h, w: h / (mean_square(h).sqrt() + EPS)]),

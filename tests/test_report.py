@@ -200,6 +200,7 @@ def test_a_dump_folder_that_cannot_be_written_only_warns(tmp_path, caplog):
     assert "cannot write the graph dump" in caplog.text
 
 
+@pytest.mark.slow
 def test_the_environment_variables(tmp_path):
     code = "from helpers import *; compile_and_run(add_rms, *row_inputs(8, 64, device=DEVICE))"
     _, log = run_python(

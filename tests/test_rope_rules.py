@@ -70,7 +70,7 @@ def launches(run):
     return sum(node.target is norm_rope for node in run.graphs[0].nodes)
 
 
-@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("dynamic", [False, pytest.param(True, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("rotate", ENTRIES, ids=lambda each: each.__name__)
 def test_queries_and_keys_share_a_launch(rotate, dynamic):
     run = checked(attention_inputs(rotate), *inputs(ENTRIES[rotate]), dynamic=dynamic)

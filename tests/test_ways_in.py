@@ -106,13 +106,13 @@ def test_a_misaligned_first_call_does_not_choose_the_kernel_for_later_processes(
 def test_with_the_flag_off_inductors_code_is_unchanged():
     code = """
         import re, torch
-        from torch._inductor.utils import fresh_cache, run_and_get_code
+        from torch._inductor.utils import run_and_get_code
 
         def block(x):
             return torch.nn.functional.rms_norm(x + x, (64,))
 
         def generated():
-            with fresh_cache():
+            with torch._inductor.config.patch(fx_graph_cache=False):
                 _, (code,) = run_and_get_code(torch.compile(block), torch.ones(8, 64))
             return re.sub(r"# AOT ID.*", "", code)
 
