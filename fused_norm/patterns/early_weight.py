@@ -1,7 +1,7 @@
 """norm(weight * x): a weight that comes before the statistic, as in Muse Spark. An add before it is taken in too."""
 
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar, Self
+from typing import Any, Self
 
 from fused_norm.ops.shapes import same_shape
 from fused_norm.patterns.add_norm import AddNorm
@@ -14,25 +14,22 @@ from fused_norm.patterns.rule import Context
 
 
 class _EarlyWeight(RowFusion):
+    @classmethod
+    def match(cls, norm: Norm, context: Context) -> Self | None:
+        return super().match(whole, context) if (whole := _with_early_weight(norm)) else None
+
     def all_options(self) -> dict[str, Any]:
         return super().all_options() | {"weight_is_early": True}
 
 
 @dataclass(frozen=True)
 class AddWeightNorm(_EarlyWeight, AddNorm):
-    @classmethod
-    def match(cls, norm: Norm, context: Context) -> Self | None:
-        return super().match(whole, context) if (whole := _with_early_weight(norm)) else None
+    pass
 
 
 @dataclass(frozen=True)
-class WeightNorm(_EarlyWeight):
-    switches: ClassVar[tuple[str, ...]] = PlainNorm.switches
-    remark: ClassVar[str | None] = PlainNorm.remark
-
-    @classmethod
-    def match(cls, norm: Norm, context: Context) -> Self | None:
-        return cls(context, whole, whole.input) if (whole := _with_early_weight(norm)) else None
+class WeightNorm(_EarlyWeight, PlainNorm):  # type: ignore[misc]
+    pass
 
 
 def _with_early_weight(norm: Norm) -> Norm | None:
