@@ -33,7 +33,7 @@ def train(backend: str, args: argparse.Namespace, device: torch.device) -> tuple
     if backend != "eager":
         model = torch.compile(model, backend=backend)  # the one line that a training script needs
 
-    order, losses, times = torch.Generator().manual_seed(0), [], []
+    order, losses, times = torch.Generator().manual_seed(args.seed), [], []
     for _ in range(args.steps):
         starts = torch.randint(len(tokens) - args.length, (ranks, args.batch, 1), generator=order)[rank]
         batch, start = tokens[starts + torch.arange(args.length)].to(device), time.perf_counter()
@@ -76,6 +76,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--batch", type=int, default=16 if has_gpu else 2, help="sequences a rank")
     parser.add_argument("--length", type=int, default=1024 if has_gpu else 64, help="tokens a sequence")
     parser.add_argument("--learning-rate", type=float, default=3e-5)
+    parser.add_argument("--seed", type=int, default=0, help="picks the batches")
     parser.add_argument("--plot", type=Path, help="draw the three curves into this SVG file")
     return parser.parse_args()
 
