@@ -26,9 +26,10 @@ SPECS = {
     "ragged part of a warp": layer_spec(100, HALF),
     "ragged warps": spec(576, save_rstd=True),
     "odd width": layer_spec(1023),
+    "narrow and odd": layer_spec(15),
     "two-element vectors": spec(4096, HALF, alignment=2),
     "whole block": spec(4096),
-    "several rows and warps": spec(320, residual=None, h=None, weight=None, eps_is_floor=True),
+    "several rows and warps": spec(400, residual=None, h=None, weight=None, eps_is_floor=True),
     "fp32": layer_spec(2880, FP32),
     "fp32 stream": spec(2048, residual=FP32, h=FP32, weight=FP32),
     "fp32 weight": spec(1152, h=None, weight=FP32),
@@ -66,6 +67,8 @@ QUANT_SPECS = {
     "row in shared memory": (spec(147456, h=None), ["per token", "nvfp4"]),
     "gated": (activation_spec(14336), ["torchao per row", "per 128", "static", "nvfp4, dynamic global scale"]),
     "gated gelu": (activation_spec(6912, "gelu_tanh"), ["per token"]),
+    "gated, in ragged blocks": (activation_spec(2880), ["nvfp4", "mxfp8 rceil, swizzled"]),
+    "ungated, in blocks of two rows": (activation_spec(3072, "gelu", residual=None), ["per 128"]),
     "ungated": (activation_spec(320, "gelu", residual=None), ["mxfp4"]),
 }
 

@@ -8,7 +8,19 @@ import pytest
 from gemm_cases import CASES, SKINNY_CASES
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from kernel_cases import BACKWARD_SPECS, BF16, BY_TMA, FP32, HALF, QUANT_SPECS, ROPE_SPECS, SPECS, backward_spec, spec
+from kernel_cases import (
+    BACKWARD_SPECS,
+    BF16,
+    BY_TMA,
+    FP32,
+    HALF,
+    QUANT_SPECS,
+    ROPE_SPECS,
+    SPECS,
+    activation_spec,
+    backward_spec,
+    spec,
+)
 from quantizers import every_step, quant_spec
 
 from fused_norm.kernels.backward_config import choose_backward_config, exceeded_backward_limit
@@ -87,6 +99,22 @@ def test_every_config_covers_its_row_and_can_launch(width, dtype, stream):
     assert row.alignment % config.vector == 0
     assert config.steps(width) * config.vector * config.threads_per_row * config.cluster >= width
     assert config.row_in_shared or config.steps(width) * config.vector <= 32
+
+
+@pytest.mark.parametrize(
+    ("width", "adds", "lanes"),
+    [(14, True, 4), (30, True, 8), (128, True, 16), (30, False, 4), (72, False, 8), (264, False, 32), (31, False, 8)],
+)
+def test_a_narrow_row_gets_the_lanes_that_were_timed_best(width, adds, lanes):
+    row = spec(width) if adds else spec(width, residual=None, h=None)
+    assert choose_config(row, HOPPER).threads_per_row == lanes
+
+
+@pytest.mark.parametrize("chip", [HOPPER, CHIPS["sm_89"]], ids=lambda chip: chip.name)
+@pytest.mark.parametrize("name", ["per 128", "static", "per token", "torchao per tensor"])
+def test_only_a_row_with_nothing_to_reduce_spreads_past_a_cluster(name, chip):
+    config = choose_config(quant_spec(name, activation_spec(14336)), chip)
+    assert config.cluster == (14 if name in ("per 128", "static") else min(4, chip.max_cluster))
 
 
 @pytest.mark.parametrize("name", ["tiny", "stage_one_ragged", "addend", "qkv", "gelu_gated"])

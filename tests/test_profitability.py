@@ -73,6 +73,16 @@ def test_very_wide_rows_need_company(rows, fused):
     assert fused_norm.explain(rms, *args).sites[0].fused == fused
 
 
+@pytest.mark.parametrize(
+    ("rows", "width", "fused"),
+    [(2**17, 15, False), (2**12, 511, False), (2**20, 2, False), (64, 15, True), (2**17, 30, True), (2**20, 3, True)],
+)
+def test_many_narrow_rows_need_wide_accesses(rows, width, fused):
+    x, w = (torch.empty(shape, device="meta", dtype=torch.bfloat16) for shape in ((rows, width), width))
+    (site,) = fused_norm.explain(rms, x, w).sites
+    assert site.fused if fused else "an element or two at a time" in site.reason
+
+
 def test_the_first_norm_stays_with_the_embedding():
     site = trace(lambda ids, table, w: rms(F.embedding(ids, table), w), tokens(8), rand(100, 64), rand(64)).site
     assert "computes its input (embedding)" in site.reason

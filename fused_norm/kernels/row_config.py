@@ -18,6 +18,9 @@ MOST_THREADS = 1024
 _BLOCK_ELEMENTS = 4096  # a wider row is quicker on a cluster
 WIDEST_IN_REGISTERS = 16384  # elements of a row, in one block
 _FEWEST_BYTES = 4096  # with less traffic a block, the rate at which blocks start limits bandwidth
+_FEWEST_THREADS = 128
+_WIDEST_IN_A_WARP = 384
+_LANE_BYTES = 48  # of a narrow row's traffic; with under half of this a lane, instructions limit bandwidth
 
 
 @dataclass(frozen=True)
@@ -71,7 +74,7 @@ class RowConfig:
     vector: int  # elements an access
     threads_per_row: int  # within one block: a power of two up to a warp, or whole warps
     rows_per_block: int = 1
-    cluster: int = 1  # blocks that share a row
+    cluster: int = 1  # blocks that share a row; launched as a cluster only if they reduce over it
     row_in_shared: bool = False  # the row waits for its statistics in shared memory, not in registers
     converts_e2m1: bool = False
 
@@ -108,20 +111,32 @@ def choose_config(spec: RowSpec, chip: Chip) -> RowConfig:
     full_vector = ACCESS_BYTES // max(item_sizes)
     vector = min(spec.alignment, full_vector)
 
-    cluster = 1
-    while cluster < chip.max_cluster and spec.width > _BLOCK_ELEMENTS * cluster:
-        cluster *= 2
+    cluster = _blocks_per_row(spec, chip, full_vector)
     share = ceil_div(spec.width, cluster)
     if share > WIDEST_IN_REGISTERS:
         return RowConfig(vector, MOST_THREADS, cluster=cluster, row_in_shared=True, converts_e2m1=chip.converts_e2m1)
 
-    # Little work a thread gives the lowest latency, and small blocks hide each other's reductions.
-    candidates = (ceil_div(share, accesses * full_vector) for accesses in (1, 2, 4))
-    threads = next((count for count in candidates if count <= 256), 512)
+    if spec.width <= _WIDEST_IN_A_WARP and not spec.recipe:
+        # Scalar stores fill a sector only if more lanes share the row.
+        lane_bytes = _LANE_BYTES if vector > 1 else _LANE_BYTES // 2
+        threads = min(ceil_div(share * sum(item_sizes), lane_bytes), share // vector, WARP)
+    else:
+        # Little work a thread gives the lowest latency, and small blocks hide each other's reductions.
+        candidates = (ceil_div(share, accesses * full_vector) for accesses in (1, 2, 4))
+        threads = next((count for count in candidates if count <= 256), 512)
     threads = 1 << (threads - 1).bit_length() if threads < WARP else round_up(threads, WARP)
-    rows = max(128 // threads, ceil_div(_FEWEST_BYTES, spec.width * sum(item_sizes)))
+    rows = max(_FEWEST_THREADS // threads, ceil_div(_FEWEST_BYTES, share * sum(item_sizes)))
     rows = min(round_up(rows, ceil_div(WARP, threads)), MOST_THREADS // threads)
     return RowConfig(vector, threads, rows, cluster, converts_e2m1=chip.converts_e2m1)
+
+
+def _blocks_per_row(spec: RowSpec, chip: Chip, full_vector: int) -> int:
+    if not spec.reductions and not (spec.recipe and spec.recipe.has_two_stages):
+        return ceil_div(spec.width, _FEWEST_THREADS * full_vector)  # they exchange nothing, so any number will do
+    cluster = 1
+    while cluster < chip.max_cluster and spec.width > _BLOCK_ELEMENTS * cluster:
+        cluster *= 2
+    return cluster
 
 
 def exceeded_limit(spec: RowSpec, chip: Chip, config: RowConfig | None = None) -> str | None:

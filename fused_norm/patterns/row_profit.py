@@ -13,6 +13,9 @@ from fused_norm.patterns.nodes import is_cast, readers
 if TYPE_CHECKING:
     from fused_norm.patterns.row_fusion import RowFusion
 
+_SLOW_UNALIGNED_WIDTHS = range(9, 513)
+_FEWEST_BANDWIDTH_BOUND = 2**20  # elements; with fewer, our quicker launch decides
+
 
 def check_profit(
     fusion: "RowFusion", product_steps: Sequence[Node] = (), absorbed_readers: Sequence[Node] = ()
@@ -32,6 +35,8 @@ def check_profit(
         reason = "the graph also needs one of the norm's intermediate values"
     if reason is None and _is_too_few_wide_rows(fusion):
         reason = "Inductor spreads a few very wide rows over more of the GPU"
+    if reason is None and _is_many_tiny_accesses(fusion):
+        reason = "our kernel would move many narrow rows an element or two at a time"
     in_training = " (training graph)" if "partitioner_tag" in norm.root.meta else ""
     return reason and f"not faster: {reason}{in_training}"
 
@@ -39,6 +44,12 @@ def check_profit(
 def _is_too_few_wide_rows(fusion: "RowFusion") -> bool:
     config = choose_config(fusion.spec, fusion.context.target.chip)
     return config.row_in_shared and (hint(fusion.call.rows) or 0) < 64
+
+
+def _is_many_tiny_accesses(fusion: "RowFusion") -> bool:
+    spec = fusion.spec
+    is_tiny = spec.width <= 2 or (spec.alignment == 1 and spec.width in _SLOW_UNALIGNED_WIDTHS)
+    return is_tiny and (hint(fusion.call.rows) or 0) * spec.width >= _FEWEST_BANDWIDTH_BOUND
 
 
 def _is_recomputed(fusion: "RowFusion", node: Node, stored: set[Node]) -> bool:
