@@ -7,7 +7,7 @@ SEEDS ?= 200
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/pytest -q -n auto --maxprocesses 8
 PASS_TESTS := $(wildcard tests/test_*_rules.py) $(patsubst %,tests/test_%.py,activation boundaries callable_ops gemm_costs guards \
-	other_norms profitability random_graphs recognition report rewrites)
+	other_norms profitability random_graphs recognition report rewrites scaled_statistic)
 
 .PHONY: environments demo test test-other-torch test-vllm fuzz lint sanitize bench
 

@@ -131,18 +131,24 @@ def test_compiled_they_join_the_gemms_around_them(dynamic):
     assert run.sites[0].absorbed == {"gemm", "add", "next_gemm", "activation"} and run.sites[1].fused
 
 
-def test_compiled_gemm_rms_is_one_gemm_of_ours():
-    def block(a, first, residual, gamma, second):
-        scaled, h, rstd = fused_norm.gemm_rms(a, first, residual, gamma, 1e-6)
-        return (scaled @ second * rstd[:, None]).to(a.dtype), h
-
-    run = checked(block, rand(8, 64), weight(64, 64), rand(8, 64), rand(64), weight(64, 64), force=True)
-    assert run.site.absorbed == {"gemm", "add"}
-
-
 def test_integers_are_refused():
     with pytest.raises(TypeError, match="floating-point"):
-        fused_norm.rms_norm(torch.ones(2, 8, dtype=torch.int32, device=DEVICE), None, 0.1)
+        fused_norm.rms_norm(ones := torch.ones(8, 8, dtype=torch.int32, device=DEVICE), None, 0.1)
+    with pytest.raises(TypeError, match="floating-point"):
+        fused_norm.gemm_rms(ones, ones, None, ones[0], 0.1)
+
+
+def test_a_kernel_that_does_not_build_is_reported_once(monkeypatch, caplog):
+    monkeypatch.setattr(rows, "build_problem_for", lambda *_: "it is broken")
+    x, w = tensors((2, 88), (88,))
+    try:
+        for _ in range(2):
+            torch.testing.assert_close(
+                fused_norm.rms_norm(x, w, 0.1), F.rms_norm(x.float(), (88,), w.float(), 0.1).to(x.dtype)
+            )
+    finally:
+        rows.forward_kernel.cache_clear()
+    assert caplog.text.count("without its kernel, because it is broken") == 1
 
 
 def test_a_dimension_of_size_one_gets_its_usual_stride():

@@ -11,8 +11,8 @@ import torch
 from helpers import HAS_GPU, ROOT, block_inputs, interpreting_backend, mlp_block, run_python
 
 import fused_norm
-from fused_norm import Report
-from fused_norm.cli import bench, build_pool, doctor, precompile, timing
+from fused_norm import Report, compat
+from fused_norm.cli import bench, build_pool, doctor, precompile, timing, tune
 from fused_norm.cli.errors import CommandError
 from fused_norm.cli.main import main
 from fused_norm.cli.models import load_config
@@ -20,7 +20,10 @@ from fused_norm.cli.workload import Workload
 from fused_norm.kernels.chips import CHIPS
 from fused_norm.ops.building import Kernel
 from fused_norm.ops.definition import from_nodes
+from fused_norm.ops.target import Target
 from fused_norm.passes import lowering
+from fused_norm.tuning import spaces, stock
+from fused_norm.tuning.table import Table
 
 LLAMA = dict(model_type="llama", architectures=["LlamaForCausalLM"], num_hidden_layers=1, vocab_size=128)
 LLAMA |= dict(hidden_size=128, intermediate_size=256, num_attention_heads=2, max_position_embeddings=600)
@@ -209,6 +212,16 @@ class TestPrecompile:
         assert len(list((tmp_path / "cache").glob("*.o"))) == 1
         assert cli(*arguments).out.endswith("0 built, 1 already there\n")
 
+    def test_a_chip_that_needs_tuning_gets_every_candidate(self, model, block):
+        found = precompile.kernels_of(workload(model(), training=True), "sm_80", dynamic=False)
+        for name, space in (
+            ("row_norm.RowNorm", spaces.row_configs),
+            ("norm_backward.NormBackward", spaces.backward_configs),
+        ):
+            built = [kernel.parameters for kernel in found if kernel.class_name == name]
+            assert len(built) > 1
+            assert set(built) == {(spec, config) for spec, _ in built for config in space(spec, CHIPS["sm_80"])}
+
     def test_a_kernel_that_does_not_build(self):
         with pytest.raises(CommandError, match="1 of 1 kernels failed; the CuTe DSL cannot build"):
             build_pool.build_all([Kernel("row_norm.Absent", (), CHIPS["sm_90"])])
@@ -334,11 +347,18 @@ def test_on_a_gpu_bench_builds_nothing_after_precompile(cli, model, flags):
     assert "2 of 3 norms fused" in result.out and counters.compiled == compiled
 
 
-def test_tune_shows_its_progress_and_fills_the_table(cli, model, monkeypatch, tmp_path):
-    from fused_norm import compat
-    from fused_norm.cli import tune
-    from fused_norm.tuning import stock
+def test_tune_refuses_to_measure_what_it_cannot_store(model, monkeypatch):
+    job, target = workload(model()), Target(CHIPS["sm_80"], torch.device("cpu"))
+    (path := Table(target.gpu).path).parent.mkdir()
+    path.write_text("{")
+    with fused_norm.config.patch(emulate="sm_80"), pytest.raises(CommandError, match=r"\.json: remove it"):
+        tune.tune(job, "cpu")
+    monkeypatch.setenv("FUSED_NORM_CACHE_DIR", str(path / "cache"))
+    with pytest.raises(CommandError, match="set FUSED_NORM_CACHE_DIR"):
+        tune.tune(job, "cpu")
 
+
+def test_tune_shows_its_progress_and_fills_the_table(cli, model, monkeypatch, tmp_path):
     if not HAS_GPU:
         monkeypatch.setattr(tune.flags, "require_gpu", lambda: "no GPU")
         monkeypatch.setattr(tune, "tune", lambda workload, _, own=tune.tune: own(workload, "cpu"))

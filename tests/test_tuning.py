@@ -112,6 +112,13 @@ def test_a_table_that_cannot_be_read_is_ignored_and_left_as_it_is(tmp_path, text
     assert path.read_text() == text and "is ignored" in caplog.text
 
 
+def test_a_folder_that_cannot_be_entered_holds_no_table(tmp_path, monkeypatch):
+    empty = table.digest()
+    monkeypatch.setattr(table, "folder", lambda: tmp_path / ("x" * 300))  # permission bits would not stop root
+    assert table.digest() == empty and not Table("gpu").entries
+    assert trace(add_rms, *row_inputs(64, 512)).site.fused
+
+
 def test_a_config_that_the_kernel_does_not_have_is_not_launched(tmp_path):
     (tmp_path / "emulated-sm-80-108-sms.json").write_text(VERSION_1.replace("[8, 32, 4,", "[8, 33, 4,"))
     assert not trace(add_rms, *row_inputs(64, 512), emulate="sm_80").site.fused

@@ -8,9 +8,11 @@ import torch
 
 import fused_norm
 from fused_norm.cli import flags
-from fused_norm.cli.errors import failing_as
+from fused_norm.cli.build_pool import cache_problem
+from fused_norm.cli.errors import CommandError, failing_as
 from fused_norm.cli.progress import progress
 from fused_norm.cli.workload import Workload
+from fused_norm.ops.target import find_target
 from fused_norm.report import Report
 from fused_norm.tuning import table, tuned_costs
 
@@ -28,11 +30,21 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 def tune(workload: Workload, device: str) -> Report:
+    if problem := cache_problem() or _table_problem(device):
+        raise CommandError(problem)
     with failing_as(f"cannot tune {workload.name}"):
         model, inputs = workload.build(device)
         with _a_bar_for_each_site() as show, tuned_costs.measuring(show), fused_norm.record() as report:
             workload.step(model, torch.compile(model, dynamic=False, options={"fused_norm": True}), inputs)
     return report
+
+
+def _table_problem(device: str) -> str | None:
+    target = find_target(torch.empty(0, device=device).device, fused_norm.config.emulate)
+    if isinstance(target, str):
+        return target
+    timings = table.Table(target.gpu)
+    return None if timings.is_readable else f"new timings cannot be added to {timings.path}: remove it"
 
 
 @contextlib.contextmanager

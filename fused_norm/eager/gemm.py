@@ -9,7 +9,6 @@ from torch import Tensor
 from fused_norm.eager import rows
 from fused_norm.kernels.gemm_config import GEMM_DTYPES, MOST_ROWS, VECTOR, GemmConfig, GemmSpec
 from fused_norm.kernels.row_config import DTYPES
-from fused_norm.ops.building import build_problem_for
 from fused_norm.ops.gemm_launcher import GemmOperands, gemm_kernel, gemm_launcher
 from fused_norm.ops.gemm_norm_launcher import final_reduce_kernel, final_reduce_launcher
 from fused_norm.ops.row_launcher import Launcher
@@ -22,6 +21,8 @@ _MOST_PARTIALS = 256  # the final reduce is unrolled
 def gemm_rms(
     a: Tensor, b: Tensor, residual: Tensor | None, weight: Tensor, eps: float
 ) -> tuple[Tensor, Tensor, Tensor]:
+    if not a.is_floating_point():
+        raise TypeError(f"a must be a floating-point tensor, not {a.dtype}")
     if (target := _target_for(a, b, residual, weight, scalars=[eps])) and (spec := _spec(a, b, residual, weight)):
         config = Costs().fastest(spec, len(a))
         if launch := _gemm(target, spec, config):
@@ -34,7 +35,7 @@ def gemm_rms(
     wide = product.to(torch.promote_types(product.dtype, torch.float32))
     wide = wide if residual is None else wide + residual
     rstd = torch.rsqrt(wide.pow(2).mean(-1) + eps)
-    return (wide * weight).to(product.dtype), wide.to(product.dtype), rstd
+    return (wide * weight).to(product.dtype), product if residual is None else wide.to(product.dtype), rstd
 
 
 def final_reduce(partials: Tensor, scale: float, eps: float) -> Tensor:
@@ -76,7 +77,7 @@ def _spec(a: Tensor, b: Tensor, residual: Tensor | None, weight: Tensor) -> Gemm
 
 @functools.cache
 def _gemm(target: Target, spec: GemmSpec, config: GemmConfig) -> Launcher | None:
-    if not target.chip.has_wgmma or build_problem_for(target, [gemm_kernel(spec, config, target.chip)]):
+    if not target.chip.has_wgmma or not rows.can_build(target, [gemm_kernel(spec, config, target.chip)]):
         return None
     return gemm_launcher(spec, config, None if target.emulated else target.chip)
 
@@ -84,6 +85,6 @@ def _gemm(target: Target, spec: GemmSpec, config: GemmConfig) -> Launcher | None
 @functools.cache
 def _final_reduce(target: Target, count: int) -> Launcher | None:
     kernel = final_reduce_kernel(count, False, target.chip)
-    if count > _MOST_PARTIALS or build_problem_for(target, [kernel]):
+    if count > _MOST_PARTIALS or not rows.can_build(target, [kernel]):
         return None
     return final_reduce_launcher(count, False, None if target.emulated else target.chip)

@@ -4,8 +4,9 @@ Host time is what counts here, so all that follows from widths and dtypes is wor
 """
 
 import functools
+import logging
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -15,9 +16,11 @@ from fused_norm import compat, config
 from fused_norm.kernels.backward_config import BackwardSpec, choose_backward_config, exceeded_backward_limit
 from fused_norm.kernels.row_config import DTYPES, FULL_ALIGNMENT, RowSpec, exceeded_limit
 from fused_norm.ops.backward_launcher import BackwardPlan, backward_launcher
-from fused_norm.ops.building import build_problem_for
+from fused_norm.ops.building import Kernel, build_problem_for
 from fused_norm.ops.row_launcher import row_kernel, row_launcher
 from fused_norm.ops.target import Target, find_target
+
+log = logging.getLogger(__name__)
 
 PLAIN = frozenset({Tensor, torch.nn.Parameter, type(None)})
 _FP32 = torch.float32
@@ -155,8 +158,21 @@ def dense_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
 
 @functools.cache
 def _target(device: torch.device, emulate: str | None) -> Target | None:
-    target = find_target(device, emulate)
-    return target if isinstance(target, Target) else None
+    if isinstance(target := find_target(device, emulate), Target):
+        return target
+    if device.type == "cuda":
+        _warn(target)
+    return None
+
+
+def can_build(target: Target, kernels: Iterable[Kernel]) -> bool:
+    if problem := build_problem_for(target, kernels):
+        _warn(problem)
+    return not problem
+
+
+def _warn(problem: str) -> None:
+    log.warning("an eager call runs without its kernel, because %s", problem)
 
 
 @functools.cache
@@ -171,7 +187,7 @@ def forward_kernel(
     spec = RowSpec(width, *operands, centered, alignment=math.gcd(alignment, width), **statistics)
     if exceeded_limit(spec, target.chip):
         return None
-    if build_problem_for(target, [row_kernel(spec, target.chip)]):
+    if not can_build(target, [row_kernel(spec, target.chip)]):
         return None
     return row_launcher(spec, target.chip_to_run), compat.allocator(device)
 
@@ -189,7 +205,7 @@ def _backward_kernel(
         return None
     launch_config = choose_backward_config(spec, target.chip)
     plan = BackwardPlan(spec, launch_config, launch_config.workers(target.multiprocessors))
-    if build_problem_for(target, plan.kernels(target.chip)):
+    if not can_build(target, plan.kernels(target.chip)):
         return None
     scratch = len(spec.column_sums) * plan.most_workers * width
     return backward_launcher(plan, target.chip_to_run), compat.allocator(device), scratch

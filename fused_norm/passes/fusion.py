@@ -13,7 +13,7 @@ from torch.fx import Graph, GraphModule, Node
 from fused_norm import compat, config
 from fused_norm.kernels import cache
 from fused_norm.ops.building import build_problem_for
-from fused_norm.ops.target import dsl_problem, find_target, summarize
+from fused_norm.ops.target import Target, dsl_problem, find_target, summarize
 from fused_norm.page.changes import Changes
 from fused_norm.passes import dump
 from fused_norm.passes.backward import BackwardPass, JointPass, with_backward
@@ -21,9 +21,9 @@ from fused_norm.passes.findings import Findings
 from fused_norm.passes.freezing import fold_norm_weights
 from fused_norm.passes.origins import Origins
 from fused_norm.passes.snapshot import Snapshot
-from fused_norm.patterns import L2_RULES, RULES, editing
+from fused_norm.patterns import L2_RULES, RULES, STATISTIC_RULES, editing
 from fused_norm.patterns.activation import is_gate
-from fused_norm.patterns.gemm_norm import GemmNorm
+from fused_norm.patterns.costs import Costs
 from fused_norm.patterns.nodes import CAST, value
 from fused_norm.patterns.norm import NearMiss, Norm, recognise, recognise_l2, recognise_statistic, root_power
 from fused_norm.patterns.norm_add import add_after
@@ -32,7 +32,7 @@ from fused_norm.patterns.rule import Context, Outcome, Rule, apply, taken_along
 from fused_norm.patterns.traffic import Traffic
 from fused_norm.report import Report, Site
 from fused_norm.tuning import table
-from fused_norm.tuning.tuned_costs import TunedCosts, progress
+from fused_norm.tuning.tuned_costs import EveryCandidate, TunedCosts, progress
 
 log = logging.getLogger(__name__)
 
@@ -161,7 +161,7 @@ class FusionPass(compat.CustomGraphPass):
         outcome = by(L2_RULES, l2) if (l2 := recognise_l2(root)) else Outcome("near_miss", reason=found.difference)
         statistic = None if veto or outcome.fused else recognise_statistic(root)
         if statistic and not isinstance(context := self._context(statistic.input, traffic), str):
-            if (joined := apply([GemmNorm], statistic, context)).fused:
+            if (joined := apply(STATISTIC_RULES, statistic, context)).fused:
                 return joined
             if joined.reason:
                 return outcome._replace(
@@ -174,12 +174,10 @@ class FusionPass(compat.CustomGraphPass):
         target = find_target(device, config.emulate)
         if isinstance(target, str):
             return target
-        autotunes = (settings.max_autotune or settings.max_autotune_gemm) and not settings.deterministic
-        is_asked = progress.get() is not None or (autotunes and not target.emulated)
         return Context(
             target,
             traffic,
-            TunedCosts(target, measures=bool(may_measure and is_asked and not self.findings)),
+            self._costs(target, may_measure),
             self.dynamic_symbols,
             self.changing_symbols,
             self.settings_off,
@@ -187,6 +185,14 @@ class FusionPass(compat.CustomGraphPass):
             batch_invariant=config.batch_invariant,
             build_problem=self.findings.note_kernels if self.findings else partial(build_problem_for, target),
         )
+
+    def _costs(self, target: Target, may_measure: bool) -> Costs:
+        if self.findings and self.findings.wants_kernels and not target.chip.is_measured:
+            return EveryCandidate(target.chip, self.findings.note_kernels)
+        settings = compat.inductor_config
+        autotunes = (settings.max_autotune or settings.max_autotune_gemm) and not settings.deterministic
+        is_asked = progress.get() is not None or (autotunes and not target.emulated)
+        return TunedCosts(target, measures=bool(may_measure and is_asked and not self.findings))
 
 
 def _anchors(graph: Graph) -> list[Node]:

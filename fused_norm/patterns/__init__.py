@@ -11,6 +11,7 @@ from fused_norm.patterns.norm_rope import NormRope
 from fused_norm.patterns.plain_norm import PlainNorm
 from fused_norm.patterns.row_quant import AddNormQuant, NormQuant
 from fused_norm.patterns.rule import Rule
+from fused_norm.patterns.scaled_statistic import ScaledStatistic
 
 # Tried in order, so a site that fails one rule's guards falls back one step.
 RULES: tuple[type[Rule], ...] = (
@@ -30,3 +31,5 @@ RULES: tuple[type[Rule], ...] = (
 )
 # Those that take `Norm.moment_scale`.
 L2_RULES: tuple[type[Rule], ...] = (GemmNorm, AddNorm, PlainNorm)
+# For an inverse root of a sum of squares that is part of no norm.
+STATISTIC_RULES: tuple[type[Rule], ...] = (ScaledStatistic, GemmNorm)

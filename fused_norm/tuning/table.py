@@ -2,10 +2,12 @@
 
 import dataclasses
 import functools
+import glob
 import hashlib
 import json
 import logging
 import math
+import os
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -42,13 +44,15 @@ def folder() -> Path:
 
 def digest() -> str:
     """Of every table, since decisions follow from them."""
-    return hashlib.sha256(b"".join(map(_read, sorted(folder().glob("*.json"))))).hexdigest()
+    names = glob.glob("*.json", root_dir=folder())  # unlike pathlib, it passes over a folder that cannot be entered
+    return hashlib.sha256(b"".join(_read(folder() / name) for name in sorted(names))).hexdigest()
 
 
 class Table:
     def __init__(self, gpu: str) -> None:
         self.gpu, self.path = gpu, folder() / f"{re.sub(r'[^a-z0-9]+', '-', gpu.lower())}.json"
-        self.entries = dict(_parse(self.path) or {})
+        stored = _parse(self.path)
+        self.entries, self.is_readable = dict(stored or {}), stored is not None
 
     def find(self, site: str, rows: int, within: float) -> Entry | None:
         """The nearest in rows, up to a factor of `within`."""
@@ -78,7 +82,7 @@ def _read(path: Path) -> bytes:
 
 
 def _parse(path: Path) -> dict[tuple[str, int], Entry] | None:
-    if not path.exists():
+    if not os.path.exists(path):
         return {}
     return _parse_text(_read(path), path)
 

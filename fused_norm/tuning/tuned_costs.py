@@ -4,8 +4,9 @@ import contextlib
 import contextvars
 import logging
 import math
+import os
 from collections.abc import Callable, Collection, Iterable, Iterator
-from dataclasses import astuple, replace
+from dataclasses import astuple, dataclass, replace
 from functools import cached_property, partial
 from typing import Any
 
@@ -13,7 +14,9 @@ import torch
 from torch.fx import Node
 
 from fused_norm import compat
+from fused_norm.kernels.chips import Chip
 from fused_norm.kernels.gemm_config import GemmConfig
+from fused_norm.ops.building import Kernel
 from fused_norm.ops.norm_backward import NormBackwardCall
 from fused_norm.ops.row_norm import RowNormCall
 from fused_norm.ops.shapes import hint
@@ -54,7 +57,7 @@ class TunedCosts(Costs):
 
     @property
     def has_timings(self) -> bool:
-        return self._measures or (table.folder().exists() and bool(self._table.entries))
+        return self._measures or (os.path.isdir(table.folder()) and bool(self._table.entries))
 
     def best(self, stage: Stage, rows: int) -> tuple[GemmConfig, float]:
         spec, target = stage.spec, self._target
@@ -73,7 +76,7 @@ class TunedCosts(Costs):
     def launch_config(self, op: Any, call: Any, replaced: Collection[Node]) -> tuple[int, ...] | str:
         target, rows = self._target, hint(call.rows)
         if self.has_timings and rows:
-            spec, configs = _space(call, target)
+            spec, configs = _space(call, target.chip)
             ours = partial(candidates.for_op, op, call, configs, target)
             if entry := self._entry(describe(spec), rows, _NEAR, configs, replaced, ours):
                 if entry.config is None or entry.microseconds is None:
@@ -124,10 +127,23 @@ class TunedCosts(Costs):
         return Entry(site, rows, winner, None if winner is None else times[winner][1], stock_time)
 
 
-def _space(call: Any, target: Target) -> tuple[Any, list[tuple[int, ...]]]:
+@dataclass(frozen=True)
+class EveryCandidate(Costs):
+    """For building ahead on a chip that fuses only once it is tuned, where any config may turn out to win."""
+
+    chip: Chip
+    note_kernels: Callable[[Iterable[Kernel]], None]
+
+    def launch_config(self, op: Any, call: Any, replaced: Collection[Node]) -> tuple[int, ...]:
+        for config in filter(None, _space(call, self.chip)[1]):
+            self.note_kernels(call._replace(config=config).kernels(self.chip))
+        return ()
+
+
+def _space(call: Any, chip: Chip) -> tuple[Any, list[tuple[int, ...]]]:
     if isinstance(call, RowNormCall):
-        return call.spec(), [each.to_numbers() for each in spaces.row_configs(call.spec(), target.chip)]
+        return call.spec(), [each.to_numbers() for each in spaces.row_configs(call.spec(), chip)]
     if isinstance(call, NormBackwardCall):
         spec = call.plan().spec
-        return spec, [each.to_numbers() for each in spaces.backward_configs(spec, target.chip)]
+        return spec, [each.to_numbers() for each in spaces.backward_configs(spec, chip)]
     return call.spec(), [()]
