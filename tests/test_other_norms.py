@@ -212,6 +212,14 @@ def test_under_batch_invariance_a_broadcast_that_one_row_hides_changes_no_bit(fn
     assert torch.equal(first_entry(1), first_entry(4))
 
 
+@pytest.mark.parametrize("branch", [lambda x: x + x.flip(-1), lambda x: x * 0.3], ids=["a sum", "scaled"])
+def test_under_batch_invariance_an_add_of_computed_values_stays_apart(branch):
+    x, r, w, _ = inputs(4, 5)
+    for batch in 1, 4:
+        site = trace(lambda x, r: rms(branch(x) + r, w), x[:batch], r[:1], batch_invariant=True).site
+        assert (site.fused, site.absorbed) == (True, set())
+
+
 def test_under_batch_invariance_a_scale_for_each_sample_is_no_weight():
     def adaptive(x, modulation):
         scale, shift = modulation[:, None].chunk(2, -1)

@@ -7,7 +7,18 @@ from torch.fx import Node
 
 from fused_norm.ops.shapes import same_shape
 from fused_norm.patterns import nodes
-from fused_norm.patterns.nodes import aten, is_cast, is_op, is_tensor, is_widening, keeps_rows, operand, strip, value
+from fused_norm.patterns.nodes import (
+    aten,
+    is_cast,
+    is_op,
+    is_tensor,
+    is_view,
+    is_widening,
+    keeps_rows,
+    operand,
+    strip,
+    value,
+)
 from fused_norm.patterns.norm import Norm
 from fused_norm.patterns.row_fusion import RowFusion
 from fused_norm.patterns.rule import Context
@@ -37,6 +48,13 @@ class AddNorm(RowFusion):
             residual, (x, scale) = second, branch
         repeats = [user for user in operand(add).users if user is not add and _repeats(user, add)]
         return cls(context, norm, x, residual, scale * alpha, sums=(add, *repeats), reshape=reshape)
+
+    def check(self) -> str | None:
+        # Where the add is broadcast, Inductor computes it and these in one kernel, with one rounding.
+        sides = (strip(side, is_view) for side in (self.x, self.residual) if side)
+        if self.context.batch_invariant and (self.x_scale != Scalar(1.0) or any(map(nodes.is_pointwise, sides))):
+            return "under batch_invariant, an add of computed values stays apart: a batch of one would hide a broadcast"
+        return super().check()
 
     def check_guards(self) -> str | None:
         assert self.residual is not None
