@@ -83,6 +83,19 @@ def decoder(family, dtype=torch.bfloat16, **overrides):
     return model.eval()
 
 
+def save_a_tiny_model(folder):
+    import tokenizers
+    import transformers
+
+    words = {f"w{index}": index for index in range(128)}
+    splitter = tokenizers.Tokenizer(tokenizers.models.WordLevel(words, unk_token="w2"))
+    splitter.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    transformers.PreTrainedTokenizerFast(tokenizer_object=splitter, eos_token="w1").save_pretrained(folder)
+    # Tied, since `decoder` has no head to save.
+    model = decoder("llama", num_hidden_layers=1, vocab_size=len(words), use_cache=True, tie_word_embeddings=True)
+    model.save_pretrained(folder)
+
+
 def tokens(*shape, device="cpu"):
     return torch.randint(2, 100, shape, device=device)
 

@@ -8,9 +8,7 @@ import sys
 import tomllib
 
 import pytest
-import tokenizers
-import transformers
-from helpers import ROOT, decoder
+from helpers import ROOT, save_a_tiny_model
 
 pytest.importorskip("setuptools", minversion="77")
 
@@ -50,16 +48,6 @@ def pip(command, *arguments):
 def package_files(root):
     found = [*(root / "fused_norm").rglob("*"), *root.glob("*.py")]
     return {path.relative_to(root) for path in found if path.is_file() and "__pycache__" not in path.parts}
-
-
-def save_a_tiny_model(folder):
-    words = {f"w{index}": index for index in range(128)}
-    splitter = tokenizers.Tokenizer(tokenizers.models.WordLevel(words, unk_token="w0"))
-    splitter.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
-    transformers.PreTrainedTokenizerFast(tokenizer_object=splitter, eos_token="w1").save_pretrained(folder)
-    # Tied, since `decoder` has no head to save.
-    model = decoder("llama", num_hidden_layers=1, vocab_size=len(words), use_cache=True, tie_word_embeddings=True)
-    model.save_pretrained(folder)
 
 
 @pytest.mark.parametrize("route", ["wheel", "git"])

@@ -1,0 +1,42 @@
+"""The loops that users run: transformers' `generate`, and the fine-tuning example under torchrun."""
+
+import subprocess
+import sys
+
+import torch
+from helpers import DEVICE, ROOT, decoder, error, save_a_tiny_model, tokens
+
+import fused_norm
+
+
+def test_generate_with_a_static_cache_does_not_recompile():
+    import transformers
+
+    model = transformers.AutoModelForCausalLM.from_config(decoder("llama").config, dtype=torch.bfloat16)
+    model, compiling = model.to(DEVICE).eval(), transformers.CompileConfig(backend="fused_norm")
+
+    def generate(prompt, **options):
+        lengths = dict(min_new_tokens=6, max_new_tokens=6)
+        options |= dict(cache_implementation="static", use_cache=True, output_logits=True, return_dict_in_generate=True)
+        return model.generate(prompt, do_sample=False, **lengths, **options)
+
+    with fused_norm.record() as report:
+        generate(tokens(1, 5, device=DEVICE), compile_config=compiling)
+    with torch.compiler.set_stance("fail_on_recompile"):
+        ours = generate(tokens(1, 5, device=DEVICE), compile_config=compiling)
+    assert sum("gemm" in site.absorbed for site in report.sites) >= 3
+    assert error(torch.cat(ours.logits), model(ours.sequences).logits[0, 4:-1].double()) < 0.02  # a few bf16 roundings
+
+
+def test_the_fine_tuning_example_starts_under_torchrun(tmp_path):
+    save_a_tiny_model(tmp_path)
+    torchrun = sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "1", "--master-addr", "127.0.0.1"
+    flags = "--model", tmp_path, "--steps", "4", "--batch", "2", "--length", "16", "--plot", tmp_path / "losses.svg"
+    done = subprocess.run(
+        [*torchrun, ROOT / "examples/finetune.py", *flags], capture_output=True, text=True, timeout=300
+    )
+    assert done.returncode == 0, done.stderr
+    (row,) = (line.split() for line in done.stdout.splitlines() if line.startswith("fused_norm "))
+    first_loss, last_loss, distance, _ = map(float, row[1:])
+    assert last_loss < first_loss and distance < 0.02 and "backward" in done.stdout
+    assert (tmp_path / "losses.svg").read_text().count("<polyline") == 3
