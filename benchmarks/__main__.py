@@ -47,8 +47,8 @@ SWEEP = [
     *[("add_rms", "bfloat16", width) for width in (16, 64, 100, 576, 1023, 1152, 5120, 7168, 28672, 131072, 262144)],
     *[("add_rms", "float32", width) for width in (768, 4096)],
     *[("add_layer", "float16", width) for width in (96, 768, 4096, 32768)],
-    *[("rms", "bfloat16", width) for width in (128, 2048, 8192)],
-    *[(form, "bfloat16", width) for form in ("add_layer", "rms") for width in (3, 8, 30, 4095)],
+    *[("rms", "bfloat16", width) for width in (72, 128, 264, 520, 2048, 8192)],
+    *[(form, "bfloat16", width) for form in ("add_layer", "rms") for width in (3, 8, 14, 30, 31, 513, 4095)],
 ]
 LARGE_CHAINS = [(8192, 2048, 1024, 6144), (8192, 2048, 2048, 16384), (8192, 8192, 2048, 3072), (8192, 4096, 4096, 6144)]
 # The cost rule was fitted on none of these.
