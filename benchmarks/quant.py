@@ -74,7 +74,7 @@ FORMATS: dict[str, Callable[..., tuple[Tensor, ...]]] = {
     "NVFP4": partial(nvfp4, swizzled=False),
     "NVFP4, swizzled": partial(nvfp4, swizzled=True),
 }
-AFTER_ACTIVATION = "FP8 per token", "FP8 per 128", "FP8 per tensor", "NVFP4, swizzled"
+AFTER_ACTIVATION = "FP8 static", "INT8 static", "FP8 per token", "FP8 per 128", "FP8 per tensor", "NVFP4, swizzled"
 
 
 def beside_stock(name: str) -> dict:

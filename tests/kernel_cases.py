@@ -29,7 +29,7 @@ SPECS = {
     "narrow and odd": layer_spec(15),
     "two-element vectors": spec(4096, HALF, alignment=2),
     "whole block": spec(4096),
-    "several rows and warps": spec(400, residual=None, h=None, weight=None, eps_is_floor=True),
+    "several rows and warps": spec(448, residual=None, h=None, weight=None, eps_is_floor=True),
     "fp32": layer_spec(2880, FP32),
     "fp32 stream": spec(2048, residual=FP32, h=FP32, weight=FP32),
     "fp32 weight": spec(1152, h=None, weight=FP32),

@@ -103,11 +103,19 @@ def test_every_config_covers_its_row_and_can_launch(width, dtype, stream):
 
 @pytest.mark.parametrize(
     ("width", "adds", "lanes"),
-    [(14, True, 4), (30, True, 8), (128, True, 16), (30, False, 4), (72, False, 8), (264, False, 32), (31, False, 8)],
+    [(14, True, 4), (30, True, 8), (128, True, 16), (30, False, 4), (72, False, 8), (520, False, 64), (31, False, 8)],
 )
 def test_a_narrow_row_gets_the_lanes_that_were_timed_best(width, adds, lanes):
     row = spec(width) if adds else spec(width, residual=None, h=None)
     assert choose_config(row, HOPPER).threads_per_row == lanes
+
+
+@settings(max_examples=500)
+@given(width=st.integers(1, 1200), dtype=st.sampled_from([BF16, FP32]))
+def test_a_rounded_sum_is_reduced_in_the_order_of_its_norm_alone(width, dtype):
+    rows = spec(width, dtype, rounds_sum=True), spec(width, dtype, residual=None, h=None)
+    added, alone = (replace(choose_config(row, HOPPER), rows_per_block=1) for row in rows)
+    assert added == alone
 
 
 @pytest.mark.parametrize("chip", [HOPPER, CHIPS["sm_89"]], ids=lambda chip: chip.name)

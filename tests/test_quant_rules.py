@@ -319,9 +319,13 @@ def test_an_activation_is_quantized_by_the_same_kernel(activation, form):
     assert error(dequantized(*run.output), truth) < 1.05 * error(dequantized(*per_group(activated(gate, up))), truth)
 
 
-def test_an_activation_with_a_static_scale_stays_with_inductor():
-    site = trace(lambda x, s: fp8(F.silu(x).float() / s), rand(8, 256), torch.tensor(0.1)).site
+def test_an_activation_with_a_static_scale_is_taken_only_with_a_gate():
+    x, up, scale = rand(8, 256), rand(8, 256), torch.tensor(0.1)
+    site = trace(lambda x, s: fp8(F.silu(x).float() / s), x, scale).site
     assert site.reason.startswith("not faster: with a static scale")
+    run = trace(lambda x, up, s: fp8((F.silu(x) * up).float() / s), x, up, scale)
+    assert run.site.absorbed == {"activation", "quant"}
+    assert error(run.output.float() * scale, F.silu(x.double()) * up.double()) < 2**-4  # e4m3's rounding
 
 
 @pytest.mark.parametrize("sum_dtype", [torch.bfloat16, torch.float32])

@@ -20,7 +20,8 @@ WIDEST_IN_REGISTERS = 16384  # elements of a row, in one block
 _FEWEST_BYTES = 4096  # with less traffic a block, the rate at which blocks start limits bandwidth
 _FEWEST_THREADS = 128
 _WIDEST_IN_A_WARP = 384
-_LANE_BYTES = 48  # of a narrow row's traffic; with under half of this a lane, instructions limit bandwidth
+_FEWEST_LANE_BYTES = 26  # with less traffic a thread, instructions limit bandwidth
+_MOST_LANE_BYTES = 48  # with more, too few lanes share a narrow row for their stores to fill a sector
 
 
 @dataclass(frozen=True)
@@ -116,18 +117,26 @@ def choose_config(spec: RowSpec, chip: Chip) -> RowConfig:
     if share > WIDEST_IN_REGISTERS:
         return RowConfig(vector, MOST_THREADS, cluster=cluster, row_in_shared=True, converts_e2m1=chip.converts_e2m1)
 
-    if spec.width <= _WIDEST_IN_A_WARP and not spec.recipe:
-        # Scalar stores fill a sector only if more lanes share the row.
-        lane_bytes = _LANE_BYTES if vector > 1 else _LANE_BYTES // 2
-        threads = min(ceil_div(share * sum(item_sizes), lane_bytes), share // vector, WARP)
-    else:
-        # Little work a thread gives the lowest latency, and small blocks hide each other's reductions.
-        candidates = (ceil_div(share, accesses * full_vector) for accesses in (1, 2, 4))
-        threads = next((count for count in candidates if count <= 256), 512)
-    threads = 1 << (threads - 1).bit_length() if threads < WARP else round_up(threads, WARP)
+    threads = _threads_per_row(spec, share, vector, full_vector)
     rows = max(_FEWEST_THREADS // threads, ceil_div(_FEWEST_BYTES, share * sum(item_sizes)))
     rows = min(round_up(rows, ceil_div(WARP, threads)), MOST_THREADS // threads)
     return RowConfig(vector, threads, rows, cluster, converts_e2m1=chip.converts_e2m1)
+
+
+def _threads_per_row(spec: RowSpec, share: int, vector: int, full_vector: int) -> int:
+    # Little work a thread gives the lowest latency, and small blocks hide each other's reductions.
+    candidates = (ceil_div(share, accesses * full_vector) for accesses in (1, 2, 4))
+    threads = next((count for count in candidates if count <= 256), 512)
+    if spec.y is not None and not spec.recipe:
+        # A rounded sum is reduced in the order of its norm alone, so that the two give the same bits.
+        moved = (spec.h, spec.y) if spec.rounds_sum else (spec.x, spec.residual, spec.y, spec.h)
+        traffic = share * sum(dtype.itemsize for dtype in moved if dtype)
+        if share <= _WIDEST_IN_A_WARP:
+            lane_bytes = _MOST_LANE_BYTES if vector > 1 else _MOST_LANE_BYTES // 2
+            threads = min(ceil_div(traffic, lane_bytes), share // vector, WARP)
+        else:
+            threads = min(threads, traffic // (_FEWEST_LANE_BYTES * WARP) * WARP)
+    return 1 << (threads - 1).bit_length() if threads < WARP else round_up(threads, WARP)
 
 
 def _blocks_per_row(spec: RowSpec, chip: Chip, full_vector: int) -> int:

@@ -147,10 +147,10 @@ class ActivationQuant(RowQuant):
         return cls(context, norm, norm.input, norm.activation.factor) if isinstance(norm, Activated) else None
 
     def check(self) -> str | None:
-        if self.context.traffic and isinstance(found := self._found, Quantizer):
+        if self.context.traffic and self.residual is None and isinstance(found := self._found, Quantizer):
             has_amax = found.recipe.leaves() & {AMAX, TENSOR_AMAX}
             if not has_amax and len(found.replaced["codes"]) == 1:
-                return "not faster: with a static scale, Inductor needs only one pointwise kernel"
+                return "not faster: with a static scale and no gate, Inductor needs only one pointwise kernel"
         return super().check()
 
     def check_guards(self) -> str | None:
