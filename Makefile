@@ -5,7 +5,8 @@ TORCH ?= torch==2.13.0
 OTHER_TORCH ?= 2.14.1
 SEEDS ?= 200
 BIN := $(VENV)/bin
-PYTEST := $(BIN)/pytest -q -n auto --maxprocesses 8
+# The workers already fill the cores.
+PYTEST := OMP_NUM_THREADS=1 TORCHINDUCTOR_COMPILE_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 8
 PASS_TESTS := $(wildcard tests/test_*_rules.py) $(patsubst %,tests/test_%.py,activation boundaries callable_ops gemm_costs guards \
 	other_norms profitability random_graphs recognition report rewrites scaled_statistic)
 

@@ -183,6 +183,7 @@ def test_near_misses_keep_their_meaning(fn):
 
 
 @pytest.mark.parametrize(("rows", "dynamic"), [(9, False), (300, False), (100, True)])
+@pytest.mark.slow
 def test_an_l2_norm_between_gemms_keeps_its_own_scale(rows, dynamic):
     def block(a, w_out, residual, gamma, w_gate, w_up):
         y = F.normalize(F.linear(a, w_out) + residual, dim=-1) * gamma

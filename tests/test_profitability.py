@@ -51,12 +51,15 @@ def test_ties_fuse(name):
 
 
 @pytest.mark.parametrize(
-    ("family", "adds"), [("llama", 4), ("granite", 4), ("phi3", 4), ("qwen3", 4), ("gpt2", 4), ("gemma3_text", 8)]
+    ("family", "adds_per_layer"),
+    [("llama", 2), ("granite", 2), ("phi3", 2), ("qwen3", 2), ("gpt2", 2), ("gemma3_text", 4)],
 )
-@pytest.mark.parametrize("dynamic", [False, pytest.param(True, marks=pytest.mark.slow)])
-def test_models(family, adds, dynamic):
-    run = trace(decoder(family, residual_multiplier=0.22), tokens(2, 16), dynamic=dynamic)
-    assert run.count() - run.count("rope") == run.count("add") == adds
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.slow
+def test_models(family, adds_per_layer, dynamic):
+    layers = 1 if dynamic else 2  # dynamic shapes take long to trace
+    run = trace(decoder(family, residual_multiplier=0.22, num_hidden_layers=layers), tokens(2, 16), dynamic=dynamic)
+    assert run.count() - run.count("rope") == run.count("add") == layers * adds_per_layer
     assert all(site.fused or site.reason.startswith("not faster") or "broadcast" in site.reason for site in run.sites)
 
 

@@ -378,6 +378,7 @@ def test_blackwell_gets_the_row_kernel_and_not_hoppers_gemm():
 
 
 @pytest.mark.parametrize("config", ["per row", "per tensor", "int8"])
+@pytest.mark.slow
 def test_a_model_that_torchao_quantized(config, monkeypatch):
     import torchao.quantization as ao
 

@@ -175,6 +175,7 @@ def test_any_rank(shape):
     ("family", "norms", "adds"),
     [("llama", 5, 4), ("granite", 5, 4), ("qwen3", 9, 4), ("gemma3_text", 13, 8), ("olmo2", 9, 5), ("cohere", 3, 2)],
 )
+@pytest.mark.slow
 def test_unedited_models(family, norms, adds):
     run = checked(decoder(family, residual_multiplier=0.22), tokens(2, 16), force=True)
     assert (len(run.sites), run.count(), run.count("add")) == (norms, norms, adds)

@@ -100,6 +100,7 @@ def test_a_stored_report_opens_whole():
 
 class TestExplain:
     @pytest.mark.parametrize("device", ["cpu", "meta"])
+    @pytest.mark.slow
     def test_it_matches_a_real_compile(self, device):
         model, ids = decoder("qwen3"), tokens(2, 8)
         expected = trace(model, ids).sites

@@ -166,6 +166,7 @@ def test_tables_that_are_sliced_for_each_tensor_share_a_launch_if_the_slices_agr
     assert launches(checked(both, rand(5, 4, 64), rand(5, 2, 64), rand(64), rand(9, 64), rand(9, 64))) == count
 
 
+@pytest.mark.slow
 def test_compiled_with_strided_tables():
     fn = attention_inputs(lambda y, cos, sin: half_split(y, cos[..., ::2], sin[..., 1::2]))
     assert checked(fn, *inputs(128, device=DEVICE), runner=compile_and_run).count("rope") == 2
@@ -181,6 +182,7 @@ def test_models_by_default(family):
     assert (run.count("rope"), launches(run)) == (4, 2)
 
 
+@pytest.mark.slow
 def test_compiled_with_changing_shapes_and_offsets():
     fn = attention_inputs(partial, repeats=2)
     compiled = torch.compile(fn, backend="fused_norm", dynamic=True)
