@@ -119,9 +119,18 @@ def test_a_folder_that_cannot_be_entered_holds_no_table(tmp_path, monkeypatch):
     assert trace(add_rms, *row_inputs(64, 512)).site.fused
 
 
-def test_a_config_that_the_kernel_does_not_have_is_not_launched(tmp_path):
-    (tmp_path / "emulated-sm-80-108-sms.json").write_text(VERSION_1.replace("[8, 32, 4,", "[8, 33, 4,"))
+@pytest.mark.parametrize(
+    "config", ["8, 33, 4, 1", "8, 24, 4, 1", "16, 32, 4, 1", "8, 32, 4, 2", "8, 32, 0, 1", "8, 1, 32, 1", "8"]
+)
+def test_a_config_that_the_kernel_does_not_have_is_not_launched(tmp_path, config):
+    (tmp_path / "emulated-sm-80-108-sms.json").write_text(VERSION_1.replace("8, 32, 4, 1", config))
     assert not trace(add_rms, *row_inputs(64, 512), emulate="sm_80").site.fused
+
+
+def test_a_stored_config_holds_however_far_it_is_from_the_heuristic(tmp_path):
+    assert RowConfig(8, 16, 16) not in spaces.row_configs(spec(512), CHIPS["sm_80"])
+    (tmp_path / "emulated-sm-80-108-sms.json").write_text(VERSION_1.replace("8, 32, 4, 1", "8, 16, 16, 1"))
+    assert config_in(trace(add_rms, *row_inputs(64, 512), emulate="sm_80")) == (8, 16, 16, 1, 0, 0)
 
 
 def test_processes_keep_each_others_entries():

@@ -1,5 +1,6 @@
 """The launch configs worth timing for a kernel: the heuristic's own first, then its neighbours that fit the chip."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 from fused_norm.kernels.backward_config import (
@@ -29,8 +30,17 @@ def row_configs(spec: RowSpec, chip: Chip) -> list[RowConfig]:
     configs = [usual, *_neighbours(usual, spec.width, chip)]
     if usual.steps(spec.width) * usual.vector >= _MOST_HELD // 2:
         configs.append(replace(usual, row_in_shared=not usual.row_in_shared))
-    fitting = (each for each in configs if each.row_in_shared or each.steps(spec.width) * each.vector <= _MOST_HELD)
-    return [each for each in dict.fromkeys(fitting) if exceeded_limit(spec, chip, each) is None]
+    return [each for each in dict.fromkeys(configs) if _fits(each, spec, chip)]
+
+
+def is_row_config(numbers: Sequence[int], spec: RowSpec, chip: Chip) -> bool:
+    """Whether the kernel can run it. A table outlives the heuristic whose neighbours were timed for it."""
+    usual = choose_config(spec, chip)
+    if len(numbers) != len(usual.to_numbers()) or min(numbers[:4]) < 1:
+        return False
+    config = RowConfig.from_numbers(numbers)
+    is_alike = (config.vector, config.converts_e2m1) == (usual.vector, usual.converts_e2m1)
+    return is_alike and (config == usual or (_can_launch(config, chip, usual) and _fits(config, spec, chip)))
 
 
 def backward_configs(spec: BackwardSpec, chip: Chip) -> list[BackwardConfig]:
@@ -62,14 +72,19 @@ def _neighbours(usual: RowConfig, width: int, chip: Chip) -> list[RowConfig]:
         (fewer, rows, 2 * cluster),
         (2 * threads, rows, cluster // 2),
     ]
-
-    def can_launch(config: RowConfig) -> bool:
-        has_whole_warps = 0 < config.threads <= MOST_THREADS and config.threads % WARP == 0
-        is_in_one_block = config.cluster == 1 or (
-            1 < config.cluster <= chip.max_cluster and config.threads_per_row >= WARP
-        )
-        is_busy = config.vector * config.threads_per_row * config.cluster < 2 * width
-        return has_whole_warps and is_in_one_block and is_busy
-
     configs = (replace(usual, threads_per_row=a, rows_per_block=b, cluster=c) for a, b, c in changes)
-    return list(filter(can_launch, configs))
+    busy = (each for each in configs if each.vector * each.threads_per_row * each.cluster < 2 * width)
+    return [each for each in busy if _can_launch(each, chip, usual)]
+
+
+def _can_launch(config: RowConfig, chip: Chip, usual: RowConfig) -> bool:
+    threads, cluster = config.threads_per_row, config.cluster
+    if not 0 < config.threads <= MOST_THREADS or config.threads % WARP or (threads % WARP and WARP % threads):
+        return False
+    is_a_cluster_size = cluster.bit_count() == 1 and cluster <= chip.max_cluster
+    return cluster == 1 or (threads >= WARP and (is_a_cluster_size or cluster == usual.cluster))
+
+
+def _fits(config: RowConfig, spec: RowSpec, chip: Chip) -> bool:
+    is_held = config.row_in_shared or config.steps(spec.width) * config.vector <= _MOST_HELD
+    return is_held and exceeded_limit(spec, chip, config) is None

@@ -65,7 +65,7 @@ class TunedCosts(Costs):
             site = describe(replace(stage, spec=replace(spec, partials=min(spec.partials, 1)), own_pass=0))
             configs = {astuple(each): each for each in spaces.gemm_configs(spec, rows)}
             ours = partial(candidates.for_gemm, spec, rows, target)
-            if entry := self._entry(site, rows, 1, configs, stage.replaced, ours):
+            if entry := self._entry(site, rows, 1, configs.__contains__, stage.replaced, ours):
                 if entry.config is None or entry.microseconds is None:
                     return self.fastest(spec, rows), -math.inf
                 gain = entry.stock_microseconds - entry.microseconds - self.own_pass(stage, rows)
@@ -78,7 +78,10 @@ class TunedCosts(Costs):
         if self.has_timings and rows:
             spec, configs = _space(call, target.chip)
             ours = partial(candidates.for_op, op, call, configs, target)
-            if entry := self._entry(describe(spec), rows, _NEAR, configs, replaced, ours):
+            can_run: Callable[[Any], bool] = configs.__contains__
+            if isinstance(call, RowNormCall):
+                can_run = partial(spaces.is_row_config, spec=spec, chip=target.chip)
+            if entry := self._entry(describe(spec), rows, _NEAR, can_run, replaced, ours):
                 if entry.config is None or entry.microseconds is None:
                     return "none of its kernels ran and gave the right result on this GPU"
                 if entry.microseconds <= _TIE * entry.stock_microseconds:
@@ -94,13 +97,13 @@ class TunedCosts(Costs):
         site: str,
         rows: int,
         within: float,
-        configs: Collection[tuple[int, ...]],
+        can_run: Callable[[tuple[int, ...]], bool],
         replaced: Collection[Node],
         ours: Callable[[], Iterable[Candidate]],
     ) -> Entry | None:
         """Where nothing worked last time, measuring tries again."""
         entry = self._table.find(site, rows, within)
-        if entry and (entry.config in configs or (entry.config is None and not self._measures)):
+        if entry and (not self._measures if entry.config is None else can_run(entry.config)):
             return entry
         if not self._measures:
             return None
