@@ -56,7 +56,7 @@ def test_mode_and_options_reach_inductor():
     ):
         generated_code(backend="fused_norm", mode="max-autotune-no-cudagraphs")
         generated_code(backend="fused_norm", options={"dce": True})
-    assert seen == [(True, False), (False, True)]
+    assert list(dict.fromkeys(seen)) == [(True, False), (False, True)]  # the autotuner also compiles stock's candidate
     with pytest.raises(RuntimeError, match="Unexpected optimization option no_such_option"):
         generated_code(backend="fused_norm", options={"no_such_option": True})
 
