@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from helpers import DEVICE, add_rms, assert_contract, block_inputs, checked, compile_and_run, in_float64, mlp_block, rms
 from torch._dynamo.utils import counters
+from torch._inductor.fx_passes import pad_mm
 from torch._inductor.utils import fresh_cache, run_and_get_code
 
 import fused_norm
@@ -104,11 +105,38 @@ def frozen(block):
         return checked(block, a, residual, runner=compile_and_run, force=True)
 
 
+def run_out_of_memory(*_):
+    raise torch.OutOfMemoryError
+
+
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_freezing_folds_gamma_and_drops_the_second_store(dtype):
     run, (code,) = run_and_get_code(frozen, Block(dtype))
     assert run.site.absorbed == WHOLE
     assert "sums_squares=True" in code and "stores_scaled=True" not in code
+
+
+@pytest.mark.parametrize("folds", [True, False])
+def test_freezing_sees_through_products_that_inductor_padded_and_joined(folds, monkeypatch):
+    monkeypatch.setattr(pad_mm, "check_device", lambda *_: True)
+    monkeypatch.setattr(pad_mm, "has_triton", lambda: True)
+    if not folds:
+        monkeypatch.setattr(freezing, "_scaled", run_out_of_memory)
+    with torch._inductor.config.patch({"force_shape_pad": True, "cpp.enable_concat_linear": True}):
+        run, (code,) = run_and_get_code(frozen, Block(torch.bfloat16))
+    assert "(128, 384)" in code  # the joined weight
+    assert run.site.absorbed == WHOLE and ("stores_scaled=True" in code) != folds
+
+
+@pytest.mark.parametrize(("kept", "absorbed"), [(slice(-3), WHOLE), (slice(3, None), {"gemm", "add"})])
+def test_freezing_moves_a_cut_only_if_every_part_drops_the_added_rows(kept, absorbed):
+    def block(a, w, r, gamma, w_merged, _):
+        y, h = add_rms(F.linear(a, w), r, gamma)
+        gate, up = F.linear(F.pad(y, (0, 0, 0, 3)), w_merged).chunk(2, 1)
+        return F.silu(gate[:-3]) * up[kept], h
+
+    run = checked(block, *block_inputs(21), force=True, inductor={"freezing": True})
+    assert run.site.absorbed == absorbed
 
 
 def test_freezing_folds_the_right_weights_on_a_cache_hit():
@@ -126,10 +154,7 @@ def test_freezing_keeps_a_gamma_that_fp16_weights_cannot_hold():
 
 
 def test_freezing_goes_on_without_folding_when_memory_runs_out(monkeypatch):
-    def fail(*_):
-        raise torch.OutOfMemoryError
-
-    monkeypatch.setattr(freezing, "_scaled", fail)
+    monkeypatch.setattr(freezing, "_scaled", run_out_of_memory)
     run, (code,) = run_and_get_code(frozen, Block(torch.bfloat16))
     assert run.site.absorbed == WHOLE and "stores_scaled=True" in code
 

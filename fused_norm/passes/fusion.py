@@ -20,6 +20,7 @@ from fused_norm.passes.backward import BackwardPass, JointPass, with_backward
 from fused_norm.passes.findings import Findings
 from fused_norm.passes.freezing import fold_norm_weights
 from fused_norm.passes.origins import Origins
+from fused_norm.passes.padded_splits import cut_before_splitting
 from fused_norm.passes.snapshot import Snapshot
 from fused_norm.patterns import L2_RULES, RULES, STATISTIC_RULES, editing
 from fused_norm.patterns.activation import is_gate
@@ -94,6 +95,8 @@ class FusionPass(compat.CustomGraphPass):
             return
         snapshot = Snapshot(gm.graph)
         try:
+            cut_before_splitting(gm.graph)
+            snapshot = Snapshot(gm.graph)  # the rules need that even if nothing is folded
             traffic = Traffic.unless_skipped(gm.graph)
             fold_norm_weights(gm, lambda norm: self._context(norm.input, traffic, may_measure=False))
         except Exception:  # folding copies weights, so memory can run out

@@ -110,6 +110,12 @@ def _size_of_source(like: Node, size: Any) -> Node:
     return call(aten.sym_size.int, source, dim)
 
 
+def take_view_of(view: Node, source: Node) -> None:
+    view.update_arg(0, source)
+    with value(source).fake_mode:
+        _rebase_views([view])
+
+
 def _rebase_views(users: Iterable[Node]) -> None:
     """Inductor tells from fake storages which outputs alias, and would remove a clone that keeps two apart."""
     for view in filter(is_view, users):

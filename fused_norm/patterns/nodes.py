@@ -20,6 +20,7 @@ SUB = aten.sub.Tensor, aten.sub.Scalar
 MUL = aten.mul.Tensor, aten.mul.Scalar
 DIV = aten.div.Tensor, aten.div.Scalar, aten.true_divide.Tensor
 RESHAPE = aten.reshape.default, aten.view.default
+SPLITS = aten.split.Tensor, aten.split_with_sizes.default
 # These keep every element at its row-major position.
 RESHAPE_LIKE = *RESHAPE, aten.unsqueeze.default, aten.squeeze.dim, aten.squeeze.dims, aten.alias.default
 _UNTAGGED_POINTWISE = "__lshift__", "__rshift__", "__and__", "__or__"

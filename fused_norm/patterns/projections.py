@@ -18,6 +18,7 @@ from fused_norm.patterns.activation import Activation, activations_of
 from fused_norm.patterns.costs import Stage
 from fused_norm.patterns.linear import PRODUCTS, Linear, last_reshape, leading_sizes
 from fused_norm.patterns.nodes import (
+    SPLITS,
     aten,
     inner_readers,
     is_op,
@@ -34,7 +35,7 @@ from fused_norm.patterns.nodes import (
 from fused_norm.patterns.norm import Norm
 from fused_norm.patterns.rule import Context
 
-_SLICES = aten.slice.Tensor, aten.split.Tensor, aten.split_with_sizes.default
+_SLICES = aten.slice.Tensor, *SPLITS
 
 
 @dataclass(frozen=True)

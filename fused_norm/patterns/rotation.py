@@ -14,6 +14,7 @@ from fused_norm.kernels.row_config import DTYPES
 from fused_norm.ops.shapes import Size, hint, same_shape
 from fused_norm.patterns.nodes import (
     RESHAPE_LIKE,
+    SPLITS,
     argument,
     aten,
     is_cast,
@@ -28,7 +29,6 @@ from fused_norm.patterns.nodes import (
 )
 
 _MOST_NODES = 40
-_SPLITS = aten.split.Tensor, aten.split_with_sizes.default
 
 # A term is sign * head[column] * tables[table][entry]. It has no table until it is multiplied.
 Term = tuple[int, int, int | None, int | None]
@@ -50,7 +50,7 @@ def rotation_after(head: Node) -> Rotated | None:
 
 
 def _may_rotate(reader: Node) -> bool:
-    return is_op(reader, aten.mul.Tensor, aten.slice.Tensor, aten.view.default, aten.reshape.default, *_SPLITS) or (
+    return is_op(reader, aten.mul.Tensor, aten.slice.Tensor, aten.view.default, aten.reshape.default, *SPLITS) or (
         is_cast(reader) and all(map(_may_rotate, readers(reader)))
     )
 
@@ -85,7 +85,7 @@ class _Reading:
         return found
 
     def _evaluate(self, node: Node) -> Any:
-        if is_op(node, *_SPLITS):
+        if is_op(node, *SPLITS):
             axis = self._axis(node, argument(node, 2, "dim", 0))
             ends = itertools.accumulate(self._number(part.shape[axis]) for part in value(node))
             return np.split(self._of(operand(node)), list(ends)[:-1], axis)
