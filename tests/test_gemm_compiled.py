@@ -13,7 +13,7 @@ from torch._inductor.utils import fresh_cache, run_and_get_code
 import fused_norm
 from fused_norm import compat
 from fused_norm.passes import freezing
-from fused_norm.patterns import costs
+from fused_norm.patterns import costs, editing
 from fused_norm.patterns.gemm_chain import GemmChain
 from fused_norm.tuning.stock import extract
 
@@ -128,15 +128,25 @@ def test_freezing_sees_through_products_that_inductor_padded_and_joined(folds, m
     assert run.site.absorbed == WHOLE and ("stores_scaled=True" in code) != folds
 
 
-@pytest.mark.parametrize(("kept", "absorbed"), [(slice(-3), WHOLE), (slice(3, None), {"gemm", "add"})])
-def test_freezing_moves_a_cut_only_if_every_part_drops_the_added_rows(kept, absorbed):
+def split_before_the_cut(kept):
     def block(a, w, r, gamma, w_merged, _):
         y, h = add_rms(F.linear(a, w), r, gamma)
-        gate, up = F.linear(F.pad(y, (0, 0, 0, 3)), w_merged).chunk(2, 1)
+        gate, up = F.linear(F.pad(y, (0, 0, 0, 3)), w_merged).chunk(2, -1)
         return F.silu(gate[:-3]) * up[kept], h
 
-    run = checked(block, *block_inputs(21), force=True, inductor={"freezing": True})
-    assert run.site.absorbed == absorbed
+    return checked(block, *block_inputs(21), force=True, inductor={"freezing": True})
+
+
+@pytest.mark.parametrize(("kept", "absorbed"), [(slice(-3), WHOLE), (slice(3, None), {"gemm", "add"})])
+def test_freezing_moves_a_cut_only_if_every_part_drops_the_added_rows(kept, absorbed):
+    assert split_before_the_cut(kept).site.absorbed == absorbed
+
+
+@pytest.mark.plants_a_bug
+def test_freezing_recovers_from_a_bug_while_it_moves_a_cut(monkeypatch, caplog):
+    monkeypatch.setattr(editing, "take_view_of", None)
+    assert split_before_the_cut(slice(-3)).site.absorbed == {"gemm", "add"}
+    assert "a bug in fused-norm" in caplog.text
 
 
 def test_freezing_folds_the_right_weights_on_a_cache_hit():

@@ -2,7 +2,8 @@
 
 import json
 import logging
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -90,18 +91,15 @@ class FusionPass(compat.CustomGraphPass):
 
         return JointPass(context, self.uuid), BackwardPass(context, self.uuid)
 
-    def fold_frozen_weights(self, gm: GraphModule) -> None:
+    def prepare_frozen_graph(self, gm: GraphModule) -> None:
         if _unsupported_setting():
             return
-        snapshot = Snapshot(gm.graph)
-        try:
+        with _undone_on_error(gm.graph, "a bug in fused-norm leaves padded GEMMs to Inductor; please report it"):
             cut_before_splitting(gm.graph)
-            snapshot = Snapshot(gm.graph)  # the rules need that even if nothing is folded
+        # Folding copies weights, so memory can run out.
+        with _undone_on_error(gm.graph, "norm weights could not be folded, and are applied as without freezing"):
             traffic = Traffic.unless_skipped(gm.graph)
             fold_norm_weights(gm, lambda norm: self._context(norm.input, traffic, may_measure=False))
-        except Exception:  # folding copies weights, so memory can run out
-            log.warning("norm weights could not be folded, and are applied as without freezing", exc_info=True)
-            snapshot.restore()
         compat.drop_unread_frozen(gm)
 
     def take_sites(self) -> list[Site]:
@@ -196,6 +194,16 @@ class FusionPass(compat.CustomGraphPass):
         autotunes = (settings.max_autotune or settings.max_autotune_gemm) and not settings.deterministic
         is_asked = progress.get() is not None or (autotunes and not target.emulated)
         return TunedCosts(target, measures=bool(may_measure and is_asked and not self.findings))
+
+
+@contextmanager
+def _undone_on_error(graph: Graph, warning: str) -> Iterator[None]:
+    snapshot = Snapshot(graph)
+    try:
+        yield
+    except Exception:
+        log.warning(warning, exc_info=True)
+        snapshot.restore()
 
 
 def _anchors(graph: Graph) -> list[Node]:

@@ -75,7 +75,7 @@ def _compile_fx(
             ):
                 return inner_compile(*args, **options)
         if inductor_config.freezing:
-            fusion.fold_frozen_weights(args[0])
+            fusion.prepare_frozen_graph(args[0])
         with V.set_choices_handler(NoHoistingPastLaunches(V.choices)):
             return inner_compile(*args, **options)
 

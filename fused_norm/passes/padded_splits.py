@@ -14,7 +14,7 @@ def cut_before_splitting(graph: Graph) -> None:
     """Only views change places, so every tensor keeps its layout."""
     for product in [node for node in graph.nodes if is_op(node, *PRODUCTS)]:
         padding, split = operand(product, -2), sole_reader(product)
-        if not (pads_rows(padding) and is_op(split, *SPLITS) and split.args[2:] == (1,)):
+        if not (pads_rows(padding) and is_op(split, *SPLITS) and split.args[2:] in ((1,), (-1,))):
             continue
         own_rows = 0, 0, -operand(padding, 1)[-1]
         cuts = [reader for part in split.users for reader in part.users]
