@@ -12,6 +12,7 @@ import torch
 from torch.fx import GraphModule
 
 from fused_norm import compat, config
+from fused_norm.compat import dry_run as dry_run_compat
 from fused_norm.fake_copy import fake_copy
 from fused_norm.ops.target import summarize
 from fused_norm.passes import hook
@@ -37,19 +38,19 @@ def dry_run(
     dynamic: bool | None = None,
 ) -> Report:
     """`explain`, which also fills in `findings`."""
-    fake_mode = compat.FakeTensorMode(allow_non_fake_inputs=True)
-    model, args, kwargs = fake_copy((compat.uncompiled(model), args, kwargs), fake_mode)
+    fake_mode = dry_run_compat.FakeTensorMode(allow_non_fake_inputs=True)
+    model, args, kwargs = fake_copy((dry_run_compat.uncompiled(model), args, kwargs), fake_mode)
     frames = []
 
     def call(fn: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         return fn(*args, **kwargs)
 
     def backend(gm: GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
-        frames.append(compat.code_being_compiled())
+        frames.append(dry_run_compat.code_being_compiled())
         stand_in = GraphModule(gm, copy.deepcopy(gm.graph))
         patches = {hook.FLAG: True, "fx_graph_cache": False, "fx_graph_remote_cache": False}
         # A backward graph is otherwise compiled at its first use, which never comes.
-        with compat.compiling_backward_at_once(findings.wants_kernels):
+        with dry_run_compat.compiling_backward_at_once(findings.wants_kernels):
             compat.compile_fx(gm, example_inputs, inner_compile=run_passes_only, config_patches=patches)
         return stand_in.forward
 
@@ -58,17 +59,17 @@ def dry_run(
     token = wanted.set(findings)
     try:
         # What a plain function closes over was not copied, so its writes are dropped.
-        side_effects = compat.replaying_side_effects(not inspect.isfunction(model))
+        side_effects = dry_run_compat.replaying_side_effects(not inspect.isfunction(model))
         with record() as report, config.patch(emulate=config.emulate or "sm_90"), side_effects, fake_mode:
             torch.compile(entry, backend=backend, dynamic=dynamic)(model, args, kwargs)
     except RuntimeError as error:
-        if not compat.needs_real_tensors(error):
+        if not dry_run_compat.needs_real_tensors(error):
             raise
         warnings.warn(f"the report stops where the model needs real values ({summarize(error)})", stacklevel=3)
     finally:
         wanted.reset(token)
         for code in frames:
-            compat.forget_compiled(code)
+            dry_run_compat.forget_compiled(code)
     return report
 
 

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from fused_norm import compat
+from fused_norm.compat import dry_run as dry_run_compat
 
 
 def fake_copy(objects: Any, fake_mode: Any) -> Any:
@@ -24,7 +25,7 @@ def fake_copy(objects: Any, fake_mode: Any) -> Any:
         copies = copy.deepcopy(objects, memo)
         for module in modules:
             if "forward" in vars(module):  # as after `model.forward = torch.compile(model.forward)`
-                memo[id(module)].forward = copy.deepcopy(compat.uncompiled(module.forward), memo)
+                memo[id(module)].forward = copy.deepcopy(dry_run_compat.uncompiled(module.forward), memo)
     return copies
 
 

@@ -29,13 +29,7 @@ from torch._inductor.virtualized import NullHandler, V
 from torch._logging import trace_structured
 from torch._ops import HigherOrderOperator, OpOverload
 from torch._prims_common import make_contiguous_strides_for as contiguous_strides
-from torch._subclasses.fake_tensor import (
-    DataDependentOutputException,
-    DynamicOutputShapeException,
-    FakeTensor,
-    FakeTensorMode,
-    unset_fake_temporarily,
-)
+from torch._subclasses.fake_tensor import FakeTensor, unset_fake_temporarily
 from torch.autograd import forward_ad
 from torch.fx import Graph, GraphModule, Node
 from torch.utils._config_module import Config, _ConfigEntry, install_config_module
@@ -43,7 +37,6 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 __all__ = [
     "CustomGraphPass",
-    "FakeTensorMode",
     "HigherOrderOperator",
     "OpOverload",
     "V",
@@ -350,30 +343,3 @@ def forget_constant_floats() -> None:
     if not isinstance(sys.exception(), TensorifyScalarRestartAnalysis):  # the frame is about to be traced once more
         TensorifyState.force_specializations.difference_update(_constant_floats)
         _constant_floats.clear()
-
-
-def uncompiled(fn: Any) -> Any:
-    """What was passed to `torch.compile`, or `fn` itself."""
-    return fn._orig_mod if isinstance(fn, torch._dynamo.OptimizedModule) else torch._dynamo.eval_frame.innermost_fn(fn)
-
-
-def replaying_side_effects(enabled: bool) -> Any:
-    return torch._dynamo.config.patch(replay_side_effects=enabled)
-
-
-def compiling_backward_at_once(enabled: bool) -> Any:
-    return torch._functorch.config.patch(force_non_lazy_backward_lowering=enabled)
-
-
-def code_being_compiled() -> Any:
-    return next(iter(TracingContext.get_traced_code() or ()))
-
-
-def forget_compiled(code: Any) -> None:
-    torch._dynamo.eval_frame.reset_code(code)
-
-
-def needs_real_tensors(error: Exception) -> bool:
-    """Of a model that ran on fake ones. `Module.to` swaps fake parameters, and cannot once they have been traced."""
-    cannot_swap = isinstance(error, RuntimeError) and str(error).startswith("_apply(): Couldn't swap")
-    return cannot_swap or isinstance(error, DataDependentOutputException | DynamicOutputShapeException)
