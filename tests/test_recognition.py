@@ -115,6 +115,38 @@ def test_other_roots_are_no_sites(fn):
     assert checked(fn, rand(8, N), force=True).sites == []
 
 
+EXTREME_EPS = {
+    "floor squares to zero": lambda h: F.normalize(h, eps=1e-30),
+    "floor squares to a subnormal": lambda h: F.normalize(h, eps=1e-21) * N**0.5,
+    "floor squares to infinity": lambda h: F.normalize(h, eps=1e25),
+    "gain shrinks eps": lambda h: h * torch.rsqrt(h.pow(2).sum(-1, keepdim=True) * 1e20 + 1e-30) * 1e10,
+    "subnormal eps": lambda h: h * torch.rsqrt(mean_square(h) + 1e-42),
+    "small floor in range": lambda h: F.normalize(h, eps=1e-18),
+}
+
+
+@pytest.mark.parametrize("name", EXTREME_EPS)
+def test_an_eps_is_fused_only_within_float32(name):
+    x = rand(8, N, dtype=torch.float32)
+    x[0] = 0
+    run = trace(EXTREME_EPS[name], x, force=True)
+    torch.testing.assert_close(run.output, EXTREME_EPS[name](x), atol=0, rtol=1e-5)
+    assert run.site.fused if "in range" in name else "float32's range" in run.site.reason
+
+
+@pytest.mark.parametrize("dtype", [torch.int32, torch.int64, torch.bool], ids=str)
+@pytest.mark.parametrize("of_squares", [True, False])
+def test_a_sum_of_truncated_values_is_no_statistic(dtype, of_squares):
+    def fn(h):
+        if of_squares:
+            return h * torch.rsqrt((h * h).sum(-1, keepdim=True, dtype=dtype) / N + EPS)
+        h = h - h.sum(-1, keepdim=True, dtype=dtype) / N
+        return h * torch.rsqrt(mean_square(h) + EPS)
+
+    run = checked(fn, rand(8, N, dtype=torch.float32) + 0.5, force=True)
+    assert [site.kind for site in run.sites] == ([] if of_squares else ["rms_norm"])
+
+
 @pytest.mark.parametrize(
     "shift",
     [

@@ -56,6 +56,11 @@ class Moment:
             equal(size, 1 if axis in self.axes else shape[axis]) for axis, size in enumerate(padded)
         )
 
+    def fits_float32(self, gain: float = 1.0) -> bool:
+        """Whether eps and the scale stay normal numbers, once `gain` has moved under the root with them."""
+        limits, numbers = torch.finfo(torch.float32), (self.eps.number / gain / gain, self.divisor * gain * gain)
+        return all(number == 0 or limits.tiny <= abs(number) <= 1 / limits.tiny for number in numbers)
+
     def divides_by_width(self, gain: float = 1.0) -> bool:
         return gain > 0 and math.isclose(self.divisor * gain * gain, self.width, rel_tol=5e-7)
 
@@ -154,7 +159,8 @@ def _match_leaf(node: Node) -> Moment | None:
         return None
     x = operand(node)
     rank = value(x).ndim
-    if rank == 0 or not value(x).is_floating_point():
+    summed_as = node.kwargs.get("dtype") or value(x).dtype
+    if rank == 0 or not (value(x).is_floating_point() and summed_as.is_floating_point):
         return None
     axes = tuple(sorted(axis % rank for axis in argument(node, 1, "dim") or range(rank)))
     moment = Moment(x, axes, divisor=1.0, centered=is_variance)

@@ -106,7 +106,7 @@ def recognise_l2(root: Node) -> Norm | None:
 def recognise_statistic(root: Node) -> Norm | None:
     """`rsqrt(scale * sum(input^2) + eps)` over the last dimension, whatever is done with it."""
     moment, rstd = match_moment(operand(root)), root
-    if moment is None or moment.difference or moment.centered or len(moment.axes) != 1:
+    if moment is None or moment.difference or moment.centered or len(moment.axes) != 1 or not moment.fits_float32():
         return None
     if root_power(root) == 0.5:
         if not is_op(inverse := nodes.sole_reader(root), aten.reciprocal.default):
@@ -139,7 +139,7 @@ class _Product:
     @property
     def scales_input(self) -> bool:
         moment = self.moment
-        if moment.difference or not self.has_input:
+        if moment.difference or not self.has_input or not moment.fits_float32(self.gain):
             return False
         return same_shape(value(self.node).shape, value(moment.input).shape)
 
@@ -149,7 +149,7 @@ class _Product:
 
     @property
     def progress(self) -> tuple[bool, bool]:
-        return self.has_input, self.moment.difference is not None
+        return self.has_input, self.moment.difference is not None or not self.moment.fits_float32(self.gain)
 
     @property
     def shortfall(self) -> str:
@@ -158,6 +158,8 @@ class _Product:
             return moment.difference
         if not self.has_input:
             return "its statistic does not directly scale the tensor that it was taken from"
+        if not moment.fits_float32(self.gain):
+            return "its eps or scale leaves float32's range under the root, where the kernels apply it"
         if moment.divides_by_width(self.gain):
             return "it broadcasts its input to a larger shape"
         return f"it divides the sum of squares by {moment.divisor * self.gain**2:g}, not by the width {moment.width}"
@@ -221,7 +223,9 @@ class _Product:
         return None
 
     def _floor_under_root(self, bound: float | None) -> Scalar | None:
-        return Scalar((bound / self.gain) ** 2) if bound is not None and bound >= 0 and self.gain > 0 else None
+        if bound is None or bound < 0 or self.gain <= 0:
+            return None
+        return Scalar((bound / self.gain) * (bound / self.gain))  # a power would raise on overflow
 
     def _only_reshapes(self, reader: Node) -> bool:
         if is_op(reader, aten.expand.default):
