@@ -1,10 +1,12 @@
-"""Settings, read when a graph is compiled. Assign them, or scope them with `fused_norm.config.patch(...)`."""
+"""Settings, read when a graph is compiled. Assign them for the whole process, or scope them with `patch`."""
 
 import os
 import sys
-from typing import TYPE_CHECKING
+from collections.abc import Mapping
+from contextlib import AbstractContextManager
+from typing import Any
 
-from fused_norm.compat import install_config_module
+from fused_norm.scoped_settings import SettingsModule, scoped
 
 # The rules. With one switched off, its sites go to the next rule or stay with Inductor.
 gemm_norm: bool = True
@@ -29,7 +31,15 @@ force: bool = False
 # Where to write each graph before and after, their diff, and its report.
 dump_dir: str | os.PathLike[str] | None = os.environ.get("FUSED_NORM_DUMP") or None
 
-if TYPE_CHECKING:
-    from torch.utils._config_typing import *  # noqa: F403
+_module = sys.modules[__name__]
+_module.__class__ = SettingsModule
 
-install_config_module(sys.modules[__name__])
+
+def patch(changes: Mapping[str, Any] | None = None, /, **more: Any) -> AbstractContextManager[None]:
+    """Changes settings for the calling thread, within a `with` block or a decorated function."""
+    return scoped(_module, {**(changes or {}), **more})
+
+
+def current() -> dict[str, Any]:
+    """Every setting, as the calling thread sees it."""
+    return {name: getattr(_module, name) for name in _module.__annotations__}

@@ -1,19 +1,36 @@
-"""A rewrite keeps to what the user's code says about streams, grad mode, autocast and in-place writes."""
+"""A rewrite keeps to what the user's code says about streams, memory pools, grad mode, autocast and in-place writes."""
 
 import pytest
 import torch
 from helpers import add_rms, assert_contract, checked, in_float64, rand, rms, row_inputs, trace
 
+# As Dynamo marks the steps under `torch.cuda.stream` and `torch.cuda.use_mem_pool`.
+PLACEMENTS = {"different streams": {"stream": 1}, "different memory pools": {"mempool": 0, "mempool_device": 0}}
 
-def test_an_add_on_another_stream_stays_there():
+
+@pytest.mark.parametrize("reason", PLACEMENTS)
+def test_a_cast_of_the_sum_is_stored_where_it_was_asked_for(reason):
     def block(x, r, w):
-        with torch.fx.traceback.annotate({"stream": 1}):  # as Dynamo marks the steps under `torch.cuda.stream`
+        h = x + r
+        with torch.fx.traceback.annotate(PLACEMENTS[reason]):
+            narrow = h.half()
+        return rms(h, w), narrow
+
+    run = checked(block, *row_inputs(8, 64, dtype=torch.float32), force=True)
+    (_, narrow), *_ = run.graphs[0].output_node().args
+    assert narrow.meta["custom"] == PLACEMENTS[reason] and reason in run.site.reason
+
+
+@pytest.mark.parametrize("reason", PLACEMENTS)
+def test_an_add_on_another_stream_or_in_another_pool_stays_there(reason):
+    def block(x, r, w):
+        with torch.fx.traceback.annotate(PLACEMENTS[reason]):
             h = x + r
         return rms(h, w), h
 
     site = checked(block, *row_inputs(8, 64), force=True).site
     assert (site.fused, site.absorbed) == (True, set())
-    assert "different streams" in site.reason
+    assert reason in site.reason
 
 
 def test_an_add_is_not_moved_past_the_freeing_of_its_operand():

@@ -76,9 +76,24 @@ def test_each_rule_can_be_switched_off():
     assert_declined(trace(rms, args[0], args[2], plain_norm=False), "plain_norm is off")
 
 
-@pytest.mark.parametrize("setting", ["cpp_wrapper", "emulate_precision_casts"])
-def test_inductor_settings(setting):
-    assert_declined(trace(add_rms, *row_inputs(8, 64), inductor={setting: True}, force=True), setting)
+@pytest.mark.parametrize(
+    ("name", "setting"),
+    [
+        ("cpp_wrapper", True),
+        ("emulate_precision_casts", True),
+        ("numerics", "strict"),
+        ("numerics", "strict_reduction"),
+        ("strict_reduction", True),
+        ("eager_numerics.division_rounding", True),
+        ("eager_numerics.disable_ftz", True),
+        ("eager_numerics.use_pytorch_libdevice", True),
+        ("fallback_by_default", True),
+    ],
+)
+def test_inductor_settings(name, setting):
+    if name not in torch._inductor.list_options():
+        pytest.skip("not in this version of PyTorch")
+    assert_declined(trace(add_rms, *row_inputs(8, 64), inductor={name: setting}, force=True), name)
 
 
 @pytest.mark.parametrize(("emulate", "reason"), [(None, "on CPU"), ("sm_75", "no kernels for sm_75")])

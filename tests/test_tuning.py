@@ -74,6 +74,16 @@ def test_a_chip_that_was_never_measured_earns_its_fusions(monkeypatch):
     assert not trace(add_rms, *row_inputs(4000, 512), emulate="sm_80").site.fused
 
 
+def test_deterministic_mode_is_not_swayed_by_timings(monkeypatch):
+    args = row_inputs(64, 512)
+    made_up_clock(monkeypatch, 1.0)
+    with measuring(lambda *_: None):
+        trace(add_rms, *args)
+    assert "it measured" in trace(add_rms, *args).site.reason
+    assert trace(add_rms, *args, inductor={"deterministic": True}).site.fused
+    assert "deterministic mode" in trace(add_rms, *args, inductor={"deterministic": True}, emulate="sm_80").site.reason
+
+
 def test_stock_can_win(monkeypatch, tuning):
     made_up_clock(monkeypatch, 5.0)
     assert "10.0 against Inductor's 5.0" in trace(add_rms, *row_inputs(64, 512), plain_norm=False).site.reason

@@ -32,7 +32,7 @@ from torch._prims_common import make_contiguous_strides_for as contiguous_stride
 from torch._subclasses.fake_tensor import FakeTensor, unset_fake_temporarily
 from torch.autograd import forward_ad
 from torch.fx import Graph, GraphModule, Node
-from torch.utils._config_module import Config, _ConfigEntry, install_config_module
+from torch.utils._config_module import Config, _ConfigEntry
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 __all__ = [
@@ -42,7 +42,6 @@ __all__ = [
     "V",
     "contiguous_strides",
     "inductor_config",
-    "install_config_module",
     "ir",
     "register_backend",
     "stable_topological_sort",

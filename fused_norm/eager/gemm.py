@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fused_norm import config
 from fused_norm.eager import rows
 from fused_norm.kernels.gemm_config import GEMM_DTYPES, MOST_ROWS, VECTOR, GemmConfig, GemmSpec
 from fused_norm.kernels.row_config import DTYPES
@@ -23,11 +24,13 @@ def gemm_rms(
 ) -> tuple[Tensor, Tensor, Tensor]:
     if not a.is_floating_point():
         raise TypeError(f"a must be a floating-point tensor, not {a.dtype}")
-    if (target := _target_for(a, b, residual, weight, scalars=[eps])) and (spec := _spec(a, b, residual, weight)):
-        config = Costs().fastest(spec, len(a))
-        if launch := _gemm(target, spec, config):
+    target = _target_for(a, b, residual, weight, scalars=[eps])
+    # The squares are summed by tile, and the tiles depend on the row count.
+    if target and not config.batch_invariant and (spec := _spec(a, b, residual, weight)):
+        tiling = Costs().fastest(spec, len(a))
+        if launch := _gemm(target, spec, tiling):
             scaled, h = (a.new_empty(len(a), len(weight)) for _ in range(2))
-            partials = a.new_empty(len(a), *config.column_tiles(spec), dtype=torch.float32)
+            partials = a.new_empty(len(a), *tiling.column_tiles(spec), dtype=torch.float32)
             with torch.cuda.device_of(a):
                 launch(GemmOperands(a, [b], (), [h], residual, weight, scaled, partials))
             return scaled, h, final_reduce(partials, 1 / len(weight), eps)
@@ -76,10 +79,10 @@ def _spec(a: Tensor, b: Tensor, residual: Tensor | None, weight: Tensor) -> Gemm
 
 
 @functools.cache
-def _gemm(target: Target, spec: GemmSpec, config: GemmConfig) -> Launcher | None:
-    if not target.chip.has_wgmma or not rows.can_build(target, [gemm_kernel(spec, config, target.chip)]):
+def _gemm(target: Target, spec: GemmSpec, tiling: GemmConfig) -> Launcher | None:
+    if not target.chip.has_wgmma or not rows.can_build(target, [gemm_kernel(spec, tiling, target.chip)]):
         return None
-    return gemm_launcher(spec, config, None if target.emulated else target.chip)
+    return gemm_launcher(spec, tiling, None if target.emulated else target.chip)
 
 
 @functools.cache

@@ -12,6 +12,7 @@ from typing import Any
 from torch.fx import Graph, GraphModule, Node
 
 from fused_norm import compat, config
+from fused_norm.compat.settings import forbids_timing, unsupported_setting
 from fused_norm.kernels import cache
 from fused_norm.ops.building import build_problem_for
 from fused_norm.ops.target import Target, dsl_problem, find_target, summarize
@@ -34,7 +35,7 @@ from fused_norm.patterns.rule import Context, Outcome, Rule, apply, taken_along
 from fused_norm.patterns.traffic import Traffic
 from fused_norm.report import Report, Site
 from fused_norm.tuning import table
-from fused_norm.tuning.tuned_costs import EveryCandidate, TunedCosts, progress
+from fused_norm.tuning.tuned_costs import EveryCandidate, TunedCosts, UntimedCosts, progress
 
 log = logging.getLogger(__name__)
 
@@ -52,7 +53,7 @@ class FusionPass(compat.CustomGraphPass):
     input_alignments: tuple[int, ...]
     findings: Findings | None  # of a dry run, which builds and times nothing
     settings_off: frozenset[str] = field(
-        default_factory=lambda: frozenset(name for name, setting in config.get_config_copy().items() if not setting)
+        default_factory=lambda: frozenset(name for name, setting in config.current().items() if not setting)
     )
 
     def uuid(self) -> Any:
@@ -69,7 +70,7 @@ class FusionPass(compat.CustomGraphPass):
             config.emulate,
             config.force,
             config.batch_invariant,
-            table.digest(),
+            None if forbids_timing() else table.digest(),
         )
 
     def __call__(self, graph: Graph) -> None:
@@ -87,12 +88,12 @@ class FusionPass(compat.CustomGraphPass):
 
     def training_passes(self) -> tuple[JointPass, BackwardPass]:
         def context(node: Node, traffic: Traffic | None) -> Context | str:
-            return _unsupported_setting() or self._context(node, traffic)
+            return unsupported_setting() or self._context(node, traffic)
 
         return JointPass(context, self.uuid), BackwardPass(context, self.uuid)
 
     def prepare_frozen_graph(self, gm: GraphModule) -> None:
-        if _unsupported_setting():
+        if unsupported_setting():
             return
         with _undone_on_error(gm.graph, "a bug in fused-norm leaves padded GEMMs to Inductor; please report it"):
             cut_before_splitting(gm.graph)
@@ -123,7 +124,7 @@ class FusionPass(compat.CustomGraphPass):
         """By the names of the sites' roots."""
         snapshot = Snapshot(graph)
         try:
-            return self._decide_all(graph, _unsupported_setting(), changes)
+            return self._decide_all(graph, unsupported_setting(), changes)
         except Exception as error:
             log.warning("a bug in fused-norm leaves this graph to Inductor; please report it", exc_info=True)
             snapshot.restore()
@@ -191,7 +192,9 @@ class FusionPass(compat.CustomGraphPass):
         if self.findings and self.findings.wants_kernels and not target.chip.is_measured:
             return EveryCandidate(target.chip, self.findings.note_kernels)
         settings = compat.inductor_config
-        autotunes = (settings.max_autotune or settings.max_autotune_gemm) and not settings.deterministic
+        if progress.get() is None and forbids_timing():
+            return UntimedCosts(target)
+        autotunes = settings.max_autotune or settings.max_autotune_gemm
         is_asked = progress.get() is not None or (autotunes and not target.emulated)
         return TunedCosts(target, measures=bool(may_measure and is_asked and not self.findings))
 
@@ -215,12 +218,3 @@ def _anchors(graph: Graph) -> list[Node]:
 def _branches_last(roots: Iterable[Node]) -> list[Node]:
     """A norm that only feeds an add waits, so that a norm after that add can take it along."""
     return sorted(roots, key=lambda root: isinstance(norm := recognise(root), Norm) and bool(add_after(norm)))
-
-
-def _unsupported_setting() -> str | None:
-    settings = compat.inductor_config
-    if settings.cpp_wrapper or settings.fx_wrapper:
-        return "cpp_wrapper, fx_wrapper and AOTInductor cannot call the kernels' Python launcher"
-    if settings.emulate_precision_casts:
-        return "emulate_precision_casts asks for eager's intermediate roundings, which the kernels skip"
-    return None

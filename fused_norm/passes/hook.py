@@ -10,6 +10,7 @@ from torch.fx import GraphModule
 
 from fused_norm import compat, config, report
 from fused_norm.compat import V, inductor_config
+from fused_norm.compat.settings import wants_batch_invariance
 from fused_norm.ops.target import check_chip_name
 from fused_norm.passes import findings, specialization
 from fused_norm.passes.fusion import FusionPass
@@ -54,6 +55,9 @@ def _compile_fx(
     uses_gpu = _uses_gpu(model_, example_inputs_)
     if cuda_graphs and (uses_gpu or config.emulate) and isinstance(model_, GraphModule):
         specialization.specialize_eps(model_)
+    # Another thread may assign them meanwhile, and a backward graph is compiled at its first use.
+    our_settings = config.current()
+    our_settings["batch_invariant"] = our_settings["batch_invariant"] or wants_batch_invariance(patches)
     fusion = FusionPass(
         Origins(model_),
         uses_gpu=uses_gpu,
@@ -64,8 +68,6 @@ def _compile_fx(
     )
 
     joint_pass, backward_pass = fusion.training_passes()
-    # A backward graph is compiled at its first use.
-    our_settings = {name: getattr(config, name) for name in ("emulate", "force", "batch_invariant")}
 
     def compile_graph(*args: Any, **options: Any) -> Any:
         if options.get("is_backward"):
@@ -82,7 +84,8 @@ def _compile_fx(
     try:
         patches = patches | {_HOOK: compat.append_pass(users_hook, fusion)}
         patches[_JOINT_HOOK] = compat.append_pass(users_joint_hook, joint_pass)
-        compiled = stock(model_, example_inputs_, compile_graph, patches, **kwargs)
+        with config.patch(our_settings):
+            compiled = stock(model_, example_inputs_, compile_graph, patches, **kwargs)
     finally:
         sites = fusion.take_sites()
         compat.forget_constant_floats()

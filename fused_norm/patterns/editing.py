@@ -13,6 +13,7 @@ from fused_norm.ops.shapes import equal, row_order, symbols
 from fused_norm.patterns.nodes import CAST, ancestors, aten, is_tensor, is_view, operand, readers_through_views, value
 
 _MUTATIONS = "fused_norm_mutations"
+_PLACEMENTS = {"stream": "its steps run on different streams", "mempool": "its steps use different memory pools"}
 _INHERITED = "stack_trace", "nn_module_stack", "source_fn_stack", "from_node", "custom", "seq_nr", "partitioner_tag"
 
 
@@ -148,8 +149,9 @@ def erase_unused(candidates: Iterable[Node]) -> None:
 def crossed_boundary(site: Collection[Node]) -> str | None:
     """Why these nodes cannot become one, if something between them forbids it."""
     on_device = [node for node in site if getattr(value(node), "ndim", 1)]
-    if len({node.meta.get("custom", {}).get("stream") for node in on_device}) > 1:
-        return "its steps run on different streams"
+    for annotation, reason in _PLACEMENTS.items():
+        if len({node.meta.get("custom", {}).get(annotation) for node in on_device}) > 1:
+            return reason
     if len({node.meta.get(_MUTATIONS) for node in on_device} - {None}) > 1:
         return "an in-place operation runs between its steps"
     return None

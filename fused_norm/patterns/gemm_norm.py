@@ -82,7 +82,7 @@ class GemmNorm(Rule):
             self.linear.check(self.context)
             or self.rows.check_guards()
             or self._check_operands()
-            or editing.crossed_boundary([*self._steps, *self.rows.site])
+            or editing.crossed_boundary(self._nodes)
             or check_profit(self.rows, self._steps, self.next_paddings)
         )
 

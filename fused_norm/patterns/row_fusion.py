@@ -47,7 +47,7 @@ class RowFusion(Rule):
             or self._check_layout()
             or self._check_symbols()
             or exceeded_limit(self.spec, self.context.target.chip)
-            or editing.crossed_boundary(self.site)
+            or editing.crossed_boundary([*self.site, *self.replaced["h"]])
         )
 
     def rewrite(self) -> set[str]:

@@ -48,7 +48,7 @@ def measuring(report: Callable[[str, int, int], None]) -> Iterator[None]:
 
 
 class TunedCosts(Costs):
-    def __init__(self, target: Target, measures: bool) -> None:
+    def __init__(self, target: Target, measures: bool = False) -> None:
         self._target, self._measures = target, measures
 
     @cached_property
@@ -128,6 +128,18 @@ class TunedCosts(Costs):
         report(site, steps, steps)
         winner = min(times, key=times.__getitem__, default=None)
         return Entry(site, rows, winner, None if winner is None else times[winner][1], stock_time)
+
+
+class UntimedCosts(TunedCosts):
+    """For deterministic mode, in which the bits must not depend on what an earlier process happened to measure."""
+
+    @property
+    def has_timings(self) -> bool:
+        return False
+
+    def launch_config(self, op: Any, call: Any, replaced: Collection[Node]) -> tuple[int, ...] | str:
+        chip = self._target.chip
+        return () if chip.is_measured else f"not known to be faster on {chip.name}: deterministic mode uses no timings"
 
 
 @dataclass(frozen=True)
