@@ -5,7 +5,20 @@ import weakref
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import DEVICE, HAS_GPU, assert_contract, checked, in_float64, kernels_run_by, rand, rms, weight
+from helpers import (
+    DEVICE,
+    HAS_GPU,
+    assert_contract,
+    checked,
+    compile_and_run,
+    error,
+    in_float64,
+    kernels_run_by,
+    rand,
+    rms,
+    trace,
+    weight,
+)
 from torch._subclasses import FakeTensor, FakeTensorMode
 from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
@@ -65,6 +78,28 @@ def test_results_and_gradients(name):
     exact = in_float64(inputs)
     assert_contract(ours(*inputs, *scalars), plain(*inputs, *scalars), plain(*exact, *scalars))
     assert_contract(*(with_gradients(*each, *scalars) for each in ((ours, inputs), (plain, inputs), (plain, exact))))
+
+
+@pytest.mark.parametrize("width", [32, 768, 5120])
+@pytest.mark.parametrize("path", ["kernel", "ATen", "compiled"])
+def test_layer_norm_keeps_the_digits_of_rows_far_from_zero(path, width):
+    x = 3e6 + 1e3 * torch.arange(64, device=DEVICE)[:, None] + torch.arange(width, device=DEVICE).float() % 32
+
+    def ours(x):
+        with fused_norm.config.patch(emulate="sm_90" if path == "kernel" else None):
+            return fused_norm.layer_norm(x if path == "kernel" else x.cpu(), None, None, 1e-5).to(DEVICE)
+
+    def native(x):
+        return F.layer_norm(x, (width,))
+
+    result = compile_and_run(native, x, force=True).output if path == "compiled" else ours(x)
+    assert error(result, native(x.double())) < 1e-6
+
+
+def test_a_compiled_layer_norm_fuses_its_backward():
+    inputs = [each.requires_grad_() for each in (rand(64, 192), rand(192), rand(192))]
+    with torch.enable_grad():
+        assert trace(lambda *args: fused_norm.layer_norm(*args, 1e-5), *inputs).site.absorbed == {"backward"}
 
 
 @pytest.mark.parametrize("name", OPS)

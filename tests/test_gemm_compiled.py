@@ -163,6 +163,15 @@ def test_freezing_keeps_a_gamma_that_fp16_weights_cannot_hold():
     assert "could overflow" in frozen(block).site.reason
 
 
+def test_freezing_keeps_the_tiny_gamma_of_a_huge_channel():
+    block = Block(torch.float16)
+    block.gamma[7] = 1e-5
+    a, _, residual, *_ = block_inputs(16, dtype=torch.float16, device=DEVICE)
+    residual[:, 7] = 2e4
+    with torch._inductor.config.patch(freezing=True):
+        assert "could overflow" in checked(block, a / 10, residual, runner=compile_and_run, force=True).site.reason
+
+
 def test_freezing_goes_on_without_folding_when_memory_runs_out(monkeypatch):
     monkeypatch.setattr(freezing, "_scaled", run_out_of_memory)
     run, (code,) = run_and_get_code(frozen, Block(torch.bfloat16))

@@ -60,9 +60,12 @@ def reference(
         raise ValueError(f"variance_size must be from 1 to the width {x.shape[-1]}, not {variance_size}")
     h = x.to(torch.promote_types(x.dtype, torch.float32))
     h = h if residual is None else h + residual.to(h.dtype)
-    y = h - h.mean(-1, keepdim=True) if centered else h
-    measured = y if variance_size is None else y[..., :variance_size]
-    y = y * torch.rsqrt(measured.pow(2).mean(-1, keepdim=True) + eps)
+    if centered:  # a plain mean would lose the digits of a row far from zero
+        variance, mean = torch.var_mean(h, -1, correction=0, keepdim=True)
+        y = (h - mean) * torch.rsqrt(variance + eps)
+    else:
+        measured = h if variance_size is None else h[..., :variance_size]
+        y = h * torch.rsqrt(measured.pow(2).mean(-1, keepdim=True) + eps)
     y = y if weight is None else y * weight
     y = y if bias is None else y + bias
     return y.to(x.dtype).contiguous(), None if residual is None else h.to(x.dtype).contiguous()
@@ -96,7 +99,7 @@ def _reference_gradients(h: Tensor, weight: Any, bias: Any, dy: Any, dh: Any, ep
     """In differentiable ops, for a second derivative or where there is no kernel."""
     wide = torch.promote_types(h.dtype, torch.float32)
     n, dy = h.to(wide), dy.to(wide)
-    n = n - n.mean(-1, keepdim=True) if centered else n
+    n = n - torch.var_mean(n, -1, correction=0, keepdim=True)[1] if centered else n
     rstd = torch.rsqrt(n.pow(2).mean(-1, keepdim=True) + eps)
     n, g = n * rstd, dy if weight is None else dy * weight
     dx = rstd * (g - n * (g * n).mean(-1, keepdim=True) - (g.mean(-1, keepdim=True) if centered else 0))

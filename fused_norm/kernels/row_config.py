@@ -64,10 +64,19 @@ class RowSpec:
         return self.branch.weight if self.branch else None
 
     @property
+    def centerings(self) -> int:
+        """In a row far from zero, the fp32 sum of fp32 values loses the digits that tell them apart.
+
+        The mean of what is left after one subtraction has those digits.
+        """
+        return self.centered * (2 if torch.float32 in (self.x, self.residual) else 1)
+
+    @property
     def reductions(self) -> int:
         recipe = self.recipe
         has_row_amax = recipe is not None and recipe.group == self.width and AMAX in recipe.leaves()
-        return (0 if self.activation else 1 + self.centered + bool(self.branch)) + (self.only_measures or has_row_amax)
+        statistics = 0 if self.activation else 1 + self.centerings + bool(self.branch)
+        return statistics + (self.only_measures or has_row_amax)
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,7 @@ Or y = activation(x) * residual. Then y may be quantized.
 """
 
 import functools
+import operator
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -175,11 +176,11 @@ class RowNorm:
         if spec.weight_is_early:
             for step in tile.steps:
                 row[step] = _weighted(row[step], vector("weight", step), args.weight_offset)
-        mean, rstd = self._statistics(args, tile, row, reducer)
+        means, rstd = self._statistics(args, tile, row, reducer)
         let_next_start()
 
         for step in tile.steps:
-            values = (row[step] - mean if spec.centered else row[step]) * rstd
+            values = _centered(row[step], means) * rstd
             values = values if spec.weight_is_early else _weighted(values, vector("weight", step), args.weight_offset)
             values = values + widened(vector("bias", step)) if spec.bias else values
             yield self._joined(args, values, residual(step)) if spec.residual_is_late else values
@@ -222,24 +223,30 @@ class RowNorm:
 
     def _statistics(
         self, args: RowArguments, tile: RowTile, row: HeldRow, reducer: RowReducer
-    ) -> tuple[Float32, Float32]:
+    ) -> tuple[list[Float32], Float32]:
+        """The mean, as terms to subtract one after the other, and rstd."""
         spec = self.spec
-        mean = Float32(0.0)
-        if spec.centered:
-            mean = reducer.sum(sum(tile.sum(row[step], step) for step in tile.steps)) / spec.width
-        deviations = (row[step] - mean if spec.centered else row[step] for step in tile.steps)
+        means: list[Float32] = []
+        for _ in range(spec.centerings):
+            total = reducer.sum(sum(tile.sum(_centered(row[step], means), step) for step in tile.steps))
+            means.append(total / spec.width)
+        deviations = (_centered(row[step], means) for step in tile.steps)
         rstd = self._rstd(tile, reducer, deviations, spec.moment_scale or 1 / spec.width, args.eps, spec.eps_is_floor)
         if spec.save_rstd:
             tile.store_per_row(args.rstd, rstd)
         if spec.save_mean:
-            tile.store_per_row(args.mean, mean)
-        return mean, rstd
+            tile.store_per_row(args.mean, functools.reduce(operator.add, means))
+        return means, rstd
 
     def _rstd(
         self, tile: RowTile, reducer: RowReducer, steps: Iterator[Any], scale: float, eps: Float32, is_floor: bool
     ) -> Float32:
         squares = reducer.sum(sum(tile.sum(values * values, step) for step, values in enumerate(steps)))
         return inverse_root(squares * scale, eps, is_floor)
+
+
+def _centered(values: cute.TensorSSA, means: list[Float32]) -> cute.TensorSSA:
+    return functools.reduce(operator.sub, means, values)
 
 
 def _weighted(values: cute.TensorSSA, weight: cute.TensorSSA | None, offset: Float32) -> cute.TensorSSA:

@@ -165,9 +165,11 @@ def run_reference(spec: RowSpec, *operands: Any) -> None:
     values = values.to(spec.h).float() if spec.rounds_sum else values
     early, late = (row.weight, None) if spec.weight_is_early else (None, row.weight)
     values = weighted(values, early, row.weight_offset)
-    if spec.centered:
-        write(row.mean, mean := values.mean(1, keepdim=True))
-        values = values - mean
+    mean: Any = 0.0
+    for _ in range(spec.centerings):
+        term = values.mean(1, keepdim=True)
+        values, mean = values - term, mean + term
+    write(row.mean, mean)
     write(row.rstd, rstd := reference_rstd(values.square(), spec.moment_scale or 1 / width, row.eps, spec.eps_is_floor))
     values = weighted(values * rstd, late, row.weight_offset)
     values = values if row.bias is None else values + read(row.bias)

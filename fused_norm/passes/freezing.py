@@ -76,11 +76,14 @@ def _frozen(gm: GraphModule, node: Node | None) -> Any:
 
 
 def _scaled(weight: torch.Tensor, gamma: torch.Tensor) -> Any:
-    """`None` where the product would overflow or lose digits, which float16 can."""
+    """`None` where the product would overflow or lose digits, which float16 can.
+
+    Each input channel must keep them too: a tiny gamma often belongs to a huge activation.
+    """
     rounded = torch.empty_strided(weight.shape, weight.stride(), dtype=weight.dtype, device=weight.device)
     for source, destination in zip(weight.split(_COLUMNS_AT_ONCE, 1), rounded.split(_COLUMNS_AT_ONCE, 1), strict=True):
         exact = source.float() * gamma.float().reshape(-1, 1)
-        error = (destination.copy_(exact) - exact).norm(dim=0)
-        if not (error <= torch.finfo(weight.dtype).eps / 2 * exact.norm(dim=0)).all():
+        error, bound = destination.copy_(exact) - exact, torch.finfo(weight.dtype).eps / 2
+        if not all((error.norm(dim=dim) <= bound * exact.norm(dim=dim)).all() for dim in (0, 1)):
             return None
     return rounded
