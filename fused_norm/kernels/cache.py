@@ -32,8 +32,8 @@ counters = Counters()
 
 def cache_dir() -> Path:
     if chosen := os.environ.get("FUSED_NORM_CACHE_DIR"):
-        return Path(chosen)
-    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "fused_norm")
+        return Path(os.path.expanduser(chosen))
+    return Path(os.path.expanduser(os.environ.get("XDG_CACHE_HOME") or "~/.cache"), "fused_norm")
 
 
 @functools.cache

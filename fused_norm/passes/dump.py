@@ -3,6 +3,7 @@
 import difflib
 import itertools
 import logging
+import os
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -33,8 +34,8 @@ def dump(before: str, after: str, report: Report, figures: Sequence[Figure]) -> 
     graphs = {"before.py": before, "after.py": after, "changes.diff": diff}
     for name, text in graphs.items():
         compat.trace_artifact(f"fused_norm_{Path(name).stem}", "string", text.__str__)
-    debug_dir = compat.debug_dir()
-    for parent in filter(None, (config.dump_dir, debug_dir and debug_dir / "fused_norm")):
+    dump_dir, debug_dir = config.dump_dir and os.path.expanduser(config.dump_dir), compat.debug_dir()
+    for parent in filter(None, (dump_dir, debug_dir and debug_dir / "fused_norm")):
         try:
             folder = _next_folder(Path(parent))
             page = render_page(folder.name, "A forward graph of torch.compile", figures)
