@@ -143,6 +143,15 @@ def test_names_are_escaped(page_full_of_markup):
     assert f"<h2>{html.escape(MARKUP)}</h2>" in page_full_of_markup
 
 
+def test_control_characters_stay_text(qwen3_figures):
+    last, raw = qwen3_figures[-1], "\0\x1b\u202e"
+    before = (replace(last.before[0], title=f"launch{raw}"),)
+    figure = replace(last, sites=(replace(last.sites[0], module=f"module{raw}"),), before=before)
+    page = render_page(f"title{raw}", "", [figure])
+    assert all(rf"{place}\x00\x1b\u202e" in page for place in ("title", "module", "launch"))
+    assert not set(raw) & set(page)
+
+
 PROBE = """<script>
 const all = (selector, within = document) => [...within.querySelectorAll(selector)];
 const box = element => element.getBoundingClientRect();

@@ -8,6 +8,7 @@ from importlib import resources
 
 from fused_norm.page.diagram import draw
 from fused_norm.page.figures import Figure, Launch, in_units
+from fused_norm.printable import printable_lines
 from fused_norm.report import Site, any_layer, count_fused, describe_outcome
 
 _KINDS = {"rms_norm": "RMSNorm", "layer_norm": "LayerNorm", "l2_norm": "L2 norm", "near_miss": "near miss"}
@@ -32,7 +33,7 @@ def render_page(title: str, subtitle: str, figures: Sequence[Figure]) -> str:
     by_saving = sorted(kinds.values(), key=lambda alike: -len(alike) * alike[0].bytes_saved)
     cards = "\n".join(map(_card, by_saving)) or '<p class="empty">There are no norms in this graph.</p>'
     legend = "".join(f'<li><i class="{style}"></i>{escape(text)}</li>' for style, text in _LEGEND.items())
-    return f"""<!doctype html>
+    page = f"""<!doctype html>
 <html lang="en">
 <head>
 <meta charset="utf-8">
@@ -57,6 +58,7 @@ def render_page(title: str, subtitle: str, figures: Sequence[Figure]) -> str:
 </body>
 </html>
 """
+    return printable_lines(page)
 
 
 def _likeness(figure: Figure) -> Hashable:
