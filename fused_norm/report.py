@@ -9,8 +9,20 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Self
 
+from fused_norm.printable import printable
+from fused_norm.records import TEXT, Schema, read_records
+
 FORMAT_VERSION = 1
 _PARTS = "gemm", "add", "norm", "rope", "next_gemm", "activation", "quant", "backward"  # in their usual order
+
+_SITE: Schema = {
+    "kind": TEXT,
+    "fused": ("true or false", lambda value: isinstance(value, bool)),
+    "absorbed": ("a list of texts", lambda value: isinstance(value, list) and all(type(each) is str for each in value)),
+    "reason": ("text or null", lambda value: isinstance(value, str | None)),
+    "module": TEXT,
+    "source": TEXT,
+}
 
 
 @dataclass(kw_only=True)
@@ -34,12 +46,13 @@ class Report:
         return json.dumps({"format_version": FORMAT_VERSION, "sites": sites}, indent=2)
 
     @classmethod
-    def from_json(cls, text: str) -> Self:
-        stored = json.loads(text)
-        version = stored.get("format_version") if isinstance(stored, dict) else None
-        if version != FORMAT_VERSION:
-            raise ValueError(f"this release reads reports of format version {FORMAT_VERSION}, not {version}")
-        return cls([Site(**site | {"absorbed": set(site["absorbed"])}) for site in stored["sites"]])
+    def from_json(cls, text: str | bytes) -> Self:
+        """Raises `ValueError`, with the cause, for anything but a report."""
+        try:
+            sites = read_records(text.encode() if isinstance(text, str) else text, FORMAT_VERSION, "sites", _SITE)
+        except ValueError as error:
+            raise ValueError(f"cannot read the report: {error}") from error
+        return cls([Site(**site | {"absorbed": set(site["absorbed"])}) for site in sites])
 
     def __str__(self) -> str:
         if not self.sites:
@@ -47,7 +60,7 @@ class Report:
         groups: dict[tuple[str, ...], Counter[str]] = {}
         for site in self.sites:
             key = any_layer(site), site.kind, describe_outcome(site), os.path.basename(site.source), site.reason or ""
-            groups.setdefault(key, Counter())[site.module] += 1
+            groups.setdefault(tuple(map(printable, key)), Counter())[printable(site.module)] += 1
         rows = [("count", "module", "kind", "fused", "source", "reason")]
         for (pattern, *rest), modules in groups.items():
             module = pattern if len(modules) > 1 else next(iter(modules))

@@ -6,14 +6,16 @@ import glob
 import hashlib
 import json
 import logging
-import math
 import os
 import re
+import sys
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from fused_norm.kernels import cache
+from fused_norm.printable import printable
+from fused_norm.records import TEXT, Schema, read_records
 
 log = logging.getLogger(__name__)
 
@@ -84,27 +86,49 @@ def _read(path: Path) -> bytes:
 def _parse(path: Path) -> dict[tuple[str, int], Entry] | None:
     if not os.path.exists(path):
         return {}
-    return _parse_text(_read(path), path)
-
-
-@functools.lru_cache(maxsize=4)  # a table is opened for every site, and a broken one should warn once
-def _parse_text(text: bytes, path: Path) -> dict[tuple[str, int], Entry] | None:
     try:
-        stored = json.loads(text)
-        if stored["format_version"] != FORMAT_VERSION:
-            raise ValueError(
-                f"its format version is {stored['format_version']}, and this release reads {FORMAT_VERSION}"
-            )
-        entries = [_entry(**each) for each in stored["entries"]]
-    except (ValueError, KeyError, TypeError) as error:
-        log.warning("the tuning table %s is ignored (%s): remove it, and tune again", path, error)
-        return None
+        return _entries(path.read_bytes())
+    except OSError as error:
+        _warn_once(path, error.strerror)
+    except ValueError as error:
+        _warn_once(path, str(error))
+    return None
+
+
+@functools.cache
+def _warn_once(path: Path, cause: str) -> None:
+    log.warning("the tuning table %s is ignored (%s): remove it, and tune again", printable(str(path)), cause)
+
+
+@functools.lru_cache(maxsize=4)  # a table is opened for every site
+def _entries(content: bytes) -> dict[tuple[str, int], Entry]:
+    entries = [_entry(**each) for each in read_records(content, FORMAT_VERSION, "entries", _ENTRY)]
     return {(entry.site, entry.rows): entry for entry in entries}
 
 
-def _entry(site: str, rows: int, config: Any, microseconds: Any, stock_microseconds: float) -> Entry:
-    if rows < 1 or not math.isfinite(stock_microseconds):
-        raise ValueError(f"an entry has {rows} rows and {stock_microseconds} microseconds")
-    if config is not None:
-        return Entry(str(site), int(rows), tuple(map(int, config)), float(microseconds), stock_microseconds)
-    return Entry(str(site), int(rows), None, None, stock_microseconds)
+def _entry(site: str, rows: int, config: Any, microseconds: float | None, stock_microseconds: float) -> Entry:
+    if config is None:
+        return Entry(site, int(rows), None, None, stock_microseconds)
+    if microseconds is None:
+        raise ValueError(f"the entry for {site!r} at {rows} rows has a config but no microseconds")
+    return Entry(site, int(rows), tuple(map(int, config)), microseconds, stock_microseconds)
+
+
+def _is_number(value: Any) -> bool:
+    return type(value) in (int, float) and abs(value) <= sys.float_info.max
+
+
+def _is_whole(value: Any) -> bool:
+    return _is_number(value) and value == int(value)
+
+
+_ENTRY: Schema = {
+    "site": TEXT,
+    "rows": ("a whole number above 0", lambda value: _is_whole(value) and value > 0),
+    "config": (
+        "a list of whole numbers or null",
+        lambda value: value is None or (isinstance(value, list) and all(map(_is_whole, value))),
+    ),
+    "microseconds": ("a number or null", lambda value: value is None or _is_number(value)),
+    "stock_microseconds": ("a number", _is_number),
+}
