@@ -13,6 +13,7 @@ from unittest import mock
 import torch
 
 import fused_norm
+from fused_norm.cli import terminal
 from fused_norm.cli.build_pool import cache_problem
 from fused_norm.cli.errors import CommandError
 from fused_norm.kernels import cache
@@ -47,7 +48,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     failed = []
     for finding in _examine():
-        print(f"{finding.state:<4}  {finding.subject:<18}  {finding.text}", flush=True)
+        terminal.show(f"{finding.state:<4}  {finding.subject:<18}  {finding.text}")
         failed += [finding.subject] * (finding.state == "FAIL")
     if failed:
         raise CommandError(f"these checks failed: {', '.join(failed)}")

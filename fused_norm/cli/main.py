@@ -5,11 +5,10 @@ import importlib.metadata
 import logging
 import os
 import sys
-import warnings
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
-from fused_norm.cli import bench, doctor, explain, precompile, tune
+from fused_norm.cli import bench, doctor, explain, precompile, terminal, tune
 from fused_norm.cli.errors import CommandError
 
 log = logging.getLogger(__name__)
@@ -22,24 +21,22 @@ class _Parser(argparse.ArgumentParser):
         super().__init__(allow_abbrev=False, **options)  # a new flag would break an abbreviation
 
     def error(self, message: str) -> NoReturn:
-        _say(f"{message}; see `{self.prog} --help`")
+        terminal.complain(f"{message}; see `{self.prog} --help`")
         self.exit(2)
 
 
+@terminal.relaying()
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = _parser().parse_args(argv)
     try:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", module=r"torch\.")  # about model code that the user did not write
-            warnings.showwarning = lambda message, *_, **__: _say(f"warning: {message}")
-            COMMANDS[arguments.command].run(arguments)
+        COMMANDS[arguments.command].run(arguments)
         sys.stdout.flush()
     except CommandError as error:
         log.debug("the command failed", exc_info=True)
-        _say(str(error))
+        terminal.complain(str(error))
         return 1
     except KeyboardInterrupt:
-        _say("interrupted")
+        terminal.complain("interrupted")
         return 130
     except BrokenPipeError:  # as after `| head`; Python would flush once more at exit
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
@@ -55,7 +52,3 @@ def _parser() -> argparse.ArgumentParser:
     for name, command in COMMANDS.items():
         command.add_arguments(commands.add_parser(name, help=command.SUMMARY, description=command.SUMMARY))
     return parser
-
-
-def _say(message: str) -> None:
-    print("fused-norm:", *message.split(), file=sys.stderr)

@@ -3,7 +3,7 @@
 import argparse
 from dataclasses import replace
 
-from fused_norm.cli import flags
+from fused_norm.cli import flags, terminal
 from fused_norm.cli.build_pool import build_all, cache_problem
 from fused_norm.cli.errors import CommandError
 from fused_norm.cli.workload import Workload
@@ -29,7 +29,7 @@ def run(arguments: argparse.Namespace) -> None:
     workload.announce(chip)
     kernels = kernels_of(workload, chip, arguments.dynamic)
     built = build_all(kernels, arguments.jobs)
-    print(f"kernels in {cache.cache_dir()}: {built} built, {len(kernels) - built} already there")
+    terminal.show(f"kernels in {cache.cache_dir()}: {built} built, {len(kernels) - built} already there")
 
 
 def kernels_of(workload: Workload, chip: str, dynamic: bool) -> list[Kernel]:

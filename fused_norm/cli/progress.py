@@ -5,6 +5,8 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 
+from fused_norm.printable import printable
+
 _BAR_LENGTH = 24
 
 
@@ -14,7 +16,7 @@ def progress(total: int) -> Iterator[Callable[[str], None]]:
     start, done, is_terminal = time.monotonic(), 0, sys.stderr.isatty()
 
     def show(what: str) -> None:
-        line = f"{done}/{total}  {time.monotonic() - start:.0f} s  {what}"
+        line = f"{done}/{total}  {time.monotonic() - start:.0f} s  {printable(what)}"
         if is_terminal:
             bar = ("#" * (_BAR_LENGTH * done // max(total, 1))).ljust(_BAR_LENGTH)
             print(f"\r\x1b[K[{bar}] {line}", end="", file=sys.stderr, flush=True)

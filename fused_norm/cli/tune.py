@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 import torch
 
 import fused_norm
-from fused_norm.cli import flags
+from fused_norm.cli import flags, terminal
 from fused_norm.cli.build_pool import cache_problem
 from fused_norm.cli.errors import CommandError, failing_as
 from fused_norm.cli.progress import progress
@@ -26,7 +26,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     gpu, workload = flags.require_gpu(), Workload.from_arguments(arguments)
     workload.announce(gpu)
-    print(f"{tune(workload, 'cuda')}\n\nThe timings are in {table.folder()}")
+    print(tune(workload, "cuda"), end="\n\n")
+    terminal.show(f"The timings are in {table.folder()}")
 
 
 def tune(workload: Workload, device: str) -> Report:

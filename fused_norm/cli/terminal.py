@@ -1,0 +1,44 @@
+"""Keeps the control characters of a config or a path from the terminal, whoever quotes them."""
+
+import contextlib
+import logging
+import re
+import sys
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+from fused_norm.printable import printable, printable_lines
+
+
+def show(line: str) -> None:
+    print(printable(line), flush=True)
+
+
+def complain(message: str) -> None:
+    """In one line."""
+    print("fused-norm:", printable(re.sub(r"\n\s*", " ", message.strip())), file=sys.stderr)
+
+
+@contextlib.contextmanager
+def relaying() -> Iterator[None]:
+    """For warnings and logs. Libraries bring handlers of their own, so it is the records that are made printable."""
+    previous = logging.getLogRecordFactory()
+    logging.setLogRecordFactory(_PrintableRecord)
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", module=r"torch\.")  # about model code that the user did not write
+            warnings.showwarning = lambda message, *_, **__: complain(f"warning: {message}")
+            yield
+    finally:
+        logging.setLogRecordFactory(previous)
+
+
+class _PrintableRecord(logging.LogRecord):
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        if self.exc_info:
+            self.exc_text = printable_lines(logging.Formatter().formatException(self.exc_info))
+
+    def getMessage(self) -> str:
+        return printable_lines(super().getMessage())
