@@ -2,8 +2,10 @@
 
 import importlib.metadata
 import json
+import logging
 import sys
 import tomllib
+import warnings
 from types import SimpleNamespace
 
 import pytest
@@ -16,6 +18,7 @@ from fused_norm.cli import bench, build_pool, doctor, precompile, timing, tune
 from fused_norm.cli.errors import CommandError
 from fused_norm.cli.main import main
 from fused_norm.cli.models import load_config
+from fused_norm.cli.progress import progress
 from fused_norm.cli.workload import Workload
 from fused_norm.kernels.chips import CHIPS
 from fused_norm.ops.building import Kernel
@@ -57,7 +60,8 @@ def cli(capsys):
 
 
 def workload(folder, batch=2, tokens=8, training=False):
-    return Workload(folder, load_config(folder), batch, tokens, "bfloat16", training)
+    flags = SimpleNamespace(model=folder, batch=batch, tokens=tokens, dtype="bfloat16", training=training)
+    return Workload.from_arguments(flags)
 
 
 def assert_one_line(result, text):
@@ -126,7 +130,18 @@ class TestMistakes:
         [
             (dict(model_type="llama99"), "no model type 'llama99'"),
             (dict(model_type=None), "has no model_type"),
-            (dict(hidden_size="wide"), "cannot read the config"),
+            (dict(model_type=["llama"]), "no model type ['llama']"),
+            (dict(architectures=["LamaForCausalLM"]), "no architecture 'LamaForCausalLM'"),
+            (dict(architectures=["pipeline"]), "no architecture 'pipeline'"),
+            (dict(architectures="LlamaModel"), "must be a list"),
+            (dict(hidden_size="wide"), "'hidden_size' expected int"),
+            (dict(hidden_size=129), "not a multiple of the number of attention heads"),
+            (dict(hidden_size="128"), 'hidden_size as the text "128"'),
+            (dict(num_hidden_layers="100,000"), 'num_hidden_layers as the text "100,000"'),
+            (dict(rope_theta="1e4"), 'rope_theta as the text "1e4"'),
+            (dict(rope_scaling={"rope_type": "linear", "factor": "2.0"}), 'rope_scaling.factor as the text "2.0"'),
+            (dict(model_type="gpt2", n_embd="64"), 'n_embd as the text "64"'),
+            (dict(text_config={"head_dim": "64"}), 'text_config.head_dim as the text "64"'),
             (dict(hidden_act="unheard of"), "cannot build"),
             (dict(model_type="vit", architectures=None), "takes pixel_values"),
         ],
@@ -134,9 +149,10 @@ class TestMistakes:
     def test_in_the_config(self, cli, model, fields, text):
         assert_one_line(cli("explain", model(**fields)), text)
 
-    def test_a_config_that_is_not_json(self, cli, tmp_path):
-        (tmp_path / "config.json").write_text("{")
-        assert_one_line(cli("explain", tmp_path), "JSON")
+    @pytest.mark.parametrize(("text", "cause"), [("{\n,", "line 2 column 1"), ("[]", "not a JSON object")])
+    def test_a_config_that_is_not_json(self, cli, tmp_path, text, cause):
+        (tmp_path / "config.json").write_text(text)
+        assert_one_line(cli("explain", tmp_path), cause)
 
     def test_without_transformers(self, cli, model, monkeypatch):
         monkeypatch.setitem(sys.modules, "transformers", None)
@@ -160,7 +176,8 @@ def test_a_models_own_code_is_never_run(cli, model, tmp_path):
     (tmp_path / "custom.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
     auto_map = {"AutoConfig": "custom.Config", "AutoModel": "custom.Model"}
     assert_one_line(cli("explain", model(model_type="custom", auto_map=auto_map)), "never run")
-    folder = model(auto_map=auto_map, architectures=["pipeline"], attn_implementation="somebody/kernel")
+    assert_one_line(cli("explain", model(architectures=["Model"], auto_map=auto_map)), "never run")
+    folder = model(auto_map=auto_map, architectures=None, attn_implementation="somebody/kernel")
     built, _ = workload(folder).build("meta")
     assert (type(built).__name__, built.config._attn_implementation) == ("LlamaModel", "sdpa")
     assert not (tmp_path / "ran").exists()
@@ -182,6 +199,141 @@ class Block(torch.nn.Module):
 @pytest.fixture
 def block(monkeypatch):
     monkeypatch.setattr("fused_norm.cli.workload.build_model", lambda config, dtype, device: Block().to(device, dtype))
+
+
+class TestConfig:
+    @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-be"])
+    def test_as_windows_saves_it(self, model, tmp_path, encoding):
+        labels = {"id2label": {"0": "café"}}
+        expected, (path,) = load_config(model(**labels))
+        path.write_text(json.dumps(LLAMA | labels, indent=1, ensure_ascii=False), encoding=encoding, newline="\r\n")
+        assert load_config(str(tmp_path))[0] == expected
+
+    def test_transformers_still_interprets_the_fields(self, model):
+        fields = dict(model_type="mistral", layer_types=["full_attention"], limit={"__float__": "Infinity"})
+        config, _ = load_config(model(**fields))
+        assert (type(config).__name__, config.limit) == ("MinistralConfig", float("inf"))
+
+    def test_one_for_this_release_of_transformers(self, cli, model, tmp_path):
+        (newer := tmp_path / "config.4.0.0.json").write_text(json.dumps(LLAMA | {"vocab_size": 7}))
+        folder = model(configuration_files=[newer.name])
+        assert load_config(folder)[0].vocab_size == 7
+        assert_one_line(cli("explain", folder, "--json", newer), "would overwrite")
+
+    def test_digits_that_are_text_and_sizes_that_are_not_layers(self, model):
+        fields = dict(label2id={"n_0": "0", "layers": 5000}, id2label={"0": "0"}, version="1.0", model_size="7")
+        config, _ = load_config(model(**fields, vocab_size_per_layer=5000, block_size=4096, num_hidden_layers=1000))
+        assert config.num_hidden_layers == 1000
+
+    @pytest.mark.parametrize(
+        ("fields", "text"),
+        [
+            (dict(num_hidden_layers=1001), "1,001 layers (num_hidden_layers)"),
+            (dict(model_type="qwen3", num_hidden_layers=10**12), "(num_hidden_layers)"),
+            (dict(model_type="gpt2", n_layer=100_000), "100,000 layers (n_layer)"),
+            (dict(model_type="t5", num_decoder_layers=100_000), "(num_decoder_layers)"),
+            (dict(model_type="albert", inner_group_num=100_000), "(inner_group_num)"),
+            (dict(model_type="gemma3", text_config={"num_hidden_layers": 100_000}), "(text_config.num_hidden_layers)"),
+            (dict(model_type="llava", vision_config={"depths": [2, 100_000]}), "(vision_config.depths[1])"),
+            (dict(model_type="funnel", block_sizes=[600, 600, 600]), "1,800 layers"),
+        ],
+    )
+    def test_too_many_layers(self, tmp_path, fields, text):
+        (tmp_path / "config.json").write_text(json.dumps({"model_type": "llama"} | fields))
+        with pytest.raises(CommandError, match="the limit is 1,000") as error:
+            load_config(str(tmp_path))
+        assert text in str(error.value)
+
+
+class TestDestinations:
+    @pytest.fixture(autouse=True)
+    def links(self, model, tmp_path, monkeypatch):
+        model()
+        monkeypatch.chdir(tmp_path)
+        monkeypatch.setenv("HOME", str(tmp_path))
+        (tmp_path / "here").symlink_to(".")
+        (tmp_path / "soft").symlink_to("config.json")
+        (tmp_path / "hard").hardlink_to("config.json")
+        (tmp_path / "dangling").symlink_to("out")
+
+    @pytest.mark.parametrize("flag", ["--json", "--html"])
+    @pytest.mark.parametrize(
+        ("name", "path"),
+        [(".", "here/config.json"), (".", "soft"), ("config.json", "hard"), ("soft", "config.json"), ("~", "~/soft")],
+    )
+    def test_the_config_is_not_overwritten(self, cli, tmp_path, flag, name, path):
+        assert_one_line(cli("explain", name, flag, path), "would overwrite the model's config")
+        assert json.loads((tmp_path / "config.json").read_text()) == LLAMA
+
+    def test_nor_is_one_from_the_hub(self, cli, tmp_path, monkeypatch):
+        repository, commit = tmp_path / "models--some--model", "0" * 40
+        for folder in "refs", f"snapshots/{commit}":
+            (repository / folder).mkdir(parents=True)
+        (repository / "refs" / "main").write_text(commit)
+        (repository / "snapshots" / commit / "config.json").symlink_to(tmp_path / "config.json")
+        monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+        assert_one_line(cli("explain", "some/model", "--json", "config.json"), "would overwrite")
+
+    @pytest.mark.parametrize("path", ["out", "here/out", "dangling", "~/out"])
+    def test_the_two_are_not_one_file(self, cli, tmp_path, path):
+        assert_one_line(cli("explain", ".", "--json", "out", "--html", path), "are the same file")
+        assert not (tmp_path / "out").exists()
+
+    def test_an_earlier_report_is_replaced(self, cli, block, tmp_path):
+        (tmp_path / "out").write_text("earlier")
+        assert cli("explain", "~", "--json=~/out").status == 0
+        assert Report.from_json((tmp_path / "out").read_bytes()).sites
+
+
+class TestControlCharacters:
+    RAW, SPELT = "a\x1b[2J\x07\r\x9b\u202e\udcffé", r"a\x1b[2J\x07\r\x9b\u202e\udcffé"
+
+    def assert_spelt(self, text):
+        assert self.SPELT in text and text.replace("\n", "").isprintable()
+
+    @pytest.fixture
+    def folder(self, tmp_path):
+        (folder := tmp_path / self.RAW).mkdir()
+        (folder / "config.json").write_text(json.dumps(LLAMA | {"quantization_config": {"quant_method": "fp8"}}))
+        return folder
+
+    def test_in_a_run(self, cli, block, folder):
+        result = cli("explain", folder, "--html", folder / "page")
+        for text in result.out, result.err, (folder / "page").read_text():
+            self.assert_spelt(text)
+
+    def test_in_errors(self, cli, folder):
+        self.assert_spelt(cli("explain", folder / "absent").err)
+        self.assert_spelt(cli("doctor", self.RAW).err)
+
+    def test_in_what_libraries_say(self, cli, model, monkeypatch, caplog):
+        def trace(*args):
+            warnings.warn(self.RAW, stacklevel=1)
+            logging.getLogger("library").warning("%s", self.RAW)
+            raise CommandError("it failed") from ValueError(self.RAW)
+
+        monkeypatch.setattr(Workload, "trace", trace)
+        caplog.set_level(logging.DEBUG, "fused_norm.cli.main")
+        self.assert_spelt(cli("explain", model()).err)
+        warning, traceback = map(logging.Formatter().format, caplog.records)
+        self.assert_spelt(warning)
+        self.assert_spelt(traceback)
+
+    def test_in_the_cache_folder(self, cli, model, folder, monkeypatch):
+        monkeypatch.setenv("FUSED_NORM_CACHE_DIR", str(folder))
+        monkeypatch.setattr(precompile, "kernels_of", lambda *args: [])
+        self.assert_spelt(cli("precompile", model()).out)
+        monkeypatch.setattr(doctor, "dsl_problem", lambda: "no trial is needed")
+        self.assert_spelt(cli("doctor").out)
+        monkeypatch.setattr(tune.flags, "require_gpu", lambda: "no GPU")
+        monkeypatch.setattr(tune, "tune", lambda *args: Report())
+        monkeypatch.setattr(tune.table, "folder", lambda: folder)
+        self.assert_spelt(cli("tune", model()).out)
+
+    def test_in_progress(self, capsys):
+        with progress(1) as advance:
+            advance(self.RAW)
+        self.assert_spelt(capsys.readouterr().err)
 
 
 class TestPrecompile:

@@ -3,12 +3,14 @@
 import argparse
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Self
 
 import torch
 from torch import Tensor
 
 import fused_norm
+from fused_norm.cli import terminal
 from fused_norm.cli.errors import CommandError, failing_as
 from fused_norm.cli.flags import USUAL_TOKENS
 from fused_norm.cli.models import build_model, load_config
@@ -21,6 +23,7 @@ from fused_norm.report import Report
 class Workload:
     name: str
     config: Any
+    config_files: list[Path]
     batch: int
     tokens: int
     dtype: str
@@ -29,16 +32,16 @@ class Workload:
     @classmethod
     def from_arguments(cls, arguments: argparse.Namespace) -> Self:
         """Of `flags.add_workload`."""
-        config = load_config(arguments.model)
+        config, files = load_config(arguments.model)
         tokens = _tokens(arguments.tokens, getattr(config.get_text_config(), "max_position_embeddings", None))
-        return cls(arguments.model, config, arguments.batch, tokens, arguments.dtype, arguments.training)
+        return cls(arguments.model, config, files, arguments.batch, tokens, arguments.dtype, arguments.training)
 
     def describe(self, hardware: str) -> str:
         shape = f"{self.batch} x {self.tokens} token{'s' * (self.tokens != 1)}"
         return f"{'training' if self.training else 'inference'}, {shape}, {self.dtype}, {hardware}"
 
     def announce(self, hardware: str) -> None:
-        print(f"{self.name}: {self.describe(hardware)}", flush=True)
+        terminal.show(f"{self.name}: {self.describe(hardware)}")
 
     def build(self, device: str) -> tuple[torch.nn.Module, dict[str, Tensor]]:
         """The model and its keyword arguments."""
@@ -69,9 +72,9 @@ class Workload:
             return dry_run(model, (), inputs, findings, dynamic)
 
 
-def _tokens(asked: int | None, positions: int | None) -> int:
+def _tokens(asked: int | None, positions: object) -> int:
     """Too many would read past a table of positions, which a GPU reports only as a failed assertion."""
-    if positions is None or positions < 1:
+    if not isinstance(positions, int) or positions < 1:
         return asked or USUAL_TOKENS
     if asked and asked > positions:
         raise CommandError(f"--tokens {asked} is more than the model's {positions} positions")
