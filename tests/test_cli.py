@@ -141,6 +141,8 @@ class TestMistakes:
             (dict(rope_theta="1e4"), 'rope_theta as the text "1e4"'),
             (dict(rope_scaling={"rope_type": "linear", "factor": "2.0"}), 'rope_scaling.factor as the text "2.0"'),
             (dict(model_type="gpt2", n_embd="64"), 'n_embd as the text "64"'),
+            (dict(model_type="jamba", mamba_dt_rank="8"), 'mamba_dt_rank as the text "8"'),
+            (dict(model_type="exaone4", sliding_window_pattern="4"), 'sliding_window_pattern as the text "4"'),
             (dict(text_config={"head_dim": "64"}), 'text_config.head_dim as the text "64"'),
             (dict(hidden_act="unheard of"), "cannot build"),
             (dict(model_type="vit", architectures=None), "takes pixel_values"),

@@ -14,11 +14,10 @@ _LAYER_COUNT = re.compile(
     r"|num_hidden_groups|inner_group_num|num_self_attends_per_block"
 )
 _NUMBER = re.compile(
-    r"(n|d|num|max)_.*"
-    r"|(.*_)?((hidden|intermediate|vocab|head|kernel|state)_size|dim|heads|eps|epsilon|theta|factor|window|token_id)"
-    r"|(.*_)?(max_position_embeddings|dropout|multiplier|softcapping|scale|mscale|beta_fast|beta_slow)"
+    r"(.*_)?(n|d|num|number|max|sizes?|dim|headdim|heads?|channels|rank|length|window|step|per|token_id|layer_ids"
+    r"|eps|epsilon|theta|beta|factor|multiplier|m?scale|softcapping|dropout|rates?|range)(_.*)?"
 )
-_NOT_THE_MODELS = {"id2label", "label2id", "quantization_config", "task_specific_params"}
+_NOT_THE_MODELS = {"id2label", "label2id", "model_size", "quantization_config", "task_specific_params"}
 _NUMERAL = re.compile(r"\s*[-+]?\.?\d[\d.,_ ]*(e[-+]?\d+)?\s*", re.IGNORECASE)
 
 
