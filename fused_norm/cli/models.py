@@ -93,7 +93,7 @@ def _check_family(name: str, fields: dict[str, Any]) -> None:
     if family is None:
         problem = f"the config of {name} has no model_type"
     elif str(family) not in transformers.CONFIG_MAPPING:
-        problem = f"{lacks} model type {family!r}: upgrade it"
+        problem = f"{lacks} model type {family!r}: upgrade it, or correct the config"
     elif architectures and not _is_model(getattr(transformers, str(architectures[0]), None)):
         problem = f"{lacks} architecture {architectures[0]!r}: upgrade it, or correct or remove it in the config"
     else:
