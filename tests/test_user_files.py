@@ -33,6 +33,13 @@ def test_as_windows_saves_them(tmp_path, table_path, encoding):
     assert list(Table("gpu").entries.values()) == [Entry("RowSpec(width=8)", 64, (8, 32), 3.5, 4)]
 
 
+def test_every_kind_of_entry_that_version_1_has(table_path):
+    lost, plain = ENTRY | dict(rows=1, config=None, microseconds=None), ENTRY | dict(rows=2, config=[])
+    table_path.write_text(stored(gpu="gpu", entries=[lost, plain, ENTRY]))
+    found = [(entry.rows, entry.config, entry.microseconds) for entry in Table("gpu").entries.values()]
+    assert found == [(1, None, None), (2, (), 3.5), (64, (8, 32), 3.5)]
+
+
 def test_a_report_whose_text_kept_its_bom():
     assert Report.from_json("\ufeff" + stored(sites=[SITE])).sites[0].module == "café"
 
