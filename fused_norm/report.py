@@ -52,7 +52,9 @@ class Report:
             sites = read_records(text.encode() if isinstance(text, str) else text, FORMAT_VERSION, "sites", _SITE)
         except ValueError as error:
             raise ValueError(f"cannot read the report: {error}") from error
-        return cls([Site(**site | {"absorbed": set(site["absorbed"])}) for site in sites])
+        for site in sites:
+            site["absorbed"] = set(site["absorbed"])
+        return cls([Site(**site) for site in sites])
 
     def __str__(self) -> str:
         if not self.sites:
