@@ -3,13 +3,12 @@
 The names in `__all__` are the public interface. Every submodule but `config` is internal.
 """
 
-from fused_norm import fork_safety as _fork_safety  # noqa: F401 (must come first)
+from fused_norm import support as _support  # noqa: F401 (must come first)
 
 # isort: split
-from fused_norm import backend as _backend
 from fused_norm import config
+from fused_norm import ways_in as _ways_in
 from fused_norm.backend import fused_norm_backend
-from fused_norm.dry_run import explain
 from fused_norm.functional import (
     fused_add_rms_norm,
     fused_add_rms_norm_quant,
@@ -19,8 +18,8 @@ from fused_norm.functional import (
     rms_final_reduce,
     rms_norm,
 )
-from fused_norm.passes import hook as _hook
 from fused_norm.report import Report, Site, record
+from fused_norm.ways_in import explain
 
 __all__ = [
     "Report",
@@ -38,5 +37,4 @@ __all__ = [
     "rms_norm",
 ]
 
-_hook.install()
-_backend.register()
+_ways_in.install()

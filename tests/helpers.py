@@ -5,6 +5,7 @@ real kernels on a GPU, emulated without one.
 """
 
 import copy
+import functools
 import os
 import subprocess
 import sys
@@ -125,8 +126,12 @@ def interpreting_backend(graphs, **patches):
         graphs.append(gm.graph)
         return Interpreted(gm)
 
+    @functools.wraps(fused_norm.fused_norm_backend)  # so that Dynamo traces as it does for ours
+    def backend(gm, inputs):
+        return compat.compile_fx(gm, inputs, inner_compile=inner_compile, config_patches=patches)
+
     patches |= {"fused_norm": True, "fx_graph_cache": False, "joint_graph_constant_folding": False}
-    return lambda gm, inputs: compat.compile_fx(gm, inputs, inner_compile=inner_compile, config_patches=patches)
+    return backend
 
 
 class Interpreted(MockFXGraphCacheOutput):

@@ -1,9 +1,10 @@
-"""Every private PyTorch name that this package touches, and the differences between the supported versions."""
+"""Every private PyTorch name that this package touches, and the differences between the supported versions.
+
+`fused_norm.support` checks the names in all modules here at import. Ask for one that only some versions have with
+`hasattr` or `getattr`.
+"""
 
 import contextlib
-import functools
-import importlib.util
-import inspect
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -12,12 +13,9 @@ from typing import Any
 import torch
 import torch._dynamo
 import torch._inductor.compile_fx
-from torch._dynamo.backends.registry import register_backend
 from torch._dynamo.exc import TensorifyScalarRestartAnalysis
-from torch._dynamo.side_effects import SideEffects
 from torch._dynamo.symbolic_convert import TensorifyState
 from torch._dynamo.utils import counters
-from torch._dynamo.variables import UserDefinedObjectVariable
 from torch._guards import CompileContext, TracingContext, tracing
 from torch._inductor import config as inductor_config
 from torch._inductor import constant_folding, custom_graph_pass, freezing_utils, ir, lowering
@@ -32,7 +30,6 @@ from torch._prims_common import make_contiguous_strides_for as contiguous_stride
 from torch._subclasses.fake_tensor import FakeTensor, unset_fake_temporarily
 from torch.autograd import forward_ad
 from torch.fx import Graph, GraphModule, Node
-from torch.utils._config_module import Config, _ConfigEntry
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 __all__ = [
@@ -43,7 +40,6 @@ __all__ = [
     "contiguous_strides",
     "inductor_config",
     "ir",
-    "register_backend",
     "stable_topological_sort",
     "tree_leaves",
     "tree_map_only",
@@ -54,56 +50,6 @@ CompileFx = Callable[..., Any]
 _PRE_DISPATCH = torch._C.DispatchKey.PreDispatch
 _compile_fx = torch._inductor.compile_fx
 _constant_floats: set[str] = set()
-
-
-def add_inductor_flag(name: str, default: bool) -> None:
-    """Gives `torch._inductor.config.<name>` and `options={name: ...}`. Our pass's uuid stands for it in cache keys."""
-    module: Any = inductor_config
-    setting: Any = Config(default=default, value_type=bool)
-    takes_name = "name" in inspect.signature(_ConfigEntry).parameters  # from 2.13
-    module._config[name] = _ConfigEntry(*(setting, name) if takes_name else (setting,))
-    module._cache_config_ignore_prefix = [*module._cache_config_ignore_prefix, name]
-    module._save_config_ignore = [*module._save_config_ignore, name]  # repro scripts do not import this package
-
-
-def wrap_compile_fx(wrapper: Callable[..., Any]) -> None:
-    """Routes Inductor's entry point through `wrapper(original, **arguments)`."""
-    original = _compile_fx.compile_fx
-    signature = inspect.signature(original)
-
-    @functools.wraps(original)
-    def compile_fx(*args: Any, **kwargs: Any) -> Any:
-        bound = signature.bind(*args, **kwargs)
-        bound.apply_defaults()
-        return wrapper(original, **bound.arguments)
-
-    _compile_fx.compile_fx = compile_fx
-
-
-def trace_through_find_spec() -> None:
-    """Before 2.13, Dynamo breaks the graph where torchao asks whether a package is installed, which parts a norm from
-    its quantizer. Later versions take the answer as a constant."""
-
-    def find_spec(name: str, package: str | None = None) -> Any:
-        return importlib.util.find_spec(name, package)
-
-    if torch.__version__ < "2.13":
-        with contextlib.suppress(ValueError):  # another library has done the same
-            torch.compiler.substitute_in_graph(importlib.util.find_spec, can_constant_fold_through=True)(find_spec)
-
-
-def trace_through_hub_kernel_scopes() -> None:
-    """The `kernels` package sets a global for the length of each attention call in transformers, and then restores it.
-    Inside a checkpoint Dynamo takes that for a lasting change, and leaves every layer uncompiled."""
-    check = SideEffects.check_allowed_side_effect
-
-    @functools.wraps(check)
-    def check_allowed_side_effect(self: SideEffects, item: Any) -> bool:
-        kind = type(item.value if isinstance(item, UserDefinedObjectVariable) else None)
-        is_scope = kind.__name__ == "CompileableContextVar" and kind.__module__.startswith("kernels.")
-        return is_scope or check(self, item)
-
-    SideEffects.check_allowed_side_effect = check_allowed_side_effect  # type: ignore[method-assign]
 
 
 def compile_fx(gm: GraphModule, example_inputs: Sequence[Any], **kwargs: Any) -> Any:

@@ -9,7 +9,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from fused_norm import compat, config
+from fused_norm import compat, config, support
 from fused_norm.eager import rows
 from fused_norm.kernels.row_config import ACCESS_BYTES
 
@@ -66,7 +66,9 @@ class Override:
 
     def __init__(self) -> None:
         with self._lock:
-            if not self._active and torch.version.cuda:
+            if support.problem:
+                support.warn()
+            elif not self._active and torch.version.cuda:
                 Override._library = _register({"_fused_rms_norm": forward, "_fused_rms_norm_backward": backward})
             self._active.add(self)
 

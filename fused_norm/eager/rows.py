@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fused_norm import compat, config
+from fused_norm import compat, config, support
 from fused_norm.kernels.backward_config import BackwardSpec, choose_backward_config, exceeded_backward_limit
 from fused_norm.kernels.row_config import DTYPES, FULL_ALIGNMENT, RowSpec, exceeded_limit
 from fused_norm.ops.backward_launcher import BackwardPlan, backward_launcher
@@ -28,6 +28,9 @@ _FP32 = torch.float32
 
 def are_plain(x: Tensor, *others: Tensor | None) -> bool:
     """Whether these are ordinary tensors on one device, and nothing is watching the ops that run on them."""
+    if support.problem:
+        support.warn()
+        return False
     if type(x) not in PLAIN or x.is_nested or x.is_neg() or compat.is_intercepted():
         return False
     device = x.device
@@ -158,6 +161,9 @@ def dense_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
 
 @functools.cache
 def _target(device: torch.device, emulate: str | None) -> Target | None:
+    if support.problem:
+        support.warn()
+        return None
     if isinstance(target := find_target(device, emulate), Target):
         return target
     if device.type == "cuda":

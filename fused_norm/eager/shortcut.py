@@ -18,7 +18,7 @@ _shortcuts: dict[tuple[Any, ...], list[Callable[..., Any]]] = {}
 
 def take(x: Tensor, residual: Any, weight: Any, bias: Any, eps: float, centered: bool) -> tuple[Tensor, Any] | None:
     """y and h, or `None` for a call that needs the checks."""
-    if type(x) not in rows.PLAIN or x.is_nested or compat.is_intercepted():
+    if not _shortcuts or type(x) not in rows.PLAIN or x.is_nested or compat.is_intercepted():
         return None
     for shortcut in _shortcuts.get(_key(x, residual, weight, bias, centered), ()):
         if results := shortcut(x, residual, weight, bias, eps):

@@ -1,37 +1,62 @@
-"""Registers the provider "fused_norm" for vLLM's norm ops. vLLM calls `register` through an entry point."""
+"""Registers the provider "fused_norm" for vLLM's norm ops, and makes us known to its compile cache.
 
+vLLM calls `register` through an entry point. In its compile modes 1 and 2, Dynamo traces the provider's functions.
+"""
+
+import functools
 import importlib.util
-from pathlib import Path
+import operator
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from fused_norm import fingerprint, support
+from fused_norm.compat import flag
 from fused_norm.eager import rows
 from fused_norm.eager.norm import norm
-from fused_norm.kernels.cache import source_digest
 from fused_norm.kernels.row_config import DTYPES, WIDEST_IN_REGISTERS
 from fused_norm.ops.row_norm import row_norm
 from fused_norm.ops.shapes import same_shape
 
-_PROVIDER = "fused_norm"
+_NAME = "fused_norm"
 
 
+@functools.cache
 def register() -> None:
     """It may be called several times in a process. It starts no CUDA, since vLLM forks afterwards."""
-    if not importlib.util.find_spec("vllm.ir"):  # a vLLM from before its IR
+    _join_cache_key()
+    if importlib.util.find_spec("vllm.ir"):
+        _register_provider()
+
+
+def _join_cache_key() -> None:
+    """vLLM loads compiled graphs by a key of its own, before Inductor and our passes are asked."""
+    from vllm.config import CompilationConfig
+
+    if not (vllms_factors := getattr(CompilationConfig, "compile_factors", None)):
         return
+
+    @functools.wraps(vllms_factors)
+    def compile_factors(self: Any) -> dict[str, Any]:
+        is_our_backend = self.backend.partition(".")[0] == _NAME  # by its name, or by its path
+        runs_our_passes = (is_our_backend or flag.is_on(self.inductor_compile_config)) and not support.problem
+        return vllms_factors(self) | ({_NAME: fingerprint.of_compiles()} if runs_our_passes else {})
+
+    CompilationConfig.compile_factors = compile_factors
+
+
+def _register_provider() -> None:
     from vllm.ir import ops
 
     supported = torch.version.cuda is not None and importlib.util.find_spec("cutlass") is not None
     for op, function, supports_args in [
-        (ops.rms_norm, rms_norm, _supports_rms_norm),
-        (ops.fused_add_rms_norm, fused_add_rms_norm, _supports),
+        (ops.rms_norm, rms_norm, supports_rms_norm),
+        (ops.fused_add_rms_norm, fused_add_rms_norm, supports_fused_add_rms_norm),
     ]:
-        if _PROVIDER not in op.impls:
-            provider = op.register_impl(_PROVIDER, supported=supported, supports_args=supports_args)(function)
-            # vLLM's compile cache would look at this file alone, but its generated code calls into all the package.
-            provider.uuid = lambda: source_digest(Path(__file__).parents[1])
+        provider = op.register_impl(_NAME, supported=supported, supports_args=supports_args)(function)
+        # vLLM's compile cache would look at this file alone, but its generated code calls into all the package.
+        provider.uuid = fingerprint.of_source
 
 
 def rms_norm(x: Tensor, weight: Tensor | None, epsilon: float, variance_size: int | None = None) -> Tensor:
@@ -49,18 +74,20 @@ def _run(x: Tensor, residual: Tensor | None, weight: Tensor | None, epsilon: flo
     """vLLM compiles without our pass, so where it traces this it gets the op that the pass would have left."""
     if not torch.compiler.is_compiling() and rows.are_plain(x, residual, weight):
         return norm(x, residual, weight, None, epsilon)
-    return row_norm(x, residual, weight, None, x.dtype, epsilon, None if residual is None else x.dtype)
+    h_dtype = None if residual is None else x.dtype
+    return row_norm(x, residual, weight, None, x.dtype, epsilon, h_dtype, fingerprint=_source())
 
 
-def _supports_rms_norm(x: Tensor, weight: Tensor | None, epsilon: float, variance_size: int | None = None) -> bool:
-    return _supports(x, None, weight, epsilon, variance_size)
+def supports_rms_norm(x: Tensor, weight: Tensor | None, epsilon: float, variance_size: int | None = None) -> bool:
+    return supports_fused_add_rms_norm(x, None, weight, epsilon, variance_size)
 
 
-def _supports(
+def supports_fused_add_rms_norm(
     x: Tensor, x_residual: Tensor | None, weight: Tensor | None, epsilon: float, variance_size: int | None = None
 ) -> bool:
-    if variance_size is not None or not x.ndim or type(width := x.shape[-1]) is not int or not width:
+    if variance_size is not None or not x.ndim or type(x.shape[-1]) is not int:
         return False
+    width = operator.index(x.shape[-1])  # Dynamo passes a symbolic size off as an int; this makes it one
     for tensor, shape in (x, x.shape), (x_residual, x.shape), (weight, x.shape[-1:]):
         if tensor is None:
             continue
@@ -68,4 +95,16 @@ def _supports(
             return False
         if not (tensor.is_contiguous() or (tensor.ndim == 2 and tensor.stride(1) == 1 and tensor.stride(0) >= width)):
             return False
-    return (target := rows.target_of(x.device)) is not None and width <= WIDEST_IN_REGISTERS * target.chip.max_cluster
+    return 0 < width <= _widest_row(x.device)
+
+
+@torch.compiler.assume_constant_result
+def _widest_row(device: torch.device) -> int:
+    """Dynamo cannot trace the questions to the driver and the DSL."""
+    target = rows.target_of(device)
+    return WIDEST_IN_REGISTERS * target.chip.max_cluster if target else 0
+
+
+@torch.compiler.assume_constant_result
+def _source() -> str:
+    return fingerprint.of_source()

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fused_norm import support
 from fused_norm.kernels.recipe import AMAX, E4M3, Encoding, Recipe, Term, name_of, swizzled_shape
 from fused_norm.kernels.row_config import RowSpec, exceeded_limit
 from fused_norm.ops.quant_launcher import quant_launcher
@@ -36,6 +37,9 @@ def _recipe(precision: str, has_global_scale: bool) -> Recipe:
 def _launcher(width: int, dtype: torch.dtype, centered: bool, has_global_scale: bool, device: torch.device) -> Launcher:
     recipe = _recipe(name_of(dtype), has_global_scale)
     spec = RowSpec(width, dtype, None, residual=dtype, h=dtype, weight=dtype, centered=centered, recipe=recipe)
+    if support.problem:
+        support.warn()
+        return quant_launcher(spec, None)
     target = find_target(device, emulate=None)
     problem = target if isinstance(target, str) else exceeded_limit(spec, target.chip)
     if problem and device.type == "cuda":

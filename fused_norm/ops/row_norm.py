@@ -63,6 +63,7 @@ class RowNormCall(NamedTuple):
     save_branch_rstd: bool = False
     realigns: bool = False  # copies what is less aligned than its width, instead of taking narrower accesses
     config: Sequence[int] = ()  # the autotuner's, in place of the heuristic's
+    fingerprint: str | None = None  # of this package, for Inductor's cache key where no pass of ours is in it
 
     @property
     def inputs(self) -> list[Tensor]:

@@ -1,7 +1,6 @@
 """Adds our pass to each compilation that has Inductor's `fused_norm` flag on."""
 
 import logging
-import os
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -9,7 +8,7 @@ import torch
 from torch.fx import GraphModule
 
 from fused_norm import compat, config, report
-from fused_norm.compat import V, inductor_config
+from fused_norm.compat import V, flag, inductor_config
 from fused_norm.compat.settings import wants_batch_invariance
 from fused_norm.ops.target import check_chip_name
 from fused_norm.passes import findings, specialization
@@ -19,36 +18,23 @@ from fused_norm.passes.origins import Origins
 
 log = logging.getLogger(__name__)
 
-FLAG = "fused_norm"
+FLAG = flag.FLAG
 # Before Inductor's own patterns, which would move the add into an addmm, or an addmm's bias out of it.
 _HOOK = "post_grad_custom_pre_pass"
 _JOINT_HOOK = "joint_custom_post_pass"
 
 
-def install() -> None:
-    """Inductor's pass hooks belong to the user, who may assign them at any time, so ours joins in for each compile."""
-    compat.add_inductor_flag(FLAG, default=os.environ.get("TORCHINDUCTOR_FUSED_NORM") == "1")
-    compat.wrap_compile_fx(_compile_fx)
-    compat.trace_through_find_spec()
-    compat.trace_through_hub_kernel_scopes()
-
-
-def _compile_fx(
+def compile_fx(
     stock: compat.CompileFx,
     model_: GraphModule,
     example_inputs_: Sequence[Any],
     inner_compile: Callable[..., Any],
-    config_patches: dict[str, Any] | None,
+    config_patches: dict[str, Any],
     **kwargs: Any,
 ) -> Any:
-    patches = config_patches or {}
-    settings = FLAG, _HOOK, _JOINT_HOOK, "triton.cudagraphs"
-    enabled, users_hook, users_joint_hook, cuda_graphs = (
-        patches.get(name, getattr(inductor_config, name)) for name in settings
-    )
-    # compile_fx applies patches by calling itself, and by then our pass is in place.
-    if not enabled or any(isinstance(each, FusionPass) for each in compat.passes_in(users_hook)):
-        return stock(model_, example_inputs_, inner_compile, config_patches, **kwargs)
+    """Inductor's pass hooks belong to the user, who may assign them at any time, so ours join in for each compile."""
+    patches, settings = config_patches, (_HOOK, _JOINT_HOOK, "triton.cudagraphs")
+    users_hook, users_joint_hook, cuda_graphs = (patches.get(name, getattr(inductor_config, name)) for name in settings)
 
     if config.emulate is not None:
         check_chip_name(config.emulate)
