@@ -15,6 +15,6 @@ def of_source() -> str:
 
 def of_compiles() -> str:
     """Of all that our passes decide by, besides the graph. It does not load the DSL, since the process may yet fork."""
-    settings = sorted((name, value) for name, value in config.get_config_copy().items() if name != "dump_dir")
+    settings = sorted((name, value) for name, value in config.current().items() if name != "dump_dir")
     dsl = [each.version for each in importlib.metadata.distributions(name="nvidia-cutlass-dsl")]
     return hashlib.sha256(repr((of_source(), settings, table.digest(), dsl)).encode()).hexdigest()

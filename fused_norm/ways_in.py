@@ -1,10 +1,9 @@
 """Connects the backend and Inductor's flag to our passes, or to stock Inductor where this PyTorch cannot run them."""
 
-import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
-from fused_norm import backend, config, fingerprint, support
+from fused_norm import backend, fingerprint, support
 from fused_norm.compat import flag, workarounds
 from fused_norm.report import Report
 
@@ -20,8 +19,6 @@ def install() -> None:
         support.warn()  # a later use of the flag would never reach us
     if not support.problem:
         workarounds.install(_is_tracing_for_us)
-    elif not hasattr(config, "patch"):
-        vars(config)["patch"] = _patch_nothing
 
 
 def _add_flag() -> bool:
@@ -45,12 +42,6 @@ def _is_tracing_for_us() -> bool:
     if compiler is backend.fused_norm_backend:
         return flag.is_on({flag.FLAG: True} | options)
     return findings.wanted.get() is not None or (compiler is workarounds.INDUCTOR and flag.is_on(options))
-
-
-@contextlib.contextmanager
-def _patch_nothing(*_: Any, **__: Any) -> Iterator[None]:
-    """No setting has any effect on stock Inductor."""
-    yield
 
 
 def _explain_nothing(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:

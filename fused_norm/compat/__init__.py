@@ -124,7 +124,7 @@ class _Chain(CustomGraphPass):
         return uuids if all(uuids) else None
 
 
-def passes_in(hook: Any) -> tuple[Any, ...]:
+def _passes_in(hook: Any) -> tuple[Any, ...]:
     if isinstance(hook, _Chain):
         return hook.passes
     return tuple(hook) if isinstance(hook, list | tuple) else () if hook is None else (hook,)
@@ -132,7 +132,7 @@ def passes_in(hook: Any) -> tuple[Any, ...]:
 
 def append_pass(hook: Any, graph_pass: CustomGraphPass) -> Any:
     """A value for a custom-pass hook that runs what `hook` held, then `graph_pass`."""
-    passes = (*passes_in(hook), graph_pass)
+    passes = (*_passes_in(hook), graph_pass)
     return passes if hasattr(custom_graph_pass, "get_custom_graph_passes") else _Chain(*passes)  # 2.11 takes no list
 
 

@@ -33,9 +33,9 @@ def compile_fx(
     **kwargs: Any,
 ) -> Any:
     """Inductor's pass hooks belong to the user, who may assign them at any time, so ours join in for each compile."""
-    patches, settings = config_patches, (_HOOK, _JOINT_HOOK, "triton.cudagraphs")
+    patches = config_patches
+    settings = _HOOK, _JOINT_HOOK, "triton.cudagraphs"
     users_hook, users_joint_hook, cuda_graphs = (patches.get(name, getattr(inductor_config, name)) for name in settings)
-
     if config.emulate is not None:
         check_chip_name(config.emulate)
     uses_gpu = _uses_gpu(model_, example_inputs_)
