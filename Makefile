@@ -2,7 +2,8 @@
 PYTHON ?= python3
 VENV ?= .venv
 TORCH ?= torch==2.13.0
-OTHER_TORCH ?= 2.14.1
+OTHER_TORCH ?= 2.16.0
+VLLM_NEEDS := aiohttp pillow psutil pybase64 pydantic pyzmq requests
 SEEDS ?= 200
 BIN := $(VENV)/bin
 # The workers already fill the cores.
@@ -21,10 +22,8 @@ test: $(VENV)/installed
 test-other-torch: $(VENV)/torch-$(OTHER_TORCH)/installed $(VENV)/installed
 	PYTHONPATH=$(abspath $(<D)) $(PYTEST) --expect-torch $(OTHER_TORCH) -m 'not slow' $(PASS_TESTS)
 
-# Only vLLM's Python IR is imported, so it is unpacked without its dependencies, where no other test sees it.
-test-vllm: $(VENV)/installed
-	[ -d $(VENV)/vllm ] || $(BIN)/pip install -q --no-deps --no-compile --target $(VENV)/vllm vllm==0.35.0
-	PYTHONPATH=$(VENV)/vllm $(BIN)/pytest -q tests/test_vllm.py
+test-vllm: $(VENV)/vllm/installed $(VENV)/installed
+	PYTHONPATH=$(abspath $(<D)) $(BIN)/pytest -q tests/test_vllm.py
 
 fuzz: $(VENV)/installed
 	FUSED_NORM_SEEDS=$(SEEDS) $(PYTEST) tests/test_random_graphs.py
@@ -43,7 +42,7 @@ bench: $(VENV)/installed
 	$(BIN)/pip install -q $(TORCH) -e '.[bench]'
 	$(BIN)/python -m benchmarks
 
-environments: $(VENV)/installed $(VENV)/torch-$(OTHER_TORCH)/installed
+environments: $(VENV)/installed $(VENV)/torch-$(OTHER_TORCH)/installed $(VENV)/vllm/installed
 
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)
@@ -55,4 +54,10 @@ $(VENV)/installed: pyproject.toml | $(BIN)/pip
 # With its dependencies, since a CUDA build does not import without its libraries, even on a CPU.
 $(VENV)/torch-$(OTHER_TORCH)/installed: | $(BIN)/pip
 	$(BIN)/pip install -q --upgrade --no-compile --no-warn-conflicts --target $(@D) torch==$(OTHER_TORCH)
+	touch $@
+
+# Where no other test sees it, and with only the dependencies of its IR and its compile cache.
+$(VENV)/vllm/installed: | $(BIN)/pip
+	$(BIN)/pip install -q --upgrade --no-compile --no-deps --target $(@D) vllm==0.35.0
+	$(BIN)/pip install -q --upgrade --no-compile --no-warn-conflicts --target $(@D) $(VLLM_NEEDS)
 	touch $@

@@ -57,5 +57,7 @@ def _look_up(owner: Any, names: Iterator[str]) -> None:
 
 
 def is_pytorchs(thing: Any) -> bool:
-    home = thing.__name__ if isinstance(thing, ModuleType) else getattr(thing, "__module__", None)
-    return str(home).partition(".")[0] == "torch"
+    """One of its modules, one of its classes or a subclass, or an instance of those."""
+    classes = (thing if isinstance(thing, type) else type(thing)).__mro__
+    homes = [thing.__name__] if isinstance(thing, ModuleType) else [each.__module__ for each in classes]
+    return any(home.partition(".")[0] == "torch" for home in homes)

@@ -7,6 +7,7 @@ import pytest
 import torch
 from hypothesis import settings
 
+from fused_norm import support
 from fused_norm.kernels.cache import toolchain
 from fused_norm.ops.building import build_problem
 from fused_norm.ops.target import dsl_problem
@@ -26,6 +27,8 @@ def pytest_sessionstart(session):
     expected = session.config.getoption("--expect-torch")
     if expected and torch.__version__.partition("+")[0] != expected:
         raise pytest.UsageError(f"expected torch {expected}, but imported {torch.__version__} from {torch.__file__}")
+    if support.problem:
+        raise pytest.UsageError(f"torch {torch.__version__} lacks a name that we need: {support.problem}")
 
 
 def pytest_configure(config):
@@ -60,6 +63,7 @@ def no_bug_is_swallowed(request, caplog):
     yield
     if not request.node.get_closest_marker("plants_a_bug"):
         assert not [each.exc_info for each in caplog.get_records("call") if "a bug in fused-norm" in each.message]
+        assert not support.problem
 
 
 @pytest.fixture(autouse=True)

@@ -1,15 +1,19 @@
-"""The provider against vLLM's own `vllm.ir`, which `make test-vllm` unpacks from the wheel."""
+"""The plugin against vLLM's own IR and cache keys, which `make test-vllm` unpacks from the wheel."""
 
 import importlib.metadata
+import inspect
+import textwrap
 
 import pytest
 import torch
-from helpers import DEVICE, HAS_GPU, kernels_run_by
+from helpers import DEVICE, HAS_GPU, kernels_run_by, run_python
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import fused_norm
+from fused_norm import fingerprint
 from fused_norm.eager import vllm_plugin
 from fused_norm.ops.row_norm import row_norm
+from fused_norm.tuning.table import Entry, Table
 
 ir = pytest.importorskip("vllm.ir")
 OPS = pytest.mark.parametrize("op", [ir.ops.rms_norm, ir.ops.fused_add_rms_norm], ids=lambda op: op.name)
@@ -63,6 +67,69 @@ def test_traced_as_vllm_lowers_it_it_is_one_launch_under_stock_inductor(op):
     torch.testing.assert_close(compiled(*tensors), expected, **op.get_tolerance(torch.bfloat16))
     if HAS_GPU:
         assert [name[:14] for name in kernels_run_by(lambda: compiled(*tensors))] == ["fused_norm_row"]
+
+
+@pytest.mark.parametrize("mark", ["mark_dynamic", "mark_unbacked"])
+@OPS
+def test_dynamo_traces_vllms_dispatch(op, mark):
+    """As in compile modes 1 and 2."""
+    graphs = []
+    *rows, weight, epsilon = inputs_of(op)
+
+    def layer(x):
+        return op(x, *(2 * x for _ in rows[1:]), weight, epsilon)
+
+    getattr(torch._dynamo.decorators, mark)(rows[0], 0)
+    with op.set_priority(["fused_norm", "native"]), ir.enable_torch_wrap(False):
+        compiled = torch.compile(layer, backend=lambda gm, _: graphs.append(gm) or gm, fullgraph=True)
+        torch.testing.assert_close(compiled(rows[0]), layer(rows[0]), **op.get_tolerance(torch.bfloat16))
+    assert len(graphs[0].graph.find_nodes(op="call_function", target=row_norm)) == 1
+
+
+def cache_key(**compilation):
+    """What of vLLM's key can depend on us: its own config, and Inductor's."""
+    from vllm.compilation.compiler_interface import get_inductor_factors
+    from vllm.config import CompilationConfig
+    from vllm.config.utils import hash_factors
+
+    factors = {"config": CompilationConfig(**compilation).compile_factors(), "compiler": get_inductor_factors()}
+    return hash_factors(factors)
+
+
+@pytest.mark.parametrize(
+    ("flag", "compilation"),
+    [
+        (True, {}),
+        (False, {"inductor_compile_config": {"fused_norm": True}}),
+        (False, {"backend": "fused_norm"}),
+        (False, {"backend": "fused_norm.fused_norm_backend"}),
+    ],
+    ids=["flag", "option", "name", "path"],
+)
+def test_vllms_cache_key_follows_what_our_passes_decide_by(flag, compilation, monkeypatch):
+    keys = [cache_key()]
+    with torch._inductor.config.patch(fused_norm=flag):
+        keys.append(cache_key(**compilation))
+        with fused_norm.config.patch(dump_dir="elsewhere"):
+            assert cache_key(**compilation) == keys[-1]
+        with fused_norm.config.patch(batch_invariant=True):
+            keys.append(cache_key(**compilation))
+        Table("card").add(Entry("site", 1, None, None, 1.0))
+        keys.append(cache_key(**compilation))
+        monkeypatch.setattr(fingerprint, "of_source", lambda: "the next release")
+        keys.append(cache_key(**compilation))
+    assert len(set(keys)) == len(keys)
+    assert cache_key() == keys[0]
+
+
+def test_unused_we_leave_vllms_cache_key_as_it_was():
+    code = f"""\n{textwrap.indent(inspect.getsource(cache_key), " " * 8)}
+        before = cache_key()
+        from fused_norm.eager.vllm_plugin import register
+        register(), register()
+        print(cache_key() == before)
+    """
+    assert run_python(code)[0].endswith("True")
 
 
 @pytest.mark.skipif(not any(importlib.metadata.distributions(name="fused-norm")), reason="the package is not installed")

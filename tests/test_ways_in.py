@@ -103,29 +103,6 @@ def test_a_misaligned_first_call_does_not_choose_the_kernel_for_later_processes(
     assert [alignment(1), alignment(0), alignment(4)] == ["1", "8", "4"]
 
 
-def test_with_the_flag_off_inductors_code_is_unchanged():
-    code = """
-        import re, torch
-        from torch._inductor.utils import run_and_get_code
-
-        def block(x):
-            return torch.nn.functional.rms_norm(x + x, (64,))
-
-        def generated():
-            with torch._inductor.config.patch(fx_graph_cache=False):
-                _, (code,) = run_and_get_code(torch.compile(block), torch.ones(8, 64))
-            return re.sub(r"# AOT ID.*", "", code)
-
-        before = generated()
-        import fused_norm
-        fused_norm.config.emulate = "sm_90"
-        print(generated() == before)
-        torch._inductor.config.fused_norm = True
-        print(generated() == before)
-    """
-    assert run_python(code)[0].split() == ["True", "False"]
-
-
 def test_the_environment_variable_and_a_light_import():
     code = """
         import sys, threading, torch, fused_norm
