@@ -54,7 +54,7 @@ class CompileableContextVar:
     __module__ = "kernels.layer.layer"
 
     def __init__(self):
-        self.entries = 0
+        self.value = None
 
 
 scope = CompileableContextVar()
@@ -62,8 +62,10 @@ scope = CompileableContextVar()
 
 def sets_a_scope_in_a_checkpoint(x):
     def layer(x):
-        scope.entries += 1
-        return x @ x
+        scope.value = {"attention": layer}
+        y = x @ x
+        scope.value = None
+        return y
 
     return checkpoint(layer, x, use_reentrant=False)
 
