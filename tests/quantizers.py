@@ -69,6 +69,7 @@ def ao_fp8(y, _, **options):
     return quantized.qdata, quantized.scale
 
 
+@torch.compiler.allow_in_graph  # as in a quantized model, where Dynamo does not look inside; from 2.16 it cannot
 def ao_int8(y, _):
     quantized = Int8Tensor.from_hp(y, PerRow())
     return quantized.qdata, quantized.scale

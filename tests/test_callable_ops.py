@@ -252,7 +252,9 @@ def gradient_of_weight(fn, x, w):
         lambda fn, x, w: torch.vmap(lambda each: fn(x, each, 0.1))(x),
         lambda fn, x, w: make_fx(lambda x, w: fn(x, w, 0.1))(x, w)(x.sin(), w),
         lambda fn, x, w: make_fx(lambda x, w: fn(x, w, 0.1), pre_dispatch=True)(x, w)(x.sin(), w),
-        through_torchscript,
+        pytest.param(
+            through_torchscript, marks=pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="it is gone")
+        ),
         as_dual,
         gradient_of_weight,
     ],
