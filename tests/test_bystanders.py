@@ -71,7 +71,8 @@ def sets_a_scope_in_a_checkpoint(x):
 
 
 def asks_for_a_package(x):
-    return x @ x if importlib.util.find_spec("torch") is not None else x
+    assert importlib.util.find_spec("torch") is not None and importlib.util.find_spec("no_such_package") is None
+    return x @ x
 
 
 def traces_whole(fn, **options):

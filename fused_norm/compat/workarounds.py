@@ -61,7 +61,8 @@ def _trace_through_find_spec(is_ours: Callable[[], bool]) -> None:
     def call_function(self: SkipFunctionVariable, tx: Any, args: Any, kwargs: Any) -> VariableTracker:
         is_question = self.value is importlib.util.find_spec and not kwargs
         if is_question and all(each.is_python_constant() for each in args) and is_ours():
-            return VariableTracker.build(tx, self.value(*(each.as_python_constant() for each in args)))
+            spec = self.value(*(each.as_python_constant() for each in args))
+            return UserDefinedObjectVariable(spec) if spec else VariableTracker.build(tx, None)
         return call(self, tx, args, kwargs)
 
     SkipFunctionVariable.call_function = call_function  # type: ignore[method-assign]
