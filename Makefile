@@ -2,14 +2,15 @@
 PYTHON ?= python3
 VENV ?= .venv
 TORCH ?= torch==2.13.0
-OTHER_TORCH ?= 2.16.0
+OTHER_TORCH ?= $(shell sed -n 's/^torch==//p' requirements-newest-torch.txt)
 VLLM_NEEDS := aiohttp pillow psutil pybase64 pydantic pyzmq requests
 SEEDS ?= 200
 BIN := $(VENV)/bin
 # The workers already fill the cores.
 PYTEST := OMP_NUM_THREADS=1 TORCHINDUCTOR_COMPILE_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 8
-PASS_TESTS := $(wildcard tests/test_*_rules.py) $(patsubst %,tests/test_%.py,activation boundaries callable_ops gemm_costs guards \
-	other_norms profitability random_graphs recognition report rewrites scaled_statistic)
+PASS_TESTS := $(wildcard tests/test_*_rules.py) $(patsubst %,tests/test_%.py,activation boundaries bystanders callable_ops \
+	gemm_costs guards missing_names other_norms profitability random_graphs recognition report rewrites scaled_statistic \
+	vllm_provider)
 
 .PHONY: environments demo test test-other-torch test-vllm fuzz lint sanitize bench
 
