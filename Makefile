@@ -2,13 +2,15 @@
 PYTHON ?= python3
 VENV ?= .venv
 TORCH ?= torch==2.13.0
-OTHER_TORCH ?= 2.14.1
+OTHER_TORCH ?= $(shell sed -n 's/^torch==//p' requirements-newest-torch.txt)
+VLLM_NEEDS := aiohttp pillow psutil pybase64 pydantic pyzmq requests
 SEEDS ?= 200
 BIN := $(VENV)/bin
 # The workers already fill the cores.
 PYTEST := OMP_NUM_THREADS=1 TORCHINDUCTOR_COMPILE_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 8
-PASS_TESTS := $(wildcard tests/test_*_rules.py) $(patsubst %,tests/test_%.py,activation boundaries callable_ops gemm_costs guards \
-	other_norms profitability random_graphs recognition report rewrites scaled_statistic)
+PASS_TESTS := $(wildcard tests/test_*_rules.py) $(patsubst %,tests/test_%.py,activation boundaries bystanders callable_ops \
+	gemm_costs guards missing_names other_norms profitability random_graphs recognition report rewrites scaled_statistic \
+	vllm_provider)
 
 .PHONY: environments demo test test-other-torch test-vllm fuzz lint sanitize bench
 
@@ -21,10 +23,8 @@ test: $(VENV)/installed
 test-other-torch: $(VENV)/torch-$(OTHER_TORCH)/installed $(VENV)/installed
 	PYTHONPATH=$(abspath $(<D)) $(PYTEST) --expect-torch $(OTHER_TORCH) -m 'not slow' $(PASS_TESTS)
 
-# Only vLLM's Python IR is imported, so it is unpacked without its dependencies, where no other test sees it.
-test-vllm: $(VENV)/installed
-	[ -d $(VENV)/vllm ] || $(BIN)/pip install -q --no-deps --no-compile --target $(VENV)/vllm vllm==0.35.0
-	PYTHONPATH=$(VENV)/vllm $(BIN)/pytest -q tests/test_vllm.py
+test-vllm: $(VENV)/vllm/installed $(VENV)/installed
+	PYTHONPATH=$(abspath $(<D)) $(BIN)/pytest -q tests/test_vllm.py
 
 fuzz: $(VENV)/installed
 	FUSED_NORM_SEEDS=$(SEEDS) $(PYTEST) tests/test_random_graphs.py
@@ -43,7 +43,7 @@ bench: $(VENV)/installed
 	$(BIN)/pip install -q $(TORCH) -e '.[bench]'
 	$(BIN)/python -m benchmarks
 
-environments: $(VENV)/installed $(VENV)/torch-$(OTHER_TORCH)/installed
+environments: $(VENV)/installed $(VENV)/torch-$(OTHER_TORCH)/installed $(VENV)/vllm/installed
 
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)
@@ -55,4 +55,10 @@ $(VENV)/installed: pyproject.toml | $(BIN)/pip
 # With its dependencies, since a CUDA build does not import without its libraries, even on a CPU.
 $(VENV)/torch-$(OTHER_TORCH)/installed: | $(BIN)/pip
 	$(BIN)/pip install -q --upgrade --no-compile --no-warn-conflicts --target $(@D) torch==$(OTHER_TORCH)
+	touch $@
+
+# Where no other test sees it, and with only the dependencies of its IR and its compile cache.
+$(VENV)/vllm/installed: | $(BIN)/pip
+	$(BIN)/pip install -q --upgrade --no-compile --no-deps --target $(@D) vllm==0.35.0
+	$(BIN)/pip install -q --upgrade --no-compile --no-warn-conflicts --target $(@D) $(VLLM_NEEDS)
 	touch $@
