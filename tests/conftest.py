@@ -9,7 +9,7 @@ from hypothesis import settings
 
 from fused_norm import support
 from fused_norm.kernels.cache import toolchain
-from fused_norm.ops.building import build_problem
+from fused_norm.ops import building
 from fused_norm.ops.target import dsl_problem
 from fused_norm.tuning import table
 
@@ -71,7 +71,8 @@ def fresh_state(monkeypatch, tmp_path):
     monkeypatch.setattr(table, "folder", lambda: tmp_path / "tuning")  # one test's timings must not decide another's
     torch.manual_seed(0)
     torch._dynamo.reset()
-    for remembered in (toolchain, dsl_problem, build_problem):
+    for remembered in (toolchain, dsl_problem):
         remembered.cache_clear()
+    building.failures.clear()
     with torch.no_grad():
         yield

@@ -405,3 +405,14 @@ def test_a_padded_output_that_is_a_second_operand_is_not_deferred():
         return y @ F.pad(y, (0, 0, 0, 8))
 
     assert forced(site, *block_inputs(120)[:4]).site.absorbed == {"gemm", "add"}
+
+
+def test_a_recompile_in_training_keeps_the_gemms_of_weights_that_did_not_change():
+    """AOTAutograd marks the sizes of what it saves as dynamic, weights too."""
+    _, w_out, _, *weights = (each.requires_grad_() for each in block_inputs(1))
+    compiled = torch.compile(mlp_block, backend=interpreting_backend([]), dynamic=True)
+    with fused_norm.config.patch(emulate="sm_90", force=True), fused_norm.record() as report, torch.enable_grad():
+        for batch in (2, 1):
+            compiled(rand(batch, 40, 64), w_out, rand(batch, 40, 128), *weights)
+            compiled(rand(batch, 40, 64).requires_grad_(), w_out, rand(batch, 40, 128), *weights)
+    assert len(report.sites) == 4 and all({"gemm", "next_gemm"} <= site.absorbed for site in report.sites)

@@ -4,21 +4,26 @@ import cProfile
 import pstats
 
 import pytest
-from helpers import ROOT, add_rms, rand, row_inputs, trace
+import torch
+from helpers import ROOT, add_rms, rand, rms, trace
 
 from fused_norm.passes.fusion import FusionPass
+from fused_norm.passes.training import JointPass
 
 
-def calls_in_the_pass(monkeypatch, layer, layers):
-    def stack(x, r, w, projection):
-        for _ in range(layers):
+def calls_in_the_pass(monkeypatch, layer, layers, trains):
+    def stack(x, r, weights, projection):
+        for w in weights:
             x, r = layer(x @ projection, r, w)
         return x, r
 
-    profile, original = cProfile.Profile(), FusionPass.__call__
-    with monkeypatch.context() as patch:
-        patch.setattr(FusionPass, "__call__", lambda *args: profile.runcall(original, *args))
-        assert trace(stack, *row_inputs(8, 64), rand(64, 64)).count() == layers
+    graph_pass = JointPass if trains else FusionPass
+    profile, original = cProfile.Profile(), graph_pass.__call__
+    weights = [rand(64).requires_grad_(trains) for _ in range(layers)]
+    with monkeypatch.context() as patch, torch.set_grad_enabled(trains):
+        patch.setattr(graph_pass, "__call__", lambda *args: profile.runcall(original, *args))
+        run = trace(stack, rand(8, 64), rand(8, 64).requires_grad_(trains), weights, rand(64, 64), force=trains)
+    assert run.count(*["backward"] * trains) == layers
     # Only our own functions: from Python 3.12 the profiler also counts what other threads call.
     package = str(ROOT / "fused_norm")
     return sum(calls for (path, *_), (_, calls, *_) in pstats.Stats(profile).stats.items() if path.startswith(package))
@@ -28,7 +33,14 @@ def repeated_views(x, r, w):
     return x.view(2, 4, 64).mul((x.view(2, 4, 64).pow(2).mean(-1, keepdim=True) + 1e-6).rsqrt()).view(8, 64), r
 
 
-@pytest.mark.parametrize("layer", [add_rms, repeated_views])
-def test_the_pass_is_linear_in_the_layers(monkeypatch, layer):
-    few, many = (calls_in_the_pass(monkeypatch, layer, layers) for layers in (8, 80))
-    assert many < 11 * few
+def add_after_the_norm(x, r, w):
+    h = r + rms(x, w)
+    return h, h
+
+
+@pytest.mark.parametrize(
+    ("layer", "trains"), [(add_rms, False), (repeated_views, False), (add_after_the_norm, False), (add_rms, True)]
+)
+def test_the_pass_is_linear_in_the_layers(monkeypatch, layer, trains):
+    few, many = (calls_in_the_pass(monkeypatch, layer, layers, trains) for layers in (10, 50))
+    assert many < 5.3 * few

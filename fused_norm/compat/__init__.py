@@ -21,7 +21,6 @@ from torch._inductor import config as inductor_config
 from torch._inductor import constant_folding, custom_graph_pass, freezing_utils, ir, lowering
 from torch._inductor.custom_graph_pass import CustomGraphPass
 from torch._inductor.output_code import MockFXGraphCacheOutput
-from torch._inductor.pattern_matcher import stable_topological_sort
 from torch._inductor.runtime.benchmarking import benchmarker
 from torch._inductor.virtualized import NullHandler, V
 from torch._logging import trace_structured
@@ -40,7 +39,6 @@ __all__ = [
     "contiguous_strides",
     "inductor_config",
     "ir",
-    "stable_topological_sort",
     "tree_leaves",
     "tree_map_only",
 ]
@@ -246,31 +244,29 @@ def is_tracing_to_file() -> bool:
     return any(getattr(handler, "root_dir", True) for handler in torch._logging._internal.trace_log.handlers)
 
 
-def symbols_marked_dynamic() -> set[str]:
-    """The sizes that the user has promised stay symbolic. Specialising one of them is an error."""
+def sizes_marked_dynamic() -> Iterator[torch.SymInt]:
+    """Those that the user has promised stay symbolic. Specialising one of them is an error."""
+    return (size for size, constraint in _constrained_sizes() if not constraint.warn_only)
+
+
+def sizes_seen_to_change() -> Iterator[torch.SymInt]:
+    """Having a symbol of its own does not show that: AOTAutograd gives one to each size of a weight that it saved."""
+    return (size for size, constraint in _constrained_sizes() if constraint.warn_only)
+
+
+def _constrained_sizes() -> Iterator[tuple[torch.SymInt, Any]]:
     context = TracingContext.try_get()
     shape_env = context.fake_mode.shape_env if context and context.fake_mode else None
-    symbols = set()
     for tracked in getattr(shape_env, "tracked_fakes", None) or ():
         constraints = getattr(tracked.symbolic_context, "constraint_sizes", None) or ()
         for size, constraint in zip(getattr(tracked.fake, "shape", ()), constraints, strict=False):
-            if isinstance(size, torch.SymInt) and constraint is not None and not constraint.warn_only:
-                symbols |= {str(symbol) for symbol in size.node.expr.free_symbols}
-    return symbols
-
-
-def is_duck_sized(size: torch.SymInt) -> bool:
-    return size.node.expr in size.node.shape_env.val_to_var.values()
-
-
-def earlier_compiles() -> int:
-    """Of the frame being compiled."""
-    compile_id = CompileContext.current_compile_id()
-    return (compile_id.frame_compile_id or 0) if compile_id else 0
+            if isinstance(size, torch.SymInt) and constraint is not None:
+                yield size, constraint
 
 
 def is_near_recompile_limit() -> bool:
-    return bool(CompileContext.current_compile_id()) and earlier_compiles() >= torch._dynamo.config.recompile_limit // 2
+    compile_id = CompileContext.current_compile_id()
+    return compile_id is not None and (compile_id.frame_compile_id or 0) >= torch._dynamo.config.recompile_limit // 2
 
 
 def restart_with_constant_floats(values: Sequence[Any]) -> None:

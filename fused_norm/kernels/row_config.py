@@ -69,7 +69,8 @@ class RowSpec:
 
         The mean of what is left after one subtraction has those digits.
         """
-        return self.centered * (2 if torch.float32 in (self.x, self.residual) else 1)
+        sources = (self.h,) if self.rounds_sum else (self.x, self.residual)
+        return self.centered * (2 if torch.float32 in sources else 1)
 
     @property
     def reductions(self) -> int:

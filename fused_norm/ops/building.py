@@ -1,6 +1,5 @@
 """Builds kernels, and says why where that fails."""
 
-import functools
 import logging
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
@@ -21,15 +20,24 @@ class Kernel(NamedTuple):
         return cache.load_kernel(self.class_name, self.parameters, self.chip.arch)
 
 
-@functools.cache
+failures: dict[Kernel, str] = {}  # of this process, which does not try again for every layer
+
+
 def build_problem(kernel: Kernel) -> str | None:
-    """Builds the kernel, or says why it cannot be built. A failure is not tried again for every layer."""
-    try:
-        kernel.load()
-    except Exception as error:
-        remedy = "reinstall nvidia-cutlass-dsl and clear Inductor's cache"
-        return f"the CuTe DSL cannot build the kernel ({summarize(error)}): {remedy}"
-    return None
+    """Builds the kernel, or says why it cannot be built."""
+    if kernel not in failures:
+        try:
+            kernel.load()
+        except Exception as error:
+            log.debug("cannot build %s", kernel, exc_info=True)
+            failures[kernel] = f"a kernel could not be built ({summarize(_first_cause(error))})"
+    return failures.get(kernel)
+
+
+def _first_cause(error: BaseException) -> BaseException:
+    """The DSL wraps what the system raised, such as a full disk."""
+    earlier = error.__cause__ or error.__context__
+    return _first_cause(earlier) if earlier and not isinstance(error, OSError) else error
 
 
 def first_build_problem(kernels: Iterable[Kernel]) -> str | None:

@@ -49,6 +49,7 @@ class GemmNormCall(NamedTuple):
     save_mean: bool = False
     eps_factor: Tensor | None = None
     x_scale_factor: Tensor | None = None
+    rounds_sum: bool = False  # after cuBLAS too
 
     @property
     def width(self) -> int:
@@ -120,7 +121,8 @@ class GemmNormCall(NamedTuple):
             save_mean=self.save_mean,
             moment_scale=self.moment_scale,
         )
-        add_norm = replace(norm, x=spec.dtype, residual=spec.residual, h=spec.residual and self.h_dtype)
+        h = spec.residual and self.h_dtype
+        add_norm = replace(norm, x=spec.dtype, residual=spec.residual, h=h, rounds_sum=self.rounds_sum)
         return GemmNormPlan(spec, from_numbers(self.routes), add_norm, norm, self.reduces)
 
 

@@ -24,6 +24,11 @@ OUTPUTS = ("y", "h", "rstd", "mean")
 ROW_OUTPUTS = (*OUTPUTS, "branch_rstd")
 SCALES = ("scales", "second_scales")
 QUANT_OUTPUTS = ("codes", *SCALES, "maxima")
+# The options that concern only how h comes about.
+BEFORE_THE_NORM = frozenset(
+    {"h_dtype", "rounds_sum", "x_scale", "x_scale_factor"}
+    | {"branch_eps", "branch_eps_factor", "branch_weight", "branch_weight_offset", "save_branch_rstd"}
+)
 
 
 class RowNormCall(NamedTuple):

@@ -75,6 +75,6 @@ def dsl_problem() -> str | None:
     return None
 
 
-def summarize(error: Exception) -> str:
+def summarize(error: BaseException) -> str:
     first_line = next(iter(str(error).strip().splitlines()), "")
     return f"{type(error).__name__}: {first_line[:120]}"

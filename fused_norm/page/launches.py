@@ -13,7 +13,7 @@ from fused_norm.page import buffers
 from fused_norm.page.figures import Launch
 from fused_norm.page.our_launches import our_launches
 from fused_norm.page.partition import Partition
-from fused_norm.patterns.nodes import CAST, ancestors, holds_data, is_tensor, op_name, value
+from fused_norm.patterns.nodes import CAST, ancestors, holds_data, is_aside, is_ours, is_tensor, op_name, value
 from fused_norm.patterns.traffic import is_stored
 
 _REDUCTIONS = "mean", "sum", "var", "var_mean", "amax", "amin", "max", "min", "prod", "any", "argmax", "cumsum"
@@ -22,7 +22,7 @@ _REDUCTIONS = "mean", "sum", "var", "var_mean", "amax", "amin", "max", "min", "p
 def estimate_launches(graph: Graph, module_of: Callable[[Node], str]) -> list[Launch]:
     """In an order in which they could run."""
     ends = [node for node in graph.nodes if node.op == "output" or compat.mutates(node.target)]
-    live = ancestors(ends)
+    live = ancestors(ends, is_aside)
     work = [node for node in graph.nodes if node in live and holds_data(node) and not buffers.is_alias(node)]
     called = {node for node in work if is_stored(node) or op_name(node) == "convolution"}
     uses: dict[Node, list[tuple[Node, Node]]] = {node: [] for node in work}  # each reader, and the view that it reads
@@ -77,7 +77,7 @@ def _call(node: Node, module: str) -> list[Launch]:
     title = "GEMM" if name.endswith("mm") or "_mm_" in name else name.lstrip("_")
     reads, writes = buffers.read_by([node]), tuple(buffers.results(node))
     launch = Launch("library", title, module.rpartition(".")[2] or name, reads, writes, frozenset([node.name]))
-    return our_launches(node, launch) if getattr(node.target, "namespace", None) == "fused_norm" else [launch]
+    return our_launches(node, launch) if is_ours(node) else [launch]
 
 
 def _generated(group: Sequence[Node], stored: Sequence[Node]) -> Launch:

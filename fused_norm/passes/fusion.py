@@ -2,12 +2,11 @@
 
 import json
 import logging
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch.fx import Graph, GraphModule, Node
 
@@ -17,21 +16,20 @@ from fused_norm.kernels import cache
 from fused_norm.ops.building import build_problem_for
 from fused_norm.ops.target import Target, dsl_problem, find_target, summarize
 from fused_norm.page.changes import Changes
-from fused_norm.passes import dump
-from fused_norm.passes.backward import BackwardPass, JointPass, with_backward
+from fused_norm.passes import dump, failed_builds
 from fused_norm.passes.findings import Findings
 from fused_norm.passes.freezing import fold_norm_weights
 from fused_norm.passes.origins import Origins
 from fused_norm.passes.padded_splits import cut_before_splitting
-from fused_norm.passes.snapshot import Snapshot
+from fused_norm.passes.snapshot import Snapshot, undone_on_error
 from fused_norm.patterns import L2_RULES, RULES, STATISTIC_RULES, editing
 from fused_norm.patterns.activation import is_gate
 from fused_norm.patterns.costs import Costs
-from fused_norm.patterns.nodes import CAST, value
+from fused_norm.patterns.nodes import CAST, is_aside, readers, value
 from fused_norm.patterns.norm import NearMiss, Norm, recognise, recognise_l2, recognise_statistic, root_power
 from fused_norm.patterns.norm_add import add_after
 from fused_norm.patterns.row_quant import Activated, ActivationQuant
-from fused_norm.patterns.rule import Context, Outcome, Rule, apply, taken_along
+from fused_norm.patterns.rule import Context, Outcome, Rule, apply, taken_along, with_backward
 from fused_norm.patterns.traffic import Traffic
 from fused_norm.report import Report, Site
 from fused_norm.tuning import table
@@ -40,8 +38,20 @@ from fused_norm.tuning.tuned_costs import EveryCandidate, TunedCosts, UntimedCos
 log = logging.getLogger(__name__)
 
 _NOTE_PREFIX = "fused_norm.decisions:"
+_SEEN = "fused_norm_seen"  # in the metadata of an anchor, which partitioning keeps
 
 Decision = tuple[int | None, Outcome]  # a site as it is kept in Inductor's cache, with the number of its origin
+
+
+class Decided(NamedTuple):
+    note: str
+    dump: Callable[[], None] | None
+
+    def announce(self) -> None:
+        """Within Inductor's compilation of a graph, whose cache entry and debug folder take it in."""
+        compat.leave_note(_NOTE_PREFIX, self.note)
+        if self.dump:
+            self.dump()
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,6 +62,8 @@ class FusionPass(compat.CustomGraphPass):
     changing_symbols: frozenset[str]
     input_alignments: tuple[int, ...]
     findings: Findings | None  # of a dry run, which builds and times nothing
+    may_be_recomputed: bool
+    gemm_veto: str | None = None
     settings_off: frozenset[str] = field(
         default_factory=lambda: frozenset(name for name, setting in config.current().items() if not setting)
     )
@@ -62,10 +74,12 @@ class FusionPass(compat.CustomGraphPass):
         return (
             cache.source_digest(Path(__file__).parents[1]),
             (dsl_problem() or cache.toolchain()) if self.uses_gpu else None,
+            failed_builds.key(),
             self.origins.digest,
             sorted(self.dynamic_symbols),
             sorted(self.changing_symbols),
             self.input_alignments,
+            self.may_be_recomputed,
             sorted(self.settings_off),
             config.emulate,
             config.force,
@@ -74,33 +88,34 @@ class FusionPass(compat.CustomGraphPass):
         )
 
     def __call__(self, graph: Graph) -> None:
+        with failed_builds.watching(graph):
+            decided = self.decide(graph)
+        decided.announce()
+
+    def decide(self, graph: Graph, veto: str | None = None) -> Decided:
         before = dump.render(graph) if dump.wants_graphs() else None
         wants_figures = dump.wants_files() or (self.findings and self.findings.wants_figures)
         changes = Changes(graph, self._module_of) if wants_figures else None
-        decisions = self._fuse_or_restore(graph, changes) if _anchors(graph) else {}
-        compat.leave_note(_NOTE_PREFIX, json.dumps(list(decisions.values())))
+        decisions = self._fuse_or_restore(graph, unsupported_setting() or veto, changes) if anchors(graph) else {}
+        for anchor in anchors(graph):
+            anchor.meta[_SEEN] = True
         sites = self._sites(decisions.values()) if changes or before is not None else []
         figures = changes.figures(dict(zip(decisions, sites, strict=True))) if changes else []
         if self.findings:
             self.findings.figures.extend(figures)
-        if before is not None:
-            dump.dump(before, dump.render(graph), Report(sites), figures)
-
-    def training_passes(self) -> tuple[JointPass, BackwardPass]:
-        def context(node: Node, traffic: Traffic | None) -> Context | str:
-            return unsupported_setting() or self._context(node, traffic)
-
-        return JointPass(context, self.uuid), BackwardPass(context, self.uuid)
+        write = None if before is None else partial(dump.dump, before, dump.render(graph), Report(sites), figures)
+        return Decided(json.dumps(list(decisions.values())), write)
 
     def prepare_frozen_graph(self, gm: GraphModule) -> None:
         if unsupported_setting():
             return
-        with _undone_on_error(gm.graph, "a bug in fused-norm leaves padded GEMMs to Inductor; please report it"):
+        with undone_on_error(gm.graph, "a bug in fused-norm leaves padded GEMMs to Inductor; please report it"):
             cut_before_splitting(gm.graph)
         # Folding copies weights, so memory can run out.
-        with _undone_on_error(gm.graph, "norm weights could not be folded, and are applied as without freezing"):
+        warning = "norm weights could not be folded, and are applied as without freezing"
+        with failed_builds.watching(gm.graph), undone_on_error(gm.graph, warning):
             traffic = Traffic.unless_skipped(gm.graph)
-            fold_norm_weights(gm, lambda norm: self._context(norm.input, traffic, may_measure=False))
+            fold_norm_weights(gm, lambda norm: self.context(norm.input, traffic, may_measure=False))
         compat.drop_unread_frozen(gm)
 
     def take_sites(self) -> list[Site]:
@@ -120,11 +135,11 @@ class FusionPass(compat.CustomGraphPass):
     def _module_of(self, node: Node) -> str:
         return self.origins.describe(self.origins.number(node))[0]
 
-    def _fuse_or_restore(self, graph: Graph, changes: Changes | None) -> dict[str, Decision]:
+    def _fuse_or_restore(self, graph: Graph, veto: str | None, changes: Changes | None) -> dict[str, Decision]:
         """By the names of the sites' roots."""
         snapshot = Snapshot(graph)
         try:
-            return self._decide_all(graph, unsupported_setting(), changes)
+            return self._decide_all(graph, veto, changes)
         except Exception as error:
             log.warning("a bug in fused-norm leaves this graph to Inductor; please report it", exc_info=True)
             snapshot.restore()
@@ -136,33 +151,32 @@ class FusionPass(compat.CustomGraphPass):
     def _decide_all(self, graph: Graph, veto: str | None, changes: Changes | None = None) -> dict[str, Decision]:
         traffic = None if veto else Traffic.unless_skipped(graph)
         editing.count_mutations(graph)
-        origins = {root: self.origins.number(root) for root in _anchors(graph)}
+        origins = {root: self.origins.number(root) for root in anchors(graph)}
         outcomes = {}
         # One at a time, because a rewrite replaces nodes that the next norm reads.
         for root in _branches_last(origins):
             if outcome := taken_along(root):
                 outcomes[root] = outcome
-            elif root.users and (found := Activated.at(root) if is_gate(root) else recognise(root)):
+            elif readers(root) and (found := Activated.at(root) if is_gate(root) else recognise(root)):
                 outcomes[root] = self._decide(root, found, traffic, veto)
                 if changes:
                     changes.credit(root)
         decided = [root for root in origins if root in outcomes]
         decisions = {root.name: (origins[root], with_backward(outcomes[root], root)) for root in decided}
         if any(outcome.fused or outcome.absorbed for _, outcome in decisions.values()):
-            compat.stable_topological_sort(graph)
             graph.lint()
         return decisions
 
     def _decide(self, root: Node, found: Norm | NearMiss, traffic: Traffic | None, veto: str | None) -> Outcome:
         def by(rules: Iterable[type[Rule]], norm: Norm) -> Outcome:
-            context = veto or self._context(norm.input, traffic)
+            context = veto or self.context(norm.input, traffic)
             return Outcome(norm.kind, reason=context) if isinstance(context, str) else apply(rules, norm, context)
 
         if isinstance(found, Norm):
             return by([ActivationQuant] if isinstance(found, Activated) else RULES, found)
         outcome = by(L2_RULES, l2) if (l2 := recognise_l2(root)) else Outcome("near_miss", reason=found.difference)
         statistic = None if veto or outcome.fused else recognise_statistic(root)
-        if statistic and not isinstance(context := self._context(statistic.input, traffic), str):
+        if statistic and not isinstance(context := self.context(statistic.input, traffic), str):
             if (joined := apply(STATISTIC_RULES, statistic, context)).fused:
                 return joined
             if joined.reason:
@@ -171,7 +185,7 @@ class FusionPass(compat.CustomGraphPass):
                 )
         return outcome
 
-    def _context(self, node: Node, traffic: Traffic | None, may_measure: bool = True) -> Context | str:
+    def context(self, node: Node, traffic: Traffic | None, may_measure: bool = True) -> Context | str:
         device, settings = value(node).device, compat.inductor_config
         target = find_target(device, config.emulate)
         if isinstance(target, str):
@@ -185,6 +199,8 @@ class FusionPass(compat.CustomGraphPass):
             self.settings_off,
             cuda_graphs=settings.triton.cudagraphs,
             batch_invariant=config.batch_invariant,
+            may_be_recomputed=self.may_be_recomputed,
+            gemm_veto=self.gemm_veto,
             build_problem=self.findings.note_kernels if self.findings else partial(build_problem_for, target),
         )
 
@@ -199,20 +215,11 @@ class FusionPass(compat.CustomGraphPass):
         return TunedCosts(target, measures=bool(may_measure and is_asked and not self.findings))
 
 
-@contextmanager
-def _undone_on_error(graph: Graph, warning: str) -> Iterator[None]:
-    snapshot = Snapshot(graph)
-    try:
-        yield
-    except Exception:
-        log.warning(warning, exc_info=True)
-        snapshot.restore()
-
-
-def _anchors(graph: Graph) -> list[Node]:
-    """The roots of norms and, where anything is quantized, the gates of activations."""
+def anchors(graph: Graph) -> list[Node]:
+    """The roots of norms and, where anything is quantized, the gates of activations, that are yet to be decided."""
     quantizes = any(value(cast).itemsize == 1 for cast in graph.find_nodes(op="call_function", target=CAST))
-    return [node for node in graph.nodes if root_power(node) or (quantizes and is_gate(node))]
+    found = (node for node in graph.nodes if root_power(node) or (quantizes and is_gate(node)))
+    return [node for node in found if not is_aside(node) and _SEEN not in node.meta]
 
 
 def _branches_last(roots: Iterable[Node]) -> list[Node]:

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,10 +12,11 @@ from fused_norm import compat, config, report
 from fused_norm.compat import V, flag, inductor_config
 from fused_norm.compat.settings import wants_batch_invariance
 from fused_norm.ops.target import check_chip_name
-from fused_norm.passes import findings, specialization
+from fused_norm.passes import failed_builds, findings, specialization
 from fused_norm.passes.fusion import FusionPass
 from fused_norm.passes.hoisting import NoHoistingPastLaunches
 from fused_norm.passes.origins import Origins
+from fused_norm.passes.training import BackwardPass, ForwardPass, JointPass
 
 log = logging.getLogger(__name__)
 
@@ -48,30 +50,40 @@ def compile_fx(
         Origins(model_),
         uses_gpu=uses_gpu,
         dynamic_symbols=specialization.dynamic_symbols(example_inputs_),
-        changing_symbols=specialization.changing_symbols(example_inputs_),
+        changing_symbols=specialization.changing_symbols(),
         input_alignments=specialization.input_alignments(example_inputs_),
         findings=findings.wanted.get(),
+        may_be_recomputed=_may_be_a_reentrant_checkpoint(example_inputs_),
     )
 
-    joint_pass, backward_pass = fusion.training_passes()
+    def compile_graph(joint_pass: JointPass, gm: GraphModule, *args: Any, **options: Any) -> Any:
+        def compile_with(graph_pass: compat.CustomGraphPass) -> Any:
+            with inductor_config.patch({_HOOK: compat.append_pass(users_hook, graph_pass)}):
+                return inner_compile(gm, *args, **options)
 
-    def compile_graph(*args: Any, **options: Any) -> Any:
+        def compile_frozen() -> Any:
+            fusion.prepare_frozen_graph(gm)
+            return compile_with(fusion)
+
+        # These two cannot be traced anew: Dynamo is done with the one, and the other's parameters may be gone.
         if options.get("is_backward"):
-            with (
-                inductor_config.patch({_HOOK: compat.append_pass(users_hook, backward_pass)}),
-                config.patch(our_settings),
-            ):
-                return inner_compile(*args, **options)
-        if inductor_config.freezing:
-            fusion.prepare_frozen_graph(args[0])
+            with config.patch(our_settings):
+                return failed_builds.retrying(partial(compile_with, BackwardPass(fusion)))
         with V.set_choices_handler(NoHoistingPastLaunches(V.choices)):
-            return inner_compile(*args, **options)
+            if not options.get("is_inference"):
+                return compile_with(ForwardPass(joint_pass))
+            return failed_builds.retrying(compile_frozen) if inductor_config.freezing else compile_with(fusion)
+
+    def compile_all() -> Any:
+        joint_pass = JointPass(fusion)
+        hooks = {_HOOK: compat.append_pass(users_hook, fusion)}
+        hooks[_JOINT_HOOK] = compat.append_pass(users_joint_hook, joint_pass)
+        fusion.take_sites()  # of an earlier try
+        return stock(model_, example_inputs_, partial(compile_graph, joint_pass), patches | hooks, **kwargs)
 
     try:
-        patches = patches | {_HOOK: compat.append_pass(users_hook, fusion)}
-        patches[_JOINT_HOOK] = compat.append_pass(users_joint_hook, joint_pass)
         with config.patch(our_settings):
-            compiled = stock(model_, example_inputs_, compile_graph, patches, **kwargs)
+            compiled = failed_builds.retrying(compile_all)
     finally:
         sites = fusion.take_sites()
         compat.forget_constant_floats()
@@ -82,6 +94,12 @@ def compile_fx(
 def _uses_gpu(gm: torch.nn.Module, example_inputs: Sequence[Any]) -> bool:
     values = [node.meta.get("example_value") for node in gm.graph.nodes] if isinstance(gm, GraphModule) else []
     return any(isinstance(each, torch.Tensor) and each.is_cuda for each in (*example_inputs, *values))
+
+
+def _may_be_a_reentrant_checkpoint(example_inputs: Sequence[Any]) -> bool:
+    """That runs a function without gradients, on activations that have them, and later once more with them."""
+    tensors = (each for each in example_inputs if isinstance(each, torch.Tensor))
+    return any(each.requires_grad and not isinstance(each, torch.nn.Parameter) for each in tensors)
 
 
 def _announce(sites: list[report.Site]) -> None:

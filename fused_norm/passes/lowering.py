@@ -25,6 +25,7 @@ from fused_norm.ops.row_launcher import row_launcher
 from fused_norm.ops.row_norm import RowNormCall
 from fused_norm.ops.target import chip_name
 from fused_norm.passes.launch import Launch, expression
+from fused_norm.patterns.editing import AS_TRACED
 
 Describe = Callable[[Any, Any], tuple[Any, list[Any]]]
 
@@ -41,7 +42,11 @@ def _lowers(
         @compat.register_lowering(op)
         def lower(*args: Any, **kwargs: Any) -> list[Any]:
             node = V.graph.current_node
-            call = from_nodes(call_type, node.args, node.kwargs)
+            # A saved tensor reaches the backward graph with whatever strides Inductor gave it.
+            as_traced = node.meta.get(AS_TRACED) if V.graph.is_backward else None
+            call = as_traced or from_nodes(call_type, node.args, node.kwargs)
+            with node.meta["val"][0].fake_mode:
+                outputs = call.empty_outputs()
             plan, arguments = describe(
                 call, call_type(*map(partial(_as_traced, dense), call_type(*args, **kwargs), call))
             )
@@ -53,7 +58,7 @@ def _lowers(
                 imports,
                 f"{make_launcher.__name__}({plan!r}, {chip!r}{f', {tuned!r}' if tuned else ''})",
                 arguments,
-                dict(zip(call.output_dtypes(), node.meta["val"], strict=True)),
+                outputs,
                 planned,
             )
             return [ir.TensorBox.create(buffer) for buffer in launch.get_outputs()]

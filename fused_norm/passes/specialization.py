@@ -20,13 +20,11 @@ def dynamic_symbols(example_inputs: Sequence[Any]) -> frozenset[str]:
     """The sizes that must stay symbolic. Each new width recompiles, and Dynamo gives up if that happens too often."""
     if compat.is_near_recompile_limit():
         return frozenset().union(*(symbols(each) for each in example_inputs if isinstance(each, torch.SymInt)))
-    return frozenset(compat.symbols_marked_dynamic())
+    return frozenset().union(*map(symbols, compat.sizes_marked_dynamic()))
 
 
-def changing_symbols(example_inputs: Sequence[Any]) -> frozenset[str]:
-    """Dynamo lets equal sizes share a symbol until it has seen one of them change."""
-    sizes = [each for each in example_inputs if isinstance(each, torch.SymInt) and compat.earlier_compiles()]
-    return frozenset().union(*(symbols(size) for size in sizes if not compat.is_duck_sized(size)))
+def changing_symbols() -> frozenset[str]:
+    return frozenset().union(*map(symbols, compat.sizes_seen_to_change()))
 
 
 def input_alignments(example_inputs: Sequence[Any]) -> tuple[int, ...]:

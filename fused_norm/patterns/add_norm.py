@@ -65,8 +65,8 @@ class AddNorm(RowFusion):
 
     def all_options(self) -> dict[str, Any]:
         options, dtype = super().all_options(), value(self.sums[0]).dtype
-        if self.context.batch_invariant and options["h_dtype"] in (None, dtype):
-            # As where the add is broadcast and stays apart, which a batch of one does not show.
+        # A backward knows only the stored sum. So does a norm after a broadcast add, which a batch of one hides.
+        if (self.context.may_be_recomputed or self.context.batch_invariant) and options["h_dtype"] in (None, dtype):
             return options | {"h_dtype": dtype, "rounds_sum": True}
         return options
 

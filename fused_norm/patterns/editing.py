@@ -1,4 +1,4 @@
-"""Edits to a graph that keep its metadata and its aliasing right."""
+"""Edits to a graph that keep its order, its metadata and its aliasing right."""
 
 import operator
 from collections.abc import Collection, Iterable, Sequence
@@ -10,34 +10,67 @@ from torch.fx import Node
 from fused_norm import compat
 from fused_norm.ops.definition import from_nodes
 from fused_norm.ops.shapes import equal, row_order, symbols
-from fused_norm.patterns.nodes import CAST, ancestors, aten, is_tensor, is_view, operand, readers_through_views, value
+from fused_norm.patterns import checkpoints
+from fused_norm.patterns.nodes import (
+    ASIDE,
+    CAST,
+    ancestors,
+    aten,
+    is_aside,
+    is_tensor,
+    is_view,
+    operand,
+    readers_through_views,
+    value,
+)
 
+AS_TRACED = "fused_norm_as_traced"  # an op's call, with the strides that its guards saw
 _MUTATIONS = "fused_norm_mutations"
 _PLACEMENTS = {"stream": "its steps run on different streams", "mempool": "its steps use different memory pools"}
-_INHERITED = "stack_trace", "nn_module_stack", "source_fn_stack", "from_node", "custom", "seq_nr", "partitioner_tag"
+_ORIGIN = "stack_trace", "nn_module_stack", "source_fn_stack", "from_node", "seq_nr"
+_INHERITED = *_ORIGIN, "custom", "partitioner_tag", "memory_budget"
 
 
-def annotate(node: Node, result: Any, like: Node) -> Node:
-    node.meta.update({key: like.meta[key] for key in _INHERITED if key in like.meta}, val=result)
+def _introduce(node: Node, result: Any, like: Node, tags: dict[str, Any]) -> Node:
+    node.meta.update({key: like.meta[key] for key in _INHERITED if key in like.meta} | tags, val=result)
+    delay([node], until=max(node.all_input_nodes))
     return node
+
+
+def delay(nodes: Iterable[Node], until: Node) -> None:
+    """Keeps the graph in order: moves those that stand before `until`, and their dependents, to just after it."""
+    early: set[Node] = set()
+    pending = list(nodes)
+    while pending:
+        if (node := pending.pop()) < until and node not in early:
+            early.add(node)
+            pending += node.users
+    for node in sorted(early, reverse=True):
+        until.append(node)
 
 
 def call(op: Any, source: Node, *args: Any) -> Node:
     """Adds `op(source, *args)` at the graph's insertion point."""
     node = source.graph.call_function(op, (source, *args))
     with value(source).fake_mode:
-        return annotate(node, _evaluate(node), like=source)
+        return _introduce(node, _evaluate(node), source, checkpoints.tags_of(source))
 
 
-def call_ours(op: Any, call_type: type[Any], args: Any, options: dict[str, Any], like: Node) -> dict[str, Node]:
-    """Adds one of our ops at the graph's insertion point, and returns its outputs by name."""
-    graph, arguments = like.graph, from_nodes(call_type, args, options)
+def call_ours(
+    op: Any, call_type: type[Any], args: Any, options: dict[str, Any], like: Node, steps: Iterable[Node] = ()
+) -> dict[str, Node]:
+    """Adds one of our ops at the graph's insertion point, and returns its outputs by name.
+
+    It is recomputed if the forward's `steps`, which it replaces, all were.
+    """
+    graph, arguments, tags = like.graph, from_nodes(call_type, args, options), checkpoints.shared_tags(steps)
     with compat.tree_leaves(arguments[0])[0].fake_mode:
         outputs = arguments.empty_outputs()
     options = {name: list(option) if isinstance(option, tuple) else option for name, option in options.items()}
-    node = annotate(graph.call_function(op, args, options), list(outputs.values()), like)
+    node = _introduce(graph.call_function(op, args, options), list(outputs.values()), like, tags)
+    node.meta[AS_TRACED] = arguments
     return {
-        name: annotate(graph.call_function(operator.getitem, (node, index)), output, like)
+        name: _introduce(graph.call_function(operator.getitem, (node, index)), output, like, tags)
         for index, (name, output) in enumerate(outputs.items())
     }
 
@@ -63,7 +96,10 @@ def arranged(source: Any, axes: Sequence[int | None]) -> Any:
 
 
 def depends_on(nodes: Iterable[Node], others: Iterable[Node]) -> bool:
-    return not ancestors(nodes).keys().isdisjoint(others)
+    if not (others := set(others)):
+        return False
+    first = min(others)
+    return not ancestors(nodes, lambda node: node < first).keys().isdisjoint(others)
 
 
 def _evaluate(node: Any) -> Any:
@@ -81,8 +117,10 @@ def substitute(old_nodes: Iterable[Node], dense: Node, reshapes: bool = False) -
         elif any(reader.op == "output" for reader in readers_through_views(old)):
             replacement = call(aten.clone.default, new) if is_returned else new
             is_returned = True
+        users = old.replace_all_uses_with(replacement)
+        delay(users, until=replacement)
         with value(new).fake_mode:
-            _rebase_views(old.replace_all_uses_with(replacement))
+            _rebase_views(users)
 
 
 def _laid_out_like(dense: Node, like: Node) -> Node:
@@ -97,6 +135,8 @@ def _size_arguments(sizes: Sequence[Any], like: Node) -> list[Any]:
     """One symbolic size is inferred. Any others are computed from the graph's inputs where they can be."""
     symbolic = [index for index, size in enumerate(sizes) if symbols(size)]
     arguments: list[Any] = [-1 if index in symbolic else int(size) for index, size in enumerate(sizes)]
+    if len(symbolic) < 2:
+        return arguments
     inputs = [node for node in like.graph.find_nodes(op="placeholder") if isinstance(value(node), torch.SymInt)]
     given = {index: next((node for node in inputs if equal(value(node), sizes[index])), None) for index in symbolic}
     for index in sorted(symbolic, key=lambda index: given[index] is not None)[1:]:
@@ -129,7 +169,10 @@ def _rebase_views(users: Iterable[Node]) -> None:
 
 
 def erase_unused(candidates: Iterable[Node]) -> None:
-    """With them go the sizes read from them, and views of them, that nothing uses."""
+    """With them go the sizes read from them, and views of them, that nothing uses.
+
+    Those that only the backward still uses are set aside.
+    """
     remaining = dict.fromkeys(candidates)
     followers = list(remaining)
     while followers:
@@ -144,6 +187,9 @@ def erase_unused(candidates: Iterable[Node]) -> None:
             pending += node.all_input_nodes
             del remaining[node]
             node.graph.erase_node(node)
+    for node in sorted(remaining, reverse=True):
+        if all(map(is_aside, node.users)):
+            node.meta[ASIDE] = True
 
 
 def crossed_boundary(site: Collection[Node]) -> str | None:

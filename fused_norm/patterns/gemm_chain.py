@@ -95,6 +95,8 @@ class GemmChain(Rule):
         norm, call = self.producer.rows.norm, self.producer.call()
         if not self.readers.are_all:
             return "its output has to be stored, since more than GEMMs read it"
+        if self.producer.context.may_be_recomputed:
+            return "its output has to be stored, so that a backward recomputes the same bits"
         if norm.bias:
             return "its bias does not commute with the next GEMM"
         if call.y_dtype != call.a.dtype:

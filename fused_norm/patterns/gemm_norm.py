@@ -10,7 +10,7 @@ from fused_norm.kernels.gemm_config import VECTOR
 from fused_norm.ops.definition import from_nodes, without_defaults
 from fused_norm.ops.gemm_norm import GemmNormCall, gemm_norm
 from fused_norm.ops.gemm_routes import ANY_ROUTES, Routes, to_numbers
-from fused_norm.patterns import editing
+from fused_norm.patterns import checkpoints, editing
 from fused_norm.patterns.add_norm import AddNorm
 from fused_norm.patterns.costs import Choice, Stage, not_faster
 from fused_norm.patterns.linear import Linear, leading_sizes
@@ -83,6 +83,7 @@ class GemmNorm(Rule):
             or self.rows.check_guards()
             or self._check_operands()
             or editing.crossed_boundary(self._nodes)
+            or self._check_checkpoints()
             or check_profit(self.rows, self._steps, self.next_paddings)
         )
 
@@ -124,7 +125,8 @@ class GemmNorm(Rule):
         last = rows.norm.results[0]
         with last.graph.inserting_before(last):
             options = self._options(routes)
-            outputs = editing.call_ours(gemm_norm, GemmNormCall, self._operands, options, like=last)
+            outputs = editing.call_ours(gemm_norm, GemmNormCall, self._operands, options, last, self._nodes)
+            outputs = rows.recomputable(outputs, self._nodes)
             for name, old_nodes in replaced.items():
                 if old_nodes:
                     editing.substitute(old_nodes, self._shaped(outputs[name], leading[name], like=old_nodes[0]))
@@ -180,6 +182,14 @@ class GemmNorm(Rule):
         if editing.depends_on(rows.late_inputs, self._steps):
             return "its weight, bias or eps is computed from its GEMM's output"
         return None
+
+    def _check_checkpoints(self) -> str | None:
+        """The stored sum can be saved in place of a value before it, as long as that takes no more memory."""
+        is_no_wider = self._sum_dtype.itemsize <= value(self.linear.result).itemsize
+        is_read_back = self.rows.norm.outputs and not self.deferred
+        if is_read_back and (is_no_wider or checkpoints.crossed(self.rows.site)):
+            return None
+        return checkpoints.crossed(self._nodes)
 
     @property
     def _operands(self) -> tuple[Node | None, ...]:

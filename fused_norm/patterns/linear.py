@@ -149,6 +149,8 @@ class Linear:
         return None
 
     def _check_chip(self, context: Context) -> str | None:
+        if context.gemm_veto:
+            return f"{{gemm}} stays with cuBLAS {context.gemm_veto}"
         if not context.target.chip.has_wgmma:
             return f"{{gemm}} stays with cuBLAS on {context.target.chip.name}, since ours is for Hopper"
         is_measured = context.costs.has_timings and not symbols(value(self.a).shape[0])

@@ -159,7 +159,7 @@ def _match_leaf(node: Node) -> Moment | None:
         return None
     x = operand(node)
     rank = value(x).ndim
-    summed_as = node.kwargs.get("dtype") or value(x).dtype
+    summed_as: Any = node.kwargs.get("dtype") or value(x).dtype
     if rank == 0 or not (value(x).is_floating_point() and summed_as.is_floating_point):
         return None
     axes = tuple(sorted(axis % rank for axis in argument(node, 1, "dim") or range(rank)))

@@ -6,6 +6,7 @@ from typing import ClassVar, Self
 
 from fused_norm.kernels.gemm_config import SKINNY_ROWS
 from fused_norm.ops.shapes import hint, symbols
+from fused_norm.patterns import checkpoints
 from fused_norm.patterns.costs import Choice, not_faster
 from fused_norm.patterns.norm import Norm
 from fused_norm.patterns.projections import Projection, Readers
@@ -63,5 +64,8 @@ class NextGemm(Rule):
         return not_faster(projection.row_count) if self.context.traffic and choice.gain <= 0 else choice
 
     def _check_build(self, projection: Projection, choice: Choice) -> str | None:
-        plan = projection.call(choice.routes[0]).plan()
-        return self.context.build_problem(plan.kernels(self.context.target.chip))
+        calls = [projection.call(choice.routes[0])]
+        if checkpoints.is_recomputed(projection.nodes):  # then only the recomputation keeps the products
+            calls.append(calls[0]._replace(keeps_products=False))
+        chip = self.context.target.chip
+        return self.context.build_problem(kernel for call in calls for kernel in call.plan().kernels(chip))

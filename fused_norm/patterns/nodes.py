@@ -10,7 +10,7 @@ from torch.fx import Node
 from fused_norm.compat import OpOverload, mutates
 from fused_norm.kernels.recipe import name_of
 from fused_norm.kernels.row_config import DTYPES
-from fused_norm.ops.shapes import same_shape
+from fused_norm.ops.shapes import equal, same_shape
 
 aten = torch.ops.aten
 
@@ -23,6 +23,8 @@ RESHAPE = aten.reshape.default, aten.view.default
 SPLITS = aten.split.Tensor, aten.split_with_sizes.default
 # These keep every element at its row-major position.
 RESHAPE_LIKE = *RESHAPE, aten.unsqueeze.default, aten.squeeze.dim, aten.squeeze.dims, aten.alias.default
+# In the metadata of a joint graph's nodes that only the backward needs, while the forward is being fused.
+ASIDE = "fused_norm_aside"
 _UNTAGGED_POINTWISE = "__lshift__", "__rshift__", "__and__", "__or__"
 
 
@@ -76,6 +78,19 @@ def holds_data(node: Node) -> bool:
     return node.op == "call_function" and (is_tensor(node) or isinstance(value(node), tuple | list))
 
 
+def is_small(node: Node) -> bool:
+    """At most one value a row, or one row."""
+    return not is_tensor(node) or value(node).ndim < 2 or equal(value(node).shape[-1], 1)
+
+
+def is_ours(node: Node) -> bool:
+    return getattr(node.target, "namespace", None) == "fused_norm"
+
+
+def is_aside(node: Node) -> bool:
+    return ASIDE in node.meta
+
+
 def is_pointwise(node: Node) -> bool:
     op = node.target
     if not isinstance(op, OpOverload) or mutates(op):
@@ -126,7 +141,11 @@ def same_value(a: Any, b: Any, depth: int = 4) -> bool:
 
 def readers(node: Node) -> list[Node]:
     """The users that need the node's elements, not only its sizes."""
-    return [user for user in node.users if user.op == "output" or isinstance(value(user), torch.Tensor | tuple | list)]
+    return [user for user in node.users if user.op == "output" or (holds_data(user) and not is_aside(user))]
+
+
+def is_read_aside(node: Node) -> bool:
+    return any(holds_data(user) and is_aside(user) for user in node.users)
 
 
 def inner_readers(node: Node) -> list[Node]:

@@ -13,9 +13,9 @@ from fused_norm.kernels.row_config import DTYPES
 from fused_norm.ops.definition import from_nodes, without_defaults
 from fused_norm.ops.norm_rope import NormRopeCall, norm_rope
 from fused_norm.ops.shapes import alignment, equal, hint, same_shape, symbols
-from fused_norm.patterns import editing
+from fused_norm.patterns import checkpoints, editing
 from fused_norm.patterns.heads import Axes, Heads, same_table, table_as_read
-from fused_norm.patterns.nodes import aten, is_cast, is_op, is_view, is_widening, strip, value
+from fused_norm.patterns.nodes import aten, is_aside, is_cast, is_op, is_view, is_widening, strip, value
 from fused_norm.patterns.norm import Norm, norm_ending_at
 from fused_norm.patterns.rule import DYNAMIC_WIDTH, FROZEN_FLOAT, Context, Rule, take_along
 
@@ -55,7 +55,8 @@ class NormRope(Rule):
             xs = [heads.arranged_x(axes) for heads in self.tensors]
             tables = [first.arranged_table(table, axes) for table in (first.rotated.cos, first.rotated.sin)]
             options = self._options | {"orders": self._call.orders}
-            outputs = editing.call_ours(norm_rope, NormRopeCall, (xs, self._weights, *tables), options, first.output)
+            operands = xs, self._weights, *tables
+            outputs = editing.call_ours(norm_rope, NormRopeCall, operands, options, first.output, self._site)
             for index, heads in enumerate(self.tensors):
                 heads.substitute(axes, outputs[f"y{index}"], outputs.get(f"rstd{index}"))
         for heads in self.tensors[1:]:
@@ -141,7 +142,7 @@ class NormRope(Rule):
             return "its heads, its weight or RoPE's tables are not contiguous and aligned"
         if any(heads.order(self._axes) is None for heads in self.tensors):
             return "RoPE's result is not dense"
-        return editing.crossed_boundary(self._site)
+        return editing.crossed_boundary(self._site) or checkpoints.crossed(self._site)
 
     def _check_profit(self) -> str | None:
         """Inductor takes two kernels for each tensor, so ours pays as soon as one result has to be stored."""
@@ -180,7 +181,7 @@ def _next_with_the_same_tables(heads: Heads) -> Heads | None:
     cos, sin = heads.rotated.cos, heads.rotated.sin
 
     def takes_cos(node: Node) -> bool:
-        is_product = is_op(node, aten.mul.Tensor) and node not in heads.site
+        is_product = is_op(node, aten.mul.Tensor) and node not in heads.site and not is_aside(node)
         return is_product and any(same_table(strip(arg, is_widening), cos) for arg in node.all_input_nodes)
 
     if (product := next(filter(takes_cos, _nodes_near(heads)), None)) is None:

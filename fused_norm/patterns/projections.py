@@ -8,12 +8,13 @@ from typing import Any
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import guard_int
 
+from fused_norm import compat
 from fused_norm.kernels.gemm_config import MOST_WEIGHTS, VECTOR
 from fused_norm.ops.definition import from_nodes, without_defaults
 from fused_norm.ops.gemm_routes import ANY_ROUTES, Routes, to_numbers
 from fused_norm.ops.norm_gemm import NormGemmCall, norm_gemm
 from fused_norm.ops.shapes import depth_is_contiguous, equal, hint, row_stride, same_shape, symbols
-from fused_norm.patterns import editing
+from fused_norm.patterns import checkpoints, editing
 from fused_norm.patterns.activation import Activation, activations_of
 from fused_norm.patterns.costs import Stage
 from fused_norm.patterns.linear import PRODUCTS, Linear, last_reshape, leading_sizes
@@ -82,7 +83,7 @@ class Projection:
                 return reason
             if linear.bias and value(linear.bias).ndim != 1:
                 return "the next GEMM adds a matrix, not a bias"
-        return editing.crossed_boundary(self.nodes)
+        return editing.crossed_boundary(self.nodes) or checkpoints.crossed(self.nodes)
 
     def stage(self, **changes: Any) -> Stage:
         spec = self.call().spec()
@@ -103,8 +104,10 @@ class Projection:
         leading = [leading_sizes(node) for node in ([self.x, *self.results[1:]] if self.x else self.results)]
         views_of_y = [linear.current_a for linear in self.linears]
         options = self._options(routes) | without_defaults(NormGemmCall, deferred)
-        with first.graph.inserting_before(first):
-            outputs = editing.call_ours(norm_gemm, NormGemmCall, self._operands(), options, like=first)
+        operands = self._operands()
+        editing.delay(self.results, until=max(compat.tree_leaves(operands)))  # together, so that they keep their order
+        with first.graph.inserting_before(min(self.results)):
+            outputs = editing.call_ours(norm_gemm, NormGemmCall, operands, options, first, self.nodes)
             for result, output, sizes in zip(self.results, outputs.values(), leading, strict=True):
                 editing.substitute([result], editing.unflatten_rows(output, sizes))
         editing.erase_unused([*self.nodes, *views_of_y])

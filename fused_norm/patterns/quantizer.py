@@ -18,7 +18,17 @@ from fused_norm.kernels.recipe import (
 )
 from fused_norm.ops.row_norm import SCALES
 from fused_norm.ops.shapes import Size, equal, example_count, hint, is_row_major, symbols
-from fused_norm.patterns.nodes import ancestors, holds_data, is_cast, is_tensor, is_view, readers, strip, value
+from fused_norm.patterns.nodes import (
+    ancestors,
+    holds_data,
+    is_cast,
+    is_read_aside,
+    is_tensor,
+    is_view,
+    readers,
+    strip,
+    value,
+)
 from fused_norm.patterns.quant_reader import RecipeReader, Values
 from fused_norm.patterns.scale_layout import laid_out
 from fused_norm.patterns.terms import Unreadable, read_step, substituted, varies
@@ -100,7 +110,8 @@ class _Stores:
         """Scales that the rest of the graph reads are stored. Anything else it reads is kept, with what that needs."""
         stores, kept, needed = [], set(), []
         for node in core:
-            if node not in self.copies and (outside := [reader for reader in readers(node) if reader not in core]):
+            outside = [reader for reader in readers(node) if reader not in core]
+            if node not in self.copies and (outside or is_read_aside(node)):
                 if self._is_storable(node):
                     stores += self._furthest(node, outside)
                 else:

@@ -1,6 +1,7 @@
 """The guards and the rewrite that all rules for the row kernel share."""
 
 import math
+from collections.abc import Collection
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, ClassVar
@@ -9,12 +10,22 @@ import torch
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import guard_int
 
-from fused_norm.kernels.row_config import DTYPES, RowSpec, exceeded_limit
+from fused_norm.kernels.row_config import DTYPES, RowSpec, choose_config, exceeded_limit
 from fused_norm.ops.definition import from_nodes, without_defaults
-from fused_norm.ops.row_norm import RowNormCall, row_norm
+from fused_norm.ops.row_norm import BEFORE_THE_NORM, RowNormCall, row_norm
 from fused_norm.ops.shapes import equal, hint, row_order, row_stride, symbols
-from fused_norm.patterns import editing
-from fused_norm.patterns.nodes import between, dtype_name, is_cast, is_widening, operand, read_outside, readers, value
+from fused_norm.patterns import checkpoints, editing
+from fused_norm.patterns.nodes import (
+    ancestors,
+    between,
+    dtype_name,
+    is_cast,
+    is_widening,
+    operand,
+    read_outside,
+    readers,
+    value,
+)
 from fused_norm.patterns.norm import Norm
 from fused_norm.patterns.row_profit import check_profit
 from fused_norm.patterns.rule import DYNAMIC_WIDTH, FROZEN_FLOAT, Context, Rule
@@ -38,7 +49,11 @@ class RowFusion(Rule):
             return reason
         if isinstance(self._config, str):
             return self._config
-        return self.context.build_problem(self.call._replace(config=self._config).kernels(self.context.target.chip))
+        calls = [self.call._replace(config=self._config)]
+        if self._recomputes_from_sum(self.site):
+            operands, options = self._from_sum(self.sums[0], self._launch_numbers)
+            calls.append(from_nodes(RowNormCall, operands, options))
+        return self.context.build_problem(kernel for call in calls for kernel in call.kernels(self.context.target.chip))
 
     def check_guards(self) -> str | None:
         return (
@@ -48,16 +63,32 @@ class RowFusion(Rule):
             or self._check_symbols()
             or exceeded_limit(self.spec, self.context.target.chip)
             or editing.crossed_boundary([*self.site, *self.replaced["h"]])
+            or checkpoints.crossed(self._after_sum if self.options.get("rounds_sum") else self.site)
         )
 
     def rewrite(self) -> set[str]:
         self.specialize()
         last, options = self.norm.outputs[0], self.options | without_defaults(RowNormCall, {"config": self._config})
         with last.graph.inserting_before(last):
-            for name, result in editing.call_ours(self.op, RowNormCall, self._operands, options, last).items():
+            outputs = editing.call_ours(self.op, RowNormCall, self._operands, options, last, self.site)
+            for name, result in self.recomputable(outputs, self.site, self._launch_numbers).items():
                 self.substitute(name, result)
         editing.erase_unused([*self.site, *self.replaced["h"]])
         return self.absorbed
+
+    def recomputable(
+        self, outputs: dict[str, Node], steps: Collection[Node], config: tuple[int, ...] = ()
+    ) -> dict[str, Node]:
+        """The outputs of the op that replaced `steps`, or those of a second op that normalises its stored sum again.
+
+        A checkpoint that starts at the sum recomputes only the second. The forward graph drops it after partitioning.
+        """
+        if not self._recomputes_from_sum(steps):
+            return outputs
+        operands, options = self._from_sum(outputs["h"], config)
+        again = editing.call_ours(self.op, RowNormCall, operands, options, self.norm.outputs[0], self._after_sum)
+        operand(next(iter(again.values()))).meta[checkpoints.REPEATS] = [list(outputs).index(name) for name in again]
+        return outputs | again
 
     def substitute(self, name: str, result: Node) -> None:
         if self.reshape and name in ("y", "rstd", "mean"):
@@ -165,6 +196,24 @@ class RowFusion(Rule):
     @cached_property
     def _config(self) -> tuple[int, ...] | str:
         return self.context.launch_config(self.op, self.call, {*self.site, *self.replaced["h"]})
+
+    @property
+    def _launch_numbers(self) -> tuple[int, ...]:
+        assert not isinstance(self._config, str)
+        return self._config or choose_config(self.spec, self.context.target.chip).to_numbers()
+
+    @cached_property
+    def _after_sum(self) -> list[Node]:
+        before = ancestors(self.sums, lambda node: node not in self.site)
+        return [node for node in self.site if node not in before]
+
+    def _recomputes_from_sum(self, steps: Collection[Node]) -> bool:
+        return bool(checkpoints.crossed(steps)) and checkpoints.is_recomputed(self._after_sum)
+
+    def _from_sum(self, h: Node, config: tuple[int, ...]) -> tuple[tuple[Node | None, ...], dict[str, Any]]:
+        """The operands and options of the norm alone. With the same `config`, it sums in the same order."""
+        options = {name: option for name, option in self.options.items() if name not in BEFORE_THE_NORM}
+        return (h, None, *self._operands[2:]), without_defaults(RowNormCall, options | {"config": config})
 
     @cached_property
     def spec(self) -> RowSpec:

@@ -12,12 +12,14 @@ from fused_norm.ops.building import Kernel
 from fused_norm.ops.shapes import Size
 from fused_norm.ops.target import Target
 from fused_norm.patterns.costs import Choice, Costs, Stage, choose
+from fused_norm.patterns.nodes import readers
 from fused_norm.patterns.norm import Norm
 from fused_norm.patterns.traffic import Traffic
 
 log = logging.getLogger(__name__)
 
 _TAKEN_ALONG = "fused_norm_taken_along"
+_BACKWARD = "fused_norm_backward"
 
 DYNAMIC_WIDTH = "a kernel has one width, and this one is marked dynamic or Dynamo is close to its recompile_limit"
 FROZEN_FLOAT = "a dynamic float, which a CUDA graph would freeze: set torch._dynamo.config.specialize_float = True"
@@ -33,6 +35,8 @@ class Context:
     switches_off: frozenset[str]
     cuda_graphs: bool
     batch_invariant: bool
+    may_be_recomputed: bool  # by a backward, from the tensors that were stored
+    gemm_veto: str | None  # why every GEMM stays with cuBLAS
     build_problem: Callable[[Iterable[Kernel]], str | None]  # builds them, or says why it cannot
 
     def check(self, match: "Rule") -> str | None:
@@ -67,7 +71,7 @@ class Rule(ABC):
 
     @abstractmethod
     def rewrite(self) -> set[str]:
-        """Cannot fail, and returns what it absorbed. May leave the graph out of topological order."""
+        """Cannot fail, and returns what it absorbed."""
 
 
 class Outcome(NamedTuple):
@@ -86,6 +90,18 @@ def taken_along(root: Node) -> Outcome | None:
     return root.meta.pop(_TAKEN_ALONG, None)
 
 
+def note_backward(root: Node, outcome: Outcome) -> None:
+    root.meta[_BACKWARD] = outcome
+
+
+def with_backward(forward: Outcome, root: Node) -> Outcome:
+    if (backward := root.meta.get(_BACKWARD)) is None:
+        return forward
+    reasons = forward.reason, backward.reason and f"in its backward, {backward.reason}"
+    reason = "; ".join(filter(None, reasons)) or None
+    return forward._replace(absorbed=sorted({*forward.absorbed, *backward.absorbed}), reason=reason)
+
+
 def apply(rules: Iterable[type[Rule]], norm: Norm, context: Context) -> Outcome:
     """Rewrites by the first rule that passes. One that leaves the norm in place lets the next try too."""
     absorbed: set[str] = set()
@@ -101,7 +117,7 @@ def apply(rules: Iterable[type[Rule]], norm: Norm, context: Context) -> Outcome:
         absorbed |= match.rewrite()
         if rule.replaces_norm:
             return Outcome(norm.kind, True, sorted(absorbed), reasons[0][0] if reasons else rule.remark)
-        norm = replace(norm, outputs=tuple(each for each in norm.outputs if each.users))  # one launch reads one cast
+        norm = replace(norm, outputs=tuple(filter(readers, norm.outputs)))  # one launch reads one cast
     # What kept even the row kernel away says more than what kept a GEMM away.
     reason, _ = min(reasons, key=lambda pair: pair[1], default=(None, False))
     return Outcome(norm.kind, False, sorted(absorbed), reason)

@@ -89,19 +89,19 @@ class Traffic:
 
     def must_be_stored(self, node: Node) -> bool:
         following = readers_through_views(node)
-        return any(self.must_be_stored(each) if pads_rows(each) else _needs_memory(each) for each in following)
+        return any(self.must_be_stored(each) if pads_rows(each) else needs_memory(each) for each in following)
 
     def _is_read_earlier(self, node: Node, site: Collection[Node], stage: int) -> bool:
         """The start of a residual stream, such as an embedding: the kernel that read it before can also store it."""
         node = strip(node, is_view)
         return self.stage(node) < stage and any(
-            reader not in site and (_needs_memory(reader) or self.stage(reader) < stage)
+            reader not in site and (needs_memory(reader) or self.stage(reader) < stage)
             for reader in readers_through_views(node)
         )
 
     def _neighbour(self, node: Node, site: Collection[Node], stage: int) -> Node | None:
         """A reader outside the site that Inductor has to compute at this stage, not inline into a later one."""
-        pending = [(reader, reader) for reader in readers_through_views(node) if not _needs_memory(reader)]
+        pending = [(reader, reader) for reader in readers_through_views(node) if not needs_memory(reader)]
         seen = set()
         while pending:
             first, current = pending.pop()
@@ -109,7 +109,7 @@ class Traffic:
                 continue
             seen.add(current)
             following = list(readers_through_views(current))
-            if not is_pointwise(current) or any(map(_needs_memory, following)):
+            if not is_pointwise(current) or any(map(needs_memory, following)):
                 return first
             pending += [(first, reader) for reader in following]
         return None
@@ -139,5 +139,5 @@ def _producer_name(node: Node) -> str:
     return op_name(strip(node, is_view) if is_stored(source) else source)
 
 
-def _needs_memory(reader: Node) -> bool:
+def needs_memory(reader: Node) -> bool:
     return reader.op == "output" or _is_opaque(reader)

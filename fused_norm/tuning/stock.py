@@ -10,7 +10,7 @@ from torch.fx import Graph, GraphModule, Node
 from fused_norm import compat
 from fused_norm.kernels.row_config import FULL_ALIGNMENT
 from fused_norm.ops.shapes import hint
-from fused_norm.patterns.nodes import readers, value
+from fused_norm.patterns.nodes import read_outside, value
 
 _seeds = itertools.count()  # the global generator is the user's
 
@@ -31,13 +31,9 @@ def extract(nodes: Collection[Node]) -> tuple[GraphModule, list[torch.Tensor]]:
             inputs.append(random_like(value(source)))
         else:
             copies[source] = getattr(getattr(value(source), "node", None), "hint", value(source))
-
-    def copy(node: Node) -> Any:
-        if node not in copies:  # earlier rewrites may have left the graph out of order
-            copies[node] = graph.create_node(node.op, node.target, *torch.fx.map_arg((node.args, node.kwargs), copy))
-        return copies[node]
-
-    graph.output([copy(node) for node in sorted(nodes) if any(reader not in nodes for reader in readers(node))])
+    for node in sorted(set(nodes)):
+        copies[node] = graph.create_node(node.op, node.target, *torch.fx.map_arg((node.args, node.kwargs), copies.get))
+    graph.output([copies[node] for node in read_outside(sorted(nodes), nodes)])
     return GraphModule(torch.nn.Module(), graph), inputs
 
 

@@ -16,6 +16,7 @@ from torch.fx import Node
 from fused_norm import compat
 from fused_norm.kernels.chips import Chip
 from fused_norm.kernels.gemm_config import GemmConfig
+from fused_norm.ops import building
 from fused_norm.ops.building import Kernel
 from fused_norm.ops.norm_backward import NormBackwardCall
 from fused_norm.ops.row_norm import RowNormCall
@@ -109,11 +110,12 @@ class TunedCosts(Costs):
             return None
         try:
             with compat.outside_of_compilation():
-                measured = self._measure(site, rows, replaced, list(ours()))
+                measured = self._measure(site, rows, replaced, tried := list(ours()))
         except torch.OutOfMemoryError:
             log.warning("the GPU has too little free memory to tune %s at %d rows", site, rows)
             return None
-        self._table.add(measured)
+        if not any(kernel in building.failures for candidate in tried for kernel in candidate.kernels):
+            self._table.add(measured)  # or a full disk would decide for good
         return measured
 
     def _measure(self, site: str, rows: int, replaced: Collection[Node], ours: list[Candidate]) -> Entry:

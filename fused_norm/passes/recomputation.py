@@ -1,0 +1,58 @@
+"""What checkpointing needs of our ops before the joint graph is partitioned, and what the forward can drop after."""
+
+from collections.abc import Iterator
+
+from torch.fx import Graph, Node
+
+from fused_norm.ops.norm_gemm import norm_gemm
+from fused_norm.patterns import checkpoints, editing
+from fused_norm.patterns.nodes import aten, is_ours, is_view, operand, value
+
+_COPY = "fused_norm_copy_to_save"
+
+
+def save_what_later_checkpoints_read(graph: Graph) -> None:
+    """The partitioner cannot be told to save one output of an op that it recomputes, only a copy of it."""
+    for op in filter(is_ours, graph.nodes):
+        if (own := checkpoints.region(op)) is None:
+            continue
+        for result in list(op.users):
+            if any((checkpoints.region(user) or 0) > own for user in _users_through_views(result)):
+                users = list(result.users)
+                with graph.inserting_after(result):
+                    copy = editing.call(aten.clone.default, result)
+                for user in users:
+                    user.replace_input_with(result, copy)
+                checkpoints.save(copy)
+                copy.meta[_COPY] = True
+
+
+def drop_what_only_the_backward_needs(forward: Graph) -> None:
+    for copy in [node for node in forward.nodes if _COPY in node.meta]:
+        copy.replace_all_uses_with(operand(copy))
+        forward.erase_node(copy)
+    for op in list(filter(is_ours, forward.nodes)):
+        if checkpoints.REPEATS in op.meta:
+            _drop_repeat(op)
+        elif op.target is norm_gemm and checkpoints.region(op) is not None:
+            _drop_unread_products(op)
+
+
+def _drop_repeat(op: Node) -> None:
+    h = operand(op)
+    for result in list(op.users):
+        result.args = operand(h), op.meta[checkpoints.REPEATS][operand(result, 1)]
+    editing.erase_unused([op, h])
+
+
+def _drop_unread_products(op: Node) -> None:
+    if op.kwargs.get("keeps_products") and all(operand(result, 1) == 0 for result in op.users):
+        op.kwargs = {name: option for name, option in op.kwargs.items() if name != "keeps_products"}
+        op.meta["val"] = value(op)[:1]
+
+
+def _users_through_views(node: Node) -> Iterator[Node]:
+    for user in node.users:
+        yield user
+        if is_view(user):
+            yield from _users_through_views(user)
