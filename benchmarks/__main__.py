@@ -39,6 +39,7 @@ BACKWARD_SHAPES = [(16384, 4096), (8192, 8192), (262144, 128), (8192, 1024), (20
 OVERRIDE_SHAPES = [(2048, 4096), (8192, 4096), (16384, 4096), (32768, 1024), (262144, 128), (2048, 32768)]
 MODEL_STEPS = {
     "training": ["llama-1b", "qwen3-0.6b", "gemma3-1b"],
+    "checkpointed-training": ["llama-1b", "qwen3-0.6b", "gemma3-1b"],
     "fp8-prefill": ["llama-1b"],
     "prefill": ["llama-1b", "llama-8b", "qwen3-0.6b", "gemma3-1b"],
 }

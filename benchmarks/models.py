@@ -21,7 +21,13 @@ ARCHITECTURES = {
     "smollm2-135m": ("llama", 576, 1536, 9, 3, 64),
 }
 # Layers, and the shape of the tokens. Decode has enough layers that no weight stays in L2.
-STEPS = {"prefill": (4, (4, 2048)), "training": (4, (4, 2048)), "fp8-prefill": (2, (4, 2048)), "decode": (12, (8, 1))}
+STEPS = {
+    "prefill": (4, (4, 2048)),
+    "training": (4, (4, 2048)),
+    "checkpointed-training": (4, (4, 2048)),
+    "fp8-prefill": (2, (4, 2048)),
+    "decode": (12, (8, 1)),
+}
 VOCABULARY = 4096
 
 
@@ -48,6 +54,7 @@ def prepare(architecture: str) -> None:
 def whole_model(architecture: str, step: str, batch: int | None = None) -> dict:
     prepare(architecture)
     layers, (usual_batch, length) = STEPS[step]
+    trains = step.endswith("training")
     if step == "fp8-prefill":
         from torchao.quantization import Float8DynamicActivationFloat8WeightConfig, PerRow, quantize_
 
@@ -55,12 +62,14 @@ def whole_model(architecture: str, step: str, batch: int | None = None) -> dict:
         model = build(architecture, layers, "cuda")
         if step == "fp8-prefill":
             quantize_(model, Float8DynamicActivationFloat8WeightConfig(granularity=PerRow()))
+        if step == "checkpointed-training":
+            model.gradient_checkpointing_enable({"use_reentrant": False})
         tokens = torch.randint(VOCABULARY, (batch or usual_batch, length), device="cuda")
 
         def run(compiled: Callable[..., Any]) -> Any:
-            with torch.set_grad_enabled(step == "training"):
+            with torch.set_grad_enabled(trains):
                 hidden = compiled(tokens).last_hidden_state
-                if step != "training":
+                if not trains:
                     return hidden
                 return torch.autograd.grad(hidden, list(model.parameters()), hidden.detach())
 

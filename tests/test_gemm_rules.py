@@ -10,6 +10,7 @@ from helpers import (
     block_inputs,
     checked,
     decoder,
+    error,
     in_float64,
     interpreting_backend,
     listing,
@@ -416,3 +417,14 @@ def test_a_recompile_in_training_keeps_the_gemms_of_weights_that_did_not_change(
             compiled(rand(batch, 40, 64), w_out, rand(batch, 40, 128), *weights)
             compiled(rand(batch, 40, 64).requires_grad_(), w_out, rand(batch, 40, 128), *weights)
     assert len(report.sites) == 4 and all({"gemm", "next_gemm"} <= site.absorbed for site in report.sites)
+
+
+def test_the_sum_that_ends_a_residual_stream_is_not_rounded():
+    def last_site(a, w, r, gamma):
+        return F.layer_norm(F.linear(a, w) + r, gamma.shape, gamma)
+
+    a, w, r, gamma, *_ = block_inputs(64)
+    r += 200  # where bfloat16 has steps of one
+    run = trace(last_site, a, w, r, gamma, force=True)
+    assert run.site.absorbed == {"gemm", "add"}
+    assert error(run.output, last_site(*in_float64((a, w, r, gamma)))) < 0.004

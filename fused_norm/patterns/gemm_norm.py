@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, ClassVar, Self
 
+import torch
 from torch.fx import Node
 
 from fused_norm.kernels.gemm_config import VECTOR
@@ -14,7 +15,18 @@ from fused_norm.patterns import checkpoints, editing
 from fused_norm.patterns.add_norm import AddNorm
 from fused_norm.patterns.costs import Choice, Stage, not_faster
 from fused_norm.patterns.linear import Linear, leading_sizes
-from fused_norm.patterns.nodes import aten, keeps_rows, operand, path, readers, strip, value
+from fused_norm.patterns.nodes import (
+    ADD,
+    aten,
+    is_op,
+    keeps_rows,
+    operand,
+    path,
+    readers,
+    readers_through_views,
+    strip,
+    value,
+)
 from fused_norm.patterns.norm import Norm
 from fused_norm.patterns.plain_norm import PlainNorm
 from fused_norm.patterns.row_fusion import RowFusion
@@ -169,6 +181,21 @@ class GemmNorm(Rule):
     def _sum_dtype(self) -> Any:
         return value(self.rows.sums[0] if self.rows.sums else self.rows.x).dtype
 
+    @property
+    def _is_read_back(self) -> bool:
+        return bool(self.rows.norm.outputs) and not self.deferred
+
+    @cached_property
+    def _h_dtype(self) -> torch.dtype | None:
+        if self.rows.call.h_dtype or self._stream:
+            return self.rows.call.h_dtype or self._sum_dtype
+        if not self._is_read_back:
+            return None
+        # A stream is at its largest where it ends. Inductor never rounds that sum, and the error would go straight out.
+        following = (reader for y in self.rows.norm.outputs for reader in readers_through_views(y))
+        ends_the_stream = self.rows.residual and not any(is_op(reader, *ADD) for reader in following)
+        return torch.float32 if ends_the_stream else self._sum_dtype
+
     def _check_operands(self) -> str | None:
         rows = self.rows
         if self._product_escapes():
@@ -177,7 +204,7 @@ class GemmNorm(Rule):
             return "under batch_invariant, its squares are not summed in a GEMM, whose tiles depend on the row count"
         if rows.spec.alignment < VECTOR:
             return "its residual, weight or bias is not aligned to 16 bytes"
-        if not self.deferred and rows.norm.outputs and not self.can_read_back:
+        if self._is_read_back and not self.can_read_back:
             return "the sum is normalised in a wider dtype than it is stored in"
         if editing.depends_on(rows.late_inputs, self._steps):
             return "its weight, bias or eps is computed from its GEMM's output"
@@ -186,8 +213,7 @@ class GemmNorm(Rule):
     def _check_checkpoints(self) -> str | None:
         """The stored sum can be saved in place of a value before it, as long as that takes no more memory."""
         is_no_wider = self._sum_dtype.itemsize <= value(self.linear.result).itemsize
-        is_read_back = self.rows.norm.outputs and not self.deferred
-        if is_read_back and (is_no_wider or checkpoints.crossed(self.rows.site)):
+        if self._is_read_back and (is_no_wider or checkpoints.crossed(self.rows.site)):
             return None
         return checkpoints.crossed(self._nodes)
 
@@ -198,11 +224,9 @@ class GemmNorm(Rule):
 
     def _options(self, routes: Routes) -> dict[str, Any]:
         rows, (alpha, beta) = self.rows, self.linear.coefficients
-        is_read_back = bool(rows.norm.outputs) and not self.deferred
-        h_dtype = rows.call.h_dtype or (self._sum_dtype if self._stream or is_read_back else None)
         shared = {name: option for name, option in rows.options.items() if name in GemmNormCall._fields}
         options = shared | {
-            "h_dtype": h_dtype,
+            "h_dtype": self._h_dtype,
             "routes": to_numbers(routes),
             "deferred": self.deferred,
             "alpha": alpha,
