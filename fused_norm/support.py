@@ -28,7 +28,7 @@ problem: str | None = None
 
 @functools.cache
 def warn() -> None:
-    """Once, and only in a process that uses us."""
+    """Once. The ways in call it, so that a process which only imports us hears nothing."""
     log.warning(
         "fused-norm does not work with torch %s (%s), so stock PyTorch runs in its place: "
         "upgrade fused-norm, or install an earlier torch",
@@ -59,12 +59,11 @@ def compiling() -> Iterator[None]:
 
 def _attribute_that_we_missed(error: BaseException | None) -> AttributeError | None:
     """Inductor wraps what a lowering raises."""
-    while error and not isinstance(error, AttributeError):
-        error = error.__context__
-    if error is None or not dotted_names.is_pytorchs(error.obj):
-        return None
+    if not isinstance(error, AttributeError):
+        return _attribute_that_we_missed(error.__context__) if error else None
     *_, (frame, _) = traceback.walk_tb(error.__traceback__)
-    return error if frame.f_globals.get("__name__", "").startswith(f"{__package__}.") else None
+    is_our_code = frame.f_globals.get("__name__", "").startswith(f"{__package__}.")
+    return error if is_our_code and dotted_names.is_pytorchs(error.obj) else None
 
 
 def _note(error: Exception) -> None:

@@ -38,10 +38,12 @@ def _compile_fx(stock: Callable[..., Any], **arguments: Any) -> Any:
 
 
 def _is_tracing_for_us() -> bool:
-    compiler, options = workarounds.current_backend()
-    if compiler is backend.fused_norm_backend:
-        return flag.is_on({flag.FLAG: True} | options)
-    return findings.wanted.get() is not None or (compiler is workarounds.INDUCTOR and flag.is_on(options))
+    with support.compiling():
+        compiler, options = workarounds.current_backend()
+        if compiler is backend.fused_norm_backend:
+            return flag.is_on({flag.FLAG: True} | options)
+        return findings.wanted.get() is not None or (compiler is workarounds.INDUCTOR and flag.is_on(options))
+    return False
 
 
 def _explain_nothing(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:

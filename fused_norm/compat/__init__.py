@@ -5,6 +5,7 @@
 """
 
 import contextlib
+import inspect
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -50,6 +51,9 @@ CompileFx = Callable[..., Any]
 _PRE_DISPATCH = torch._C.DispatchKey.PreDispatch
 _compile_fx = torch._inductor.compile_fx
 _constant_floats: set[str] = set()
+
+# Raises unless the arguments still have the names by which our hook takes them.
+inspect.signature(_compile_fx.compile_fx).bind(model_=..., example_inputs_=..., inner_compile=..., config_patches=...)
 
 
 def compile_fx(gm: GraphModule, example_inputs: Sequence[Any], **kwargs: Any) -> Any:

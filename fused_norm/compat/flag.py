@@ -27,7 +27,7 @@ def add_to_config(fingerprint: Callable[[], str]) -> None:
     be used for this: they are settings too, and part of the key.
     """
     module: Any = torch._inductor.config
-    export, export_for_cache = torch._inductor.config._get_dict, torch._inductor.config.save_config_portable
+    export, export_for_cache = module._get_dict, module.save_config_portable
 
     def export_without_flag(*filters: Any, **named_filters: Any) -> dict[str, Any]:
         settings = export(*filters, **named_filters)
@@ -65,5 +65,5 @@ def route_compiles(ours: Callable[..., Any]) -> None:
 
 def _entry(default: bool) -> Any:
     make: Any = torch.utils._config_module._ConfigEntry
-    setting = torch.utils._config_module.Config(default=default, value_type=bool)
+    setting: Any = torch.utils._config_module.Config(default=default, value_type=bool)
     return make(setting, FLAG) if "name" in inspect.signature(make).parameters else make(setting)  # from 2.13

@@ -9,7 +9,7 @@ import torch
 from torch._dynamo.backends.inductor import inductor
 from torch._dynamo.side_effects import SideEffects
 from torch._dynamo.symbolic_convert import InstructionTranslator
-from torch._dynamo.variables import SkipFunctionVariable, UserDefinedObjectVariable, VariableTracker
+from torch._dynamo.variables import UserDefinedObjectVariable, VariableTracker
 
 INDUCTOR = inductor
 
@@ -55,6 +55,8 @@ def _trace_through_hub_kernel_scopes(is_ours: Callable[[], bool]) -> None:
 def _trace_through_find_spec(is_ours: Callable[[], bool]) -> None:
     """Dynamo breaks the graph where torchao asks whether a package is installed, which parts a norm from its quantizer.
     From 2.13 it takes the answer as a constant."""
+    from torch._dynamo.variables import SkipFunctionVariable  # later versions need not have it
+
     call = SkipFunctionVariable.call_function
 
     @functools.wraps(call)
