@@ -119,7 +119,8 @@ def test_freezing_folds_gamma_and_drops_the_second_store(dtype):
 @pytest.mark.parametrize("folds", [True, False])
 def test_freezing_sees_through_products_that_inductor_padded_and_joined(folds, monkeypatch):
     monkeypatch.setattr(pad_mm, "check_device", lambda *_: True)
-    monkeypatch.setattr(pad_mm, "has_triton", lambda: True)
+    has_triton = "has_triton" if hasattr(pad_mm, "has_triton") else "has_triton_for_device"
+    monkeypatch.setattr(pad_mm, has_triton, lambda *_: True)
     if not folds:
         monkeypatch.setattr(freezing, "_scaled", run_out_of_memory)
     with torch._inductor.config.patch({"force_shape_pad": True, "cpp.enable_concat_linear": True}):
