@@ -39,8 +39,10 @@ def compile_fx(
     if config.emulate is not None:
         check_chip_name(config.emulate)
     uses_gpu = _uses_gpu(model_, example_inputs_)
-    if cuda_graphs and (uses_gpu or config.emulate) and isinstance(model_, GraphModule):
-        specialization.specialize_eps(model_)
+    if (uses_gpu or config.emulate) and isinstance(model_, GraphModule):
+        specialization.specialize_code_bounds(model_)
+        if cuda_graphs:
+            specialization.specialize_eps(model_)
     # Another thread may assign them meanwhile, and a backward graph is compiled at its first use.
     our_settings = config.current()
     our_settings["batch_invariant"] = our_settings["batch_invariant"] or wants_batch_invariance(patches)

@@ -13,6 +13,7 @@ from fused_norm.kernels.row_config import DTYPES
 from fused_norm.ops.shapes import alignment, hint, symbols
 
 _ADDS = operator.add, operator.iadd, torch.add, "add", "add_"
+_CLAMPS = torch.clamp, torch.clip, torch.clamp_min, torch.clamp_max, "clamp", "clamp_", "clip", "clamp_min", "clamp_max"
 _ROOTS = torch.rsqrt, torch.sqrt, torch.pow, operator.pow, "rsqrt", "rsqrt_", "sqrt", "sqrt_", "pow"
 
 
@@ -54,3 +55,18 @@ def specialize_eps(gm: GraphModule) -> None:
 
 def _is_eps(node: Node) -> bool:
     return any(add.target in _ADDS and any(root.target in _ROOTS for root in add.users) for add in node.users)
+
+
+def specialize_code_bounds(gm: GraphModule) -> None:
+    """The same for the floats that a quantizer clamps to, which tell its encoding. Torch 2.16 leaves them dynamic."""
+    values = (node.meta.get("example_value") for node in gm.graph.nodes)
+    quantizes = any(
+        isinstance(each, torch.Tensor) and each.itemsize == 1 and each.dtype != torch.bool for each in values
+    )
+    if quantizes and not compat.is_near_recompile_limit():
+        reads = gm.graph.find_nodes(op="call_method", target="item")
+        compat.restart_with_constant_floats([node.meta.get("example_value") for node in reads if _is_bound(node)])
+
+
+def _is_bound(node: Node) -> bool:
+    return any(user.target in _CLAMPS or (user.target is operator.neg and _is_bound(user)) for user in node.users)
