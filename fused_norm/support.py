@@ -26,15 +26,14 @@ log = logging.getLogger(__name__)
 problem: str | None = None
 
 
+def describe() -> str:
+    return f"torch {torch.__version__} is not supported ({problem}): upgrade fused-norm, or install another torch"
+
+
 @functools.cache
 def warn() -> None:
     """Once. The ways in call it, so that a process which only imports us hears nothing."""
-    log.warning(
-        "fused-norm does not work with torch %s (%s), so stock PyTorch runs in its place: "
-        "upgrade fused-norm, or install an earlier torch",
-        torch.__version__,
-        problem,
-    )
+    log.warning("stock PyTorch runs in the place of fused-norm: %s", describe())
 
 
 @contextlib.contextmanager

@@ -28,7 +28,7 @@ def pytest_sessionstart(session):
     if expected and torch.__version__.partition("+")[0] != expected:
         raise pytest.UsageError(f"expected torch {expected}, but imported {torch.__version__} from {torch.__file__}")
     if support.problem:
-        raise pytest.UsageError(f"torch {torch.__version__} lacks a name that we need: {support.problem}")
+        raise pytest.UsageError(support.describe())
 
 
 def pytest_configure(config):

@@ -7,7 +7,7 @@ import pkgutil
 
 import pytest
 import torch
-from helpers import DEVICE, add_rms, assert_contract, in_float64, row_inputs, run_python
+from helpers import DEVICE, add_rms, assert_contract, in_float64, row_inputs, run_python, start_python
 
 import fused_norm
 from fused_norm import compat, dotted_names, support
@@ -99,6 +99,17 @@ def test_every_way_in(removal, name):
     warnings = stdout.splitlines()
     assert len(warnings) == 7, stderr
     assert all(name in each and torch.__version__ in each and "stock PyTorch runs" in each for each in warnings)
+
+
+def test_the_command_line_names_the_cause_in_one_line():
+    process = start_python("""
+        import torch._inductor.compile_fx, _fused_norm_script
+        del torch._inductor.output_code.MockFXGraphCacheOutput
+        _fused_norm_script.main()
+    """)
+    _, message = process.communicate()
+    assert process.returncode == 1 and "MockFXGraphCacheOutput" in message.splitlines()[-1]
+    assert "Traceback" not in message
 
 
 @pytest.mark.plants_a_bug

@@ -1,1 +1,6 @@
-"""The `fused-norm` command. Each subcommand is a module with `SUMMARY`, `add_arguments` and `run`."""
+import sys
+
+from fused_norm import support
+
+if support.problem:  # every command needs the passes, whose modules would fail to import for a stranger reason
+    sys.exit(f"fused-norm: {support.describe()}")
