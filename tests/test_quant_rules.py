@@ -54,6 +54,11 @@ def test_a_quantizer_is_absorbed_whole_and_gives_eagers_bits(name):
         assert_kept(run.output, QUANTIZERS[name], scale)
 
 
+def test_clamp_bounds_that_dynamo_would_leave_dynamic():
+    run = trace(after_add_norm(QUANTIZERS["mxfp8 rceil, swizzled"]), *quant_inputs(50, 384), dynamic=True)
+    assert run.site.absorbed == {"add", "quant"}
+
+
 SOME = ["per token", "torchao per 128", "torchao per tensor", "per 64, powers of two, transposed", "nvfp4"]
 
 

@@ -9,7 +9,7 @@ from fused_norm.eager import rows, vllm_plugin
 
 def layers(x, residual, weight):
     assert vllm_plugin.supports_fused_add_rms_norm(x, residual, weight, 1e-6)
-    assert not vllm_plugin.supports_rms_norm(x.double(), weight, 1e-6)
+    assert not vllm_plugin.supports_rms_norm(x, weight, 1e-6, 128)
     y, h = vllm_plugin.fused_add_rms_norm(x, residual, weight, 1e-6)
     assert vllm_plugin.supports_rms_norm(y, weight, 1e-6)
     return vllm_plugin.rms_norm(y, weight, 1e-6), h
