@@ -1,29 +1,29 @@
 """`explain`: the report, from fake tensors."""
 
+import contextvars
 import copy
-import inspect
-import itertools
-import types
 import warnings
 from collections.abc import Callable, Mapping, Sequence
+from types import CodeType
 from typing import Any
 
 import torch
+from torch import nn
 from torch.fx import GraphModule
 
 from fused_norm import compat, config
 from fused_norm.compat import dry_run as dry_run_compat
-from fused_norm.fake_copy import fake_copy
+from fused_norm.compat.dry_run import CompileArguments
 from fused_norm.ops.target import summarize
 from fused_norm.passes import hook
 from fused_norm.passes.findings import Findings, wanted
 from fused_norm.report import Report, record
-
-_calls = itertools.count()
+from fused_norm.sandbox.running import sandboxed
+from fused_norm.sandbox.stand_ins import StandIns, UsedUp
 
 
 def explain(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
-    """The report that compiling `model(*args, **kwargs)` would give. Nothing is computed and no kernel is built.
+    """The report that compiling `model(*args, **kwargs)` would give. Nothing is computed, built or changed.
 
     Tensors on the CPU or the meta device stand for tensors on the chip in `config.emulate`, by default sm_90.
     """
@@ -38,39 +38,53 @@ def dry_run(
     dynamic: bool | None = None,
 ) -> Report:
     """`explain`, which also fills in `findings`."""
-    fake_mode = dry_run_compat.FakeTensorMode(allow_non_fake_inputs=True)
-    model, args, kwargs = fake_copy((dry_run_compat.uncompiled(model), args, kwargs), fake_mode)
-    frames = []
+    compiled = next(filter(None, map(dry_run_compat.compile_arguments, dry_run_compat.entry_points(model))), None)
+    stand_ins = StandIns()
+    model, args, kwargs = stand_ins.of((model, args, kwargs))
 
     def call(fn: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         return fn(*args, **kwargs)
 
     def backend(gm: GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
-        frames.append(dry_run_compat.code_being_compiled())
-        stand_in = GraphModule(gm, copy.deepcopy(gm.graph))
-        patches = {hook.FLAG: True, "fx_graph_cache": False, "fx_graph_remote_cache": False}
+        nonlocal compiled
+        compiled = compiled or _compiled_callee(stand_ins)
+        untouched = GraphModule(gm, copy.deepcopy(gm.graph))
         # A backward graph is otherwise compiled at its first use, which never comes.
         with dry_run_compat.compiling_backward_at_once(findings.wants_kernels):
-            compat.compile_fx(gm, example_inputs, inner_compile=run_passes_only, config_patches=patches)
-        return stand_in.forward
+            compat.compile_fx(gm, example_inputs, inner_compile=run_passes_only, config_patches=_patches(compiled))
+        return untouched.forward
 
-    # A code object of its own gives each call a clean slate in Dynamo, which remembers shapes by code.
-    entry = types.FunctionType(call.__code__.replace(co_name=f"explain_{next(_calls)}"), globals())
-    token = wanted.set(findings)
-    try:
-        # What a plain function closes over was not copied, so its writes are dropped.
-        side_effects = dry_run_compat.replaying_side_effects(not inspect.isfunction(model))
-        with record() as report, config.patch(emulate=config.emulate or "sm_90"), side_effects, fake_mode:
-            torch.compile(entry, backend=backend, dynamic=dynamic)(model, args, kwargs)
-    except RuntimeError as error:
-        if not dry_run_compat.needs_real_tensors(error):
-            raise
-        warnings.warn(f"the report stops where the model needs real values ({summarize(error)})", stacklevel=3)
-    finally:
-        wanted.reset(token)
-        for code in frames:
-            dry_run_compat.forget_compiled(code)
+    def run() -> None:
+        wanted.set(findings)
+        settings = {"dynamic": compiled.dynamic, "fullgraph": compiled.fullgraph} if compiled else {"dynamic": dynamic}
+        # The stance is for code that calls `torch.compile` as it runs.
+        with sandboxed(stand_ins), torch.compiler.set_stance(force_backend=backend):
+            torch.compile(call, backend=backend, **settings)(model, args, kwargs)
+
+    with record() as report, config.patch(emulate=config.emulate or "sm_90"):
+        try:
+            contextvars.copy_context().run(run)
+        except (RuntimeError, UsedUp) as error:
+            if not (isinstance(error, UsedUp) or dry_run_compat.needs_real_tensors(error)):
+                raise
+            warnings.warn(f"the report stops where the model needs real values ({summarize(error)})", stacklevel=3)
     return report
+
+
+def _compiled_callee(stand_ins: StandIns) -> CompileArguments | None:
+    """Of a compiled model or function that the graph in hand calls."""
+    traced = set(map(id, dry_run_compat.traced_code()))
+    return next((arguments for wrapped, arguments in stand_ins.compiled if id(_code_of(wrapped)) in traced), None)
+
+
+def _code_of(fn: Any) -> CodeType | None:
+    owner = getattr(fn, "__self__", fn)
+    return getattr(owner.forward if isinstance(owner, nn.Module) else fn, "__code__", None)
+
+
+def _patches(compiled: CompileArguments | None) -> dict[str, Any]:
+    options = compat.stock_backend(compiled.mode, compiled.options or {}).config if compiled else {}
+    return {hook.FLAG: True, **options, "fx_graph_cache": False, "fx_graph_remote_cache": False}
 
 
 def run_passes_only(gm: GraphModule, example_inputs: Sequence[Any], **options: Any) -> Callable[..., Any]:

@@ -1,36 +1,123 @@
 """The private PyTorch names that only a dry run needs."""
 
-from typing import Any
+import contextlib
+import copy
+import inspect
+from collections.abc import Callable, Iterator
+from types import CodeType, FunctionType
+from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
+from torch._dynamo import convert_frame, eval_frame, pgo, trace_rules
+from torch._dynamo.utils import counters
 from torch._guards import TracingContext
-from torch._subclasses.fake_tensor import DataDependentOutputException, DynamicOutputShapeException, FakeTensorMode
+from torch._subclasses import fake_tensor
+from torch._subclasses.fake_tensor import DataDependentOutputException, DynamicOutputShapeException, FakeTensor
+from torch.utils._mode_utils import no_dispatch
+from torch.utils._pytree import tree_map_only
 
-__all__ = ["FakeTensorMode"]
-
-
-def uncompiled(fn: Any) -> Any:
-    """What was passed to `torch.compile`, or `fn` itself."""
-    return fn._orig_mod if isinstance(fn, torch._dynamo.OptimizedModule) else torch._dynamo.eval_frame.innermost_fn(fn)
+outside_of_fake_mode = fake_tensor.unset_fake_temporarily
 
 
-def replaying_side_effects(enabled: bool) -> Any:
-    return torch._dynamo.config.patch(replay_side_effects=enabled)
+class FakeTensorMode(fake_tensor.FakeTensorMode):
+    """PyTorch's own runs `real += 1` on the real tensor, taking it for a constant."""
+
+    def __init__(self) -> None:
+        super().__init__(allow_non_fake_inputs=True)
+
+    def dispatch(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func._schema.is_mutable:
+            args, kwargs = tree_map_only(Tensor, self._fake_if_real, (args, kwargs))
+        return super().dispatch(func, types, args, kwargs or {})
+
+    def _fake_if_real(self, tensor: Tensor) -> Tensor:
+        return self.from_tensor(tensor) if type(tensor) in (Tensor, torch.nn.Parameter) else tensor
+
+
+def fake_like(tensor: Tensor, fake_mode: FakeTensorMode) -> Tensor:
+    """With its subclass, gradient and base. The CPU stands for the meta device, which decomposes some ops differently."""
+
+    def make_fake(make_meta: Callable[[], Tensor], device: Any) -> Tensor:
+        with no_dispatch():
+            return FakeTensor(fake_mode, make_meta(), torch.device("cpu" if str(device) == "meta" else device))
+
+    return fake_mode.fake_tensor_converter.meta_converter(tensor, callback=make_fake)
+
+
+class CompileArguments(NamedTuple):
+    """Of a call to `torch.compile`."""
+
+    wrapped: Any
+    mode: str | None = None
+    options: dict[str, Any] | None = None
+    dynamic: bool | None = None
+    fullgraph: bool = False
+
+
+def compile_arguments(function: Any) -> CompileArguments | None:
+    """If `function` is what `torch.compile` returned. The options of a backend that is not Inductor's are left out."""
+    if type(function) is not FunctionType or function.__code__.co_filename != eval_frame.__file__:
+        return None
+    variables = inspect.getclosurevars(function).nonlocals
+    if not isinstance(context := variables.get("self"), eval_frame.OptimizeContext) or "fn" not in variables:
+        return None
+    backend: Any = context.callback
+    while hasattr(backend, "_torchdynamo_orig_backend"):
+        backend = backend._torchdynamo_orig_backend
+    settings = {}
+    if isinstance(backend, torch._TorchCompileInductorWrapper):
+        settings = {"options": backend.config}
+    elif isinstance(backend, torch._TorchCompileWrapper) and backend.compiler_name.startswith("fused_norm"):
+        settings = backend.kwargs
+    wrapped = variables["fn"]
+    if getattr(wrapped, "__globals__", None) is vars(torch._dynamo.external_utils):  # a frame for one of torch.nn's
+        wrapped = inspect.getclosurevars(wrapped).nonlocals.get("fn", wrapped)
+    return CompileArguments(wrapped, **settings, dynamic=context._dynamic, fullgraph=context.fullgraph)
+
+
+def entry_points(model: Any) -> list[Any]:
+    """The functions that `torch.compile` may have put in the way of a call to `model`."""
+    if isinstance(model, torch.nn.Module):
+        return [model._compiled_call_impl, *entry_points(model.forward)]
+    return [getattr(model, "__func__", model)]
+
+
+def is_registered_with_dynamo(function: FunctionType) -> bool:
+    """By its id, as with `allow_in_graph`."""
+    return (
+        trace_rules.is_callable_allowed(function)
+        or trace_rules.is_callable_disallowed(function)
+        or id(function) in trace_rules._polyfilled_function_ids
+    )
 
 
 def compiling_backward_at_once(enabled: bool) -> Any:
     return torch._functorch.config.patch(force_non_lazy_backward_lowering=enabled)
 
 
-def code_being_compiled() -> Any:
-    return next(iter(TracingContext.get_traced_code() or ()))
+def traced_code() -> list[CodeType]:
+    """The frame being compiled, and the functions that it inlines."""
+    return TracingContext.get_traced_code() or []
 
 
-def forget_compiled(code: Any) -> None:
-    torch._dynamo.eval_frame.reset_code(code)
+@contextlib.contextmanager
+def forgetful_dynamo() -> Iterator[None]:
+    """Dynamo starts with no shapes in mind, and afterwards remembers only what it did before."""
+    shapes, counted, seen = pgo._CODE_STATE, copy.deepcopy(counters), convert_frame.input_codes
+    pgo._CODE_STATE, convert_frame.input_codes = None, convert_frame.Tracker()
+    try:
+        yield
+    finally:
+        for reference in convert_frame.input_codes.seen:
+            if (code := reference()) and code not in seen:
+                eval_frame.reset_code(code)
+        pgo._CODE_STATE, convert_frame.input_codes = shapes, seen
+        counters.clear()
+        counters.update(counted)
 
 
-def needs_real_tensors(error: Exception) -> bool:
+def needs_real_tensors(error: BaseException) -> bool:
     """Of a model that ran on fake ones. `Module.to` swaps fake parameters, and cannot once they have been traced."""
     cannot_swap = isinstance(error, RuntimeError) and str(error).startswith("_apply(): Couldn't swap")
     return cannot_swap or isinstance(error, DataDependentOutputException | DynamicOutputShapeException)

@@ -1,0 +1,56 @@
+"""Puts the stand-ins in place, and takes them away again."""
+
+import contextlib
+import importlib
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from fused_norm.compat import dry_run as dry_run_compat
+from fused_norm.sandbox import names
+from fused_norm.sandbox.process import restoring_process_state
+from fused_norm.sandbox.stand_ins import StandIns
+
+
+@contextlib.contextmanager
+def sandboxed(stand_ins: StandIns) -> Iterator[None]:
+    on_meta = torch.get_default_device().type == "meta"
+    with restoring_process_state(), dry_run_compat.forgetful_dynamo():
+        try:
+            stand_ins.bindings.apply()
+            with (
+                _importing_for_real(stand_ins),
+                torch.device("cpu") if on_meta else contextlib.nullcontext(),
+                stand_ins.fake_mode,
+            ):
+                yield
+        finally:
+            stand_ins.bindings.undo()
+
+
+@contextlib.contextmanager
+def _importing_for_real(stand_ins: StandIns) -> Iterator[None]:
+    """A module stays loaded, so it must not be built from stand-ins. Once it is loaded it gets its own."""
+    bootstrap: Any = importlib._bootstrap  # type: ignore[attr-defined]
+    load, thread = bootstrap._find_and_load_unlocked, threading.get_ident()
+
+    @torch.compiler.disable
+    def load_for_real(name: str, *args: Any) -> Any:
+        if names.is_machinery(name) or threading.get_ident() != thread:
+            return load(name, *args)
+        bootstrap._find_and_load_unlocked = load
+        stand_ins.bindings.undo()
+        try:
+            with dry_run_compat.outside_of_fake_mode():
+                return stand_ins.of(load(name, *args))
+        finally:
+            stand_ins.bindings.apply()
+            bootstrap._find_and_load_unlocked = load_for_real
+
+    bootstrap._find_and_load_unlocked = load_for_real
+    try:
+        yield
+    finally:
+        bootstrap._find_and_load_unlocked = load

@@ -1,0 +1,348 @@
+"""A stand-in for each object that the user's code can reach.
+
+Unlike `copy.deepcopy`, this follows functions into their closures and globals, runs none of the objects' own code, and
+has an answer for whatever cannot be copied.
+"""
+
+import array
+import contextlib
+import copy
+import enum
+import functools
+import io
+import multiprocessing.queues
+import queue
+import random
+import threading
+import weakref
+from collections import OrderedDict, deque
+from collections.abc import Callable, Iterator
+from types import (
+    BuiltinMethodType,
+    CellType,
+    CodeType,
+    FunctionType,
+    MemberDescriptorType,
+    MethodType,
+    MethodWrapperType,
+    ModuleType,
+    SimpleNamespace,
+)
+from typing import Any, NoReturn
+
+import numpy
+import torch
+from torch import Tensor, nn
+
+from fused_norm.compat import dry_run as dry_run_compat
+from fused_norm.sandbox import names
+from fused_norm.sandbox.bindings import Bindings
+
+_ATOMS = frozenset({bool, bytes, complex, float, int, object, str, type(None)})
+_LAYOUTS = object, dict, list, set, deque, SimpleNamespace, threading.local
+_SELF_CONTAINED = (
+    array.array,
+    bytearray,
+    io.BytesIO,
+    io.StringIO,
+    numpy.random.BitGenerator,
+    numpy.random.Generator,
+    numpy.random.RandomState,
+    torch.Generator,
+)
+_QUEUES = queue.Queue, queue.SimpleQueue, multiprocessing.queues.Queue, multiprocessing.queues.SimpleQueue
+# Of the machinery's classes, these hold the user's data. The others hold its own, or are compared by identity.
+_HOLDERS = (
+    "_thread",
+    "argparse",
+    "builtins",
+    "collections",
+    "contextlib",
+    "functools",
+    "torch.amp",
+    "torch.ao",
+    "torch.cuda.amp",
+    "torch.distributed.fsdp",
+    "torch.distributed.optim",
+    "torch.distributions",
+    "torch.nn",
+    "torch.optim",
+    "torch.utils.data",
+    "torch.utils.hooks",
+    "types",
+    "unittest.mock",
+    "weakref",
+    "_weakrefset",
+)
+_MEMOIZED = type(functools.cache(len))
+_LARGEST_ARRAY_COPIED = 2**26  # bytes
+
+
+class UsedUp(BaseException):
+    """The code asked for something that it would have taken from the user. No `except Exception` of its own hides it."""
+
+
+class StandIns:
+    def __init__(self) -> None:
+        self.bindings = Bindings(self._of)
+        self.compiled: list[tuple[Any, dry_run_compat.CompileArguments]] = []  # what `torch.compile` had wrapped
+        self.fake_mode = dry_run_compat.FakeTensorMode()
+        self._made: dict[int, tuple[Any, Any]] = {}  # holds each original, or its id could be reused
+        # Objects are made empty and filled later, which allows for cycles and for any depth.
+        self._unfilled: deque[Callable[[], object]] = deque()
+        self._names: set[str] = set()
+        self._libraries: list[dict[str, Any]] = []
+
+    def of(self, original: Any) -> Any:
+        """Also adds to `bindings` the variables that its code can name."""
+        stand_in = self._of(original)
+        while True:
+            self._fill()
+            for variables in list(self._libraries):
+                for name in self._names.intersection(variables):
+                    self.bindings.add(variables, name)
+            if not self._unfilled:
+                return stand_in
+
+    def _fill(self) -> None:
+        while self._unfilled:
+            self._unfilled.popleft()()
+
+    def _of(self, original: Any) -> Any:
+        if type(original) in _ATOMS:
+            return original
+        if id(original) not in self._made:
+            stand_in = self._make(original)
+            self._made.setdefault(id(original), (original, stand_in))
+            self._made.setdefault(id(stand_in), (stand_in, stand_in))
+        return self._made[id(original)][1]
+
+    def _later(self, step: Callable[..., object], *args: Any) -> None:
+        self._unfilled.append(functools.partial(step, *args))
+
+    def _make(self, original: Any) -> Any:
+        kind = type(original)  # `isinstance` would believe a proxy
+        if issubclass(kind, type):
+            self._later(self._enter_class, original)
+            return original
+        if issubclass(kind, ModuleType):
+            self._later(self._enter_module, original)
+            return original
+        if issubclass(kind, enum.Enum):
+            return original
+        if issubclass(kind, Tensor):
+            return self._tensor(original)
+        if kind is FunctionType:
+            return self._function(original)
+        if issubclass(kind, _QUEUES) or (issubclass(kind, Iterator) and hasattr(kind, "__del__")):
+            return self._stream(original)
+        self._of(kind)
+        return self._instance(original) if _layout(kind) else self._builtin(original)
+
+    def _enter_class(self, kind: type) -> None:
+        if not names.is_machinery(kind.__module__) and not issubclass(kind, enum.Enum):
+            self.bindings.add_all(kind)
+        for base in kind.__bases__:
+            self._of(base)
+
+    def _enter_module(self, module: ModuleType) -> None:
+        if names.is_machinery(vars(module).get("__name__")):
+            return
+        if names.is_installed(module):  # all of its variables would lead to all of the process
+            self._libraries.append(vars(module))
+        else:
+            self.bindings.add_all(vars(module))
+
+    def _tensor(self, tensor: Tensor) -> Tensor:
+        fake = dry_run_compat.fake_like(tensor, self.fake_mode)
+        self._of(type(tensor))
+        for name in vars(tensor).keys() - vars(fake).keys():
+            self._later(lambda name: setattr(fake, name, self._attribute(vars(tensor)[name])), name)
+        return fake
+
+    def _function(self, function: FunctionType) -> Any:
+        if compiled := dry_run_compat.compile_arguments(function):
+            wrapped = self._of(compiled.wrapped)
+            self.compiled.append((wrapped, compiled))
+            return wrapped
+        if names.is_machinery(function.__module__) and (not function.__closure__ or names.is_published(function)):
+            return function
+        self._later(self._enter_globals, function)
+        if dry_run_compat.is_registered_with_dynamo(function):
+            return function
+        closure = tuple(map(self._of, function.__closure__ or ()))
+        twin = FunctionType(_unseen(function.__code__), function.__globals__, function.__name__, None, closure)
+        for name in "__module__", "__qualname__", "__doc__", "__annotations__":
+            setattr(twin, name, getattr(function, name))
+        for name in "__defaults__", "__kwdefaults__", "__dict__":
+            self._later(lambda name: setattr(twin, name, self._of(getattr(function, name))), name)
+        return twin
+
+    def _enter_globals(self, function: FunctionType) -> None:
+        if names.is_machinery(function.__globals__.get("__name__")):
+            return
+        used = names.names_in(function.__code__)
+        self._names |= used
+        if "globals" in used:
+            self.bindings.add_all(function.__globals__)
+        for name in used:
+            self.bindings.add(function.__globals__, name)
+        for module in names.modules_imported_by(function):
+            self._of(module)
+
+    def _stream(self, stream: Any) -> Any:
+        """What is read from a generator, a queue or a file is gone."""
+        if isinstance(stream, io.BytesIO | io.StringIO) and not stream.closed:
+            return copy.copy(stream)
+        is_output = isinstance(stream, io.IOBase) and (stream.closed or stream.writable())
+        return stream if is_output else _OutOfBounds(type(stream).__name__)
+
+    def _instance(self, original: Any) -> Any:
+        kind, layout = type(original), _layout(type(original))
+        is_holder = kind.__module__.startswith(_HOLDERS) or issubclass(kind, nn.Module)
+        if names.is_machinery(kind.__module__) and not is_holder and layout is object:
+            return original
+        has_attributes = hasattr(kind, "__dictoffset__") and kind.__dictoffset__ != 0
+        is_sentinel = layout is object and not _slots(kind) and not (has_attributes and vars(original))
+        # A copy would release the original's resources, or be hashed while it is empty.
+        if is_sentinel or hasattr(kind, "__del__") or kind.__hash__ not in (None, object.__hash__):
+            if has_attributes:
+                self._later(self.bindings.add_all, vars(original))
+            return original
+        try:
+            twin = layout.__new__(kind)
+        except TypeError:  # a C type that Python cannot make
+            return self._builtin(original)
+        self._later(self._fill_attributes, twin, original)
+        self._later(self._fill_items, twin, original)
+        return twin
+
+    def _fill_attributes(self, twin: Any, original: Any) -> None:
+        if type(original).__dictoffset__ or isinstance(original, threading.local):
+            vars(twin).update({name: self._attribute(value) for name, value in list(vars(original).items())})
+        for slot in _slots(type(original)):
+            with contextlib.suppress(AttributeError):  # unset, or read-only
+                slot.__set__(twin, self._attribute(slot.__get__(original)))
+
+    def _attribute(self, value: Any) -> Any:
+        """An object that remembers its tensors' device follows them from the meta device to the CPU."""
+        return torch.device("cpu") if type(value) is torch.device and value.type == "meta" else self._of(value)
+
+    def _fill_items(self, twin: Any, original: Any) -> None:
+        if isinstance(original, dict):
+            base: Any = OrderedDict if isinstance(original, OrderedDict) else dict
+            for key, value in list(base.items(original)):
+                base.__setitem__(twin, self._of(key), self._of(value))
+        elif isinstance(original, deque):
+            deque.__init__(twin, map(self._of, list(deque.__iter__(original))), original.maxlen)
+        elif isinstance(original, list | set):
+            base = list if isinstance(original, list) else set
+            base.__init__(twin, map(self._of, base.copy(original)))
+
+    def _builtin(self, original: Any) -> Any:
+        kind = type(original)
+        if issubclass(kind, tuple | frozenset):
+            return self._frozen(original)
+        if kind is CellType:
+            self._later(self._fill_cell, cell := CellType(), original)
+            return cell
+        if kind is MethodType:
+            return MethodType(self._of(original.__func__), self._of(original.__self__))
+        if kind in (BuiltinMethodType, MethodWrapperType):
+            owner = self._of(original.__self__)
+            return original if owner is original.__self__ else getattr(owner, original.__name__)
+        if kind in (staticmethod, classmethod):
+            return kind(self._of(original.__func__))
+        if kind is property:
+            return property(*map(self._of, (original.fget, original.fset, original.fdel)), original.__doc__)
+        if kind is functools.partial:
+            twin = functools.partial(self._of(original.func), *self._of(original.args))
+            self._later(self._fill_items, twin.keywords, original.keywords)
+            self._later(self._fill_items, vars(twin), vars(original))
+            return twin
+        if kind is _MEMOIZED and (wrapped := self._of(original.__wrapped__)) is not original.__wrapped__:
+            memoized = functools.lru_cache(**original.cache_parameters())(wrapped)
+            self._later(self._fill_items, vars(memoized), vars(original))
+            return memoized
+        if issubclass(kind, weakref.ref) and (referent := self._of(original())) is not original():
+            return weakref.WeakMethod(referent) if kind is weakref.WeakMethod else weakref.ref(referent)
+        if kind in weakref.ProxyTypes:
+            with contextlib.suppress(ReferenceError, AttributeError):
+                return weakref.proxy(self._of(original.__repr__.__self__))
+        if issubclass(kind, numpy.ndarray):
+            return _array(original)
+        if issubclass(kind, _SELF_CONTAINED) or kind is random.Random:
+            return copy.deepcopy(original)
+        if issubclass(kind, Iterator):
+            return self._iterator(original)
+        if kind.__dictoffset__ and not names.is_machinery(kind.__module__):
+            self._later(self.bindings.add_all, vars(original))
+        return original
+
+    def _frozen(self, original: Any) -> Any:
+        base: Any = tuple if isinstance(original, tuple) else frozenset
+        items = list(base.__iter__(original))
+        if all(self._of(item) is item for item in items):
+            return original
+        is_made_in_c = hasattr(original, "n_fields")  # such as the result of `topk`
+        return (
+            type(original)(map(self._of, items)) if is_made_in_c else base.__new__(type(original), map(self._of, items))
+        )
+
+    def _fill_cell(self, cell: CellType, original: CellType) -> None:
+        with contextlib.suppress(ValueError):  # not yet assigned
+            cell.cell_contents = self._of(original.cell_contents)
+
+    def _iterator(self, original: Any) -> Any:
+        try:
+            make, *recipe = original.__reduce__()
+        except TypeError:
+            return _OutOfBounds(type(original).__name__)
+        arguments, *state = self._of(tuple(recipe))
+        self._fill()  # an iterator keeps no position past the end of its list
+        twin = make(*arguments)
+        if state and state[0] is not None:
+            twin.__setstate__(state[0])
+        return twin
+
+
+class _OutOfBounds:
+    def __init__(self, kind: str) -> None:
+        self._kind = kind
+
+    def __iter__(self) -> "_OutOfBounds":
+        return self
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return self.__next__
+
+    @torch.compiler.disable
+    def __next__(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise UsedUp(f"it uses a {self._kind}, which cannot be copied")
+
+
+@functools.cache
+def _layout(kind: type) -> Any:
+    """The built-in type whose memory its instances have, if that is one that can be made empty and filled."""
+    base = next(each for each in kind.__mro__ if isinstance(vars(each).get("__new__"), BuiltinMethodType))
+    return base if base in _LAYOUTS else None
+
+
+def _slots(kind: type) -> list[Any]:
+    members = [each for base in kind.__mro__ for each in vars(base).values() if type(each) is MemberDescriptorType]
+    return [each for each in members if each.__name__ not in ("__dict__", "__weakref__")]
+
+
+def _unseen(code: CodeType) -> CodeType:
+    """Dynamo keeps what it has compiled on the code object."""
+    return code.replace(co_consts=tuple(_unseen(each) if type(each) is CodeType else each for each in code.co_consts))
+
+
+def _array(original: numpy.ndarray) -> numpy.ndarray:
+    if original.nbytes <= _LARGEST_ARRAY_COPIED:
+        return original.copy(order="K")
+    view = original.view()
+    view.flags.writeable = False
+    return view
