@@ -3,10 +3,14 @@
 import hashlib
 import os
 import re
+from collections.abc import Iterable
 from pathlib import Path
 
 import torch
+from torch import nn
 from torch.fx import GraphModule, Node
+
+from fused_norm.compat import origins as compat_origins
 
 _FRAME = re.compile(r'File "(.+)", line (\d+)')
 _LIBRARIES = tuple(f"{folder}{os.sep}" for folder in (Path(torch.__file__).parent, Path(__file__).parents[1]))
@@ -26,6 +30,9 @@ class Origins:
         layout = [self._numbers.setdefault(_raw_origin(node), len(self._numbers)) for node in nodes]
         names = [getattr(node.target, "__name__", str(node.target)) for node in nodes]
         self._raw = list(self._numbers)
+        paths = _paths_by_id(compat_origins.modules_in_sight())
+        # A graph that Dynamo is not tracing now, such as an exported one, has paths for expressions.
+        self._paths = {source: paths.get(key, "" if paths else source) for key, source in map(_innermost_module, nodes)}
         self.digest = hashlib.sha256(repr((layout, names)).encode()).hexdigest()  # equal where the numbers agree
 
     def number(self, node: Node) -> int | None:
@@ -35,26 +42,31 @@ class Origins:
         """The module path and the source line."""
         if number is None:
             return "", ""
-        path, stack_trace = self._raw[number]
+        source, stack_trace = self._raw[number]
         frames = _FRAME.findall(stack_trace)
         users = [frame for frame in frames if not frame[0].startswith(_LIBRARIES)] or frames
-        return _module_path(path), ":".join(users[-1]) if users else ""
+        return self._paths[source], ":".join(users[-1]) if users else ""
 
 
 def _raw_origin(node: Node) -> tuple[str, str]:
-    modules = list((node.meta.get("nn_module_stack") or {}).values())
-    return modules[-1][0] if modules else "", node.meta.get("stack_trace") or ""
+    return _innermost_module(node)[1], node.meta.get("stack_trace") or ""
 
 
-def _module_path(source: str) -> str:
-    """From Dynamo's `L['self']._modules['layers'][0].norm` to `layers.0.norm`."""
-    source = re.sub(r"(\.forward)?(\._torchdynamo_\w+)*\.__self__", "", source)  # reached through a method
-    source = re.sub(r".*\.cell_contents", "L['fn']", source)  # or through a closure
-    words = [quoted or bare for quoted, bare in re.findall(r"'([^']*)'|(\w+)", source)]
-    parts = [word for word in words if word not in ("getattr", "_modules", "_orig_mod")]
-    if parts[:1] not in (["L"], ["G"]):
-        return ".".join(parts)
-    variable, *path = parts[1:]
-    if variable == "args":
-        path = path[1:]
-    return ".".join(path) or ("" if variable in ("self", "args", "fn") else variable)
+def _innermost_module(node: Node) -> tuple[str, str]:
+    """Its id, and the expression by which the code reached it."""
+    calls = node.meta.get("nn_module_stack") or {}
+    key = next(reversed(calls), None)
+    return ("", "") if key is None else (key.partition("@")[0], calls[key][0])
+
+
+def _paths_by_id(modules: Iterable[nn.Module]) -> dict[str, str]:
+    """From the outermost of `modules` that holds each one.
+
+    The expression that reached a module may go through properties, `__getattr__` and plain lists, and so is no path.
+    """
+    paths: dict[str, str] = {}
+    for root in modules:
+        if str(id(root)) not in paths:  # a root that comes later may still hold this one
+            for path, module in root.named_modules():
+                paths[str(id(module))] = ".".join(name for name in path.split(".") if name != "_orig_mod")
+    return paths
