@@ -4,7 +4,6 @@ import contextvars
 import copy
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from types import CodeType
 from typing import Any
 
 import torch
@@ -38,16 +37,17 @@ def dry_run(
     dynamic: bool | None = None,
 ) -> Report:
     """`explain`, which also fills in `findings`."""
-    compiled = next(filter(None, map(dry_run_compat.compile_arguments, dry_run_compat.entry_points(model))), None)
+    compiled = dry_run_compat.compiled_as(model)
     stand_ins = StandIns()
     model, args, kwargs = stand_ins.of((model, args, kwargs))
+    callees = _compiled_callees(stand_ins)
 
     def call(fn: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         return fn(*args, **kwargs)
 
     def backend(gm: GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
         nonlocal compiled
-        compiled = compiled or _compiled_callee(stand_ins)
+        compiled = compiled or next(filter(None, map(callees.get, map(id, dry_run_compat.traced_code()))), None)
         untouched = GraphModule(gm, copy.deepcopy(gm.graph))
         # A backward graph is otherwise compiled at its first use, which never comes.
         with dry_run_compat.compiling_backward_at_once(findings.wants_kernels):
@@ -56,9 +56,12 @@ def dry_run(
 
     def run() -> None:
         wanted.set(findings)
-        settings = {"dynamic": compiled.dynamic, "fullgraph": compiled.fullgraph} if compiled else {"dynamic": dynamic}
-        # The stance is for code that calls `torch.compile` as it runs.
-        with sandboxed(stand_ins), torch.compiler.set_stance(force_backend=backend):
+        settings: dict[str, Any] = (
+            {"dynamic": compiled.dynamic, "fullgraph": compiled.fullgraph} if compiled else {"dynamic": dynamic}
+        )
+        # After a graph break, code may call `torch.compile` itself. A forced backend would turn `fullgraph` off.
+        forced = None if settings.get("fullgraph") else backend
+        with sandboxed(stand_ins), torch.compiler.set_stance(force_backend=forced):
             torch.compile(call, backend=backend, **settings)(model, args, kwargs)
 
     with record() as report, config.patch(emulate=config.emulate or "sm_90"):
@@ -71,15 +74,17 @@ def dry_run(
     return report
 
 
-def _compiled_callee(stand_ins: StandIns) -> CompileArguments | None:
-    """Of a compiled model or function that the graph in hand calls."""
-    traced = set(map(id, dry_run_compat.traced_code()))
-    return next((arguments for wrapped, arguments in stand_ins.compiled if id(_code_of(wrapped)) in traced), None)
-
-
-def _code_of(fn: Any) -> CodeType | None:
-    owner = getattr(fn, "__self__", fn)
-    return getattr(owner.forward if isinstance(owner, nn.Module) else fn, "__code__", None)
+def _compiled_callees(stand_ins: StandIns) -> dict[int, CompileArguments]:
+    """The compiled models and functions within reach, by the id of the code that their stand-ins run."""
+    callees = {}
+    for original in stand_ins.originals():
+        if arguments := dry_run_compat.compiled_as(original):
+            fn = stand_ins.of(arguments.wrapped)
+            if issubclass(type(original), nn.Module):  # any other `__call__` is one that a model may merely hold
+                owner = getattr(fn, "__self__", fn)
+                fn = getattr(owner, "forward", fn)
+            callees[id(getattr(fn, "__code__", None))] = arguments
+    return callees
 
 
 def _patches(compiled: CompileArguments | None) -> dict[str, Any]:

@@ -3,8 +3,9 @@
 import contextlib
 import copy
 import inspect
+import sys
 from collections.abc import Callable, Iterator
-from types import CodeType, FunctionType
+from types import CodeType, FunctionType, MethodType
 from typing import Any, NamedTuple
 
 import torch
@@ -12,27 +13,34 @@ from torch import Tensor
 from torch._dynamo import convert_frame, eval_frame, pgo, trace_rules
 from torch._dynamo.utils import counters
 from torch._guards import TracingContext
-from torch._subclasses import fake_tensor
-from torch._subclasses.fake_tensor import DataDependentOutputException, DynamicOutputShapeException, FakeTensor
+from torch._subclasses.fake_tensor import (
+    DataDependentOutputException,
+    DynamicOutputShapeException,
+    FakeTensor,
+    FakeTensorMode,
+    unset_fake_temporarily,
+)
 from torch.utils._mode_utils import no_dispatch
 from torch.utils._pytree import tree_map_only
 
-outside_of_fake_mode = fake_tensor.unset_fake_temporarily
+outside_of_fake_mode = unset_fake_temporarily
 
 
-class FakeTensorMode(fake_tensor.FakeTensorMode):
-    """PyTorch's own runs `real += 1` on the real tensor, taking it for a constant."""
+def new_fake_mode() -> FakeTensorMode:
+    """One that writes to no real tensor. Left to itself, it takes `real += 1` for a constant and computes it."""
+    mode = FakeTensorMode(allow_non_fake_inputs=True)
+    dispatch = mode.dispatch
 
-    def __init__(self) -> None:
-        super().__init__(allow_non_fake_inputs=True)
+    def fake_if_real(tensor: Tensor) -> Tensor:
+        return mode.from_tensor(tensor) if type(tensor) in (Tensor, torch.nn.Parameter) else tensor
 
-    def dispatch(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func._schema.is_mutable:
-            args, kwargs = tree_map_only(Tensor, self._fake_if_real, (args, kwargs))
-        return super().dispatch(func, types, args, kwargs or {})
+    def dispatch_on_fakes(func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if isinstance(func, torch._ops.OpOverload) and func._schema.is_mutable:
+            args, kwargs = tree_map_only(Tensor, fake_if_real, (args, kwargs))
+        return dispatch(func, types, args, kwargs or {})
 
-    def _fake_if_real(self, tensor: Tensor) -> Tensor:
-        return self.from_tensor(tensor) if type(tensor) in (Tensor, torch.nn.Parameter) else tensor
+    mode.dispatch = dispatch_on_fakes  # type: ignore[method-assign]  # higher-order ops would not know a subclass
+    return mode
 
 
 def fake_like(tensor: Tensor, fake_mode: FakeTensorMode) -> Tensor:
@@ -76,11 +84,21 @@ def compile_arguments(function: Any) -> CompileArguments | None:
     return CompileArguments(wrapped, **settings, dynamic=context._dynamic, fullgraph=context.fullgraph)
 
 
-def entry_points(model: Any) -> list[Any]:
-    """The functions that `torch.compile` may have put in the way of a call to `model`."""
-    if isinstance(model, torch.nn.Module):
-        return [model._compiled_call_impl, *entry_points(model.forward)]
-    return [getattr(model, "__func__", model)]
+def compiled_as(model: Any) -> CompileArguments | None:
+    """The arguments with which a call to `model` would be compiled."""
+    return next(filter(None, map(compile_arguments, _entry_points(model))), None)
+
+
+def _entry_points(model: Any) -> list[Any]:
+    if issubclass(type(model), torch.nn.Module):
+        return [model._compiled_call_impl, *_entry_points(getattr(model, "forward", None))]
+    return [model.__func__ if type(model) is MethodType else model]
+
+
+def global_hooks() -> list[tuple[dict[str, Any], str]]:
+    """The variables in which PyTorch keeps the hooks for all modules and all optimizers."""
+    modules = torch.nn.modules.module, sys.modules[torch.optim.Optimizer.__module__]
+    return [(vars(module), name) for module in modules for name in vars(module) if name.startswith("_global_")]
 
 
 def is_registered_with_dynamo(function: FunctionType) -> bool:

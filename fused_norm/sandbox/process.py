@@ -13,19 +13,31 @@ import torch
 @contextlib.contextmanager
 def restoring_process_state() -> Iterator[None]:
     settings: list[tuple[Callable[[], Any], Callable[[Any], Any]]] = [
-        (random.getstate, random.setstate),
-        (numpy.random.get_state, numpy.random.set_state),
-        (torch.get_rng_state, torch.set_rng_state),
         (torch.is_grad_enabled, torch.set_grad_enabled),
         (torch.get_default_dtype, torch.set_default_dtype),
+        (torch.get_float32_matmul_precision, torch.set_float32_matmul_precision),
+        (torch.are_deterministic_algorithms_enabled, torch.use_deterministic_algorithms),
+        (torch.get_num_threads, torch.set_num_threads),
         (os.environ.copy, _set_environment),
     ]
-    if torch.cuda.is_initialized():
-        settings.append((torch.cuda.get_rng_state_all, torch.cuda.set_rng_state_all))
     with contextlib.ExitStack() as stack:
+        stack.callback(random.setstate, random.getstate())
+        stack.callback(numpy.random.set_state, numpy.random.get_state(legacy=False))
+        stack.callback(torch.set_rng_state, torch.get_rng_state())
+        if torch.cuda.is_initialized():
+            stack.callback(torch.cuda.set_rng_state_all, torch.cuda.get_rng_state_all())
         for read, write in settings:
-            stack.callback(write, read())
+            with contextlib.suppress(RuntimeError):  # the precision has no one value once it is set for each backend
+                stack.callback(_restore, read, write, read())
         yield
+
+
+def _restore(read: Callable[[], Any], write: Callable[[Any], Any], value: Any) -> None:
+    """Only if it has changed, since setting one of these sets others."""
+    with contextlib.suppress(RuntimeError):
+        if read() == value:
+            return
+    write(value)
 
 
 def _set_environment(variables: dict[str, str]) -> None:

@@ -9,19 +9,21 @@ import contextlib
 import copy
 import enum
 import functools
+import gc
 import io
 import multiprocessing.queues
 import queue
 import random
 import threading
 import weakref
-from collections import OrderedDict, deque
+from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterator
 from types import (
     BuiltinMethodType,
     CellType,
     CodeType,
     FunctionType,
+    MappingProxyType,
     MemberDescriptorType,
     MethodType,
     MethodWrapperType,
@@ -39,7 +41,7 @@ from fused_norm.sandbox import names
 from fused_norm.sandbox.bindings import Bindings
 
 _ATOMS = frozenset({bool, bytes, complex, float, int, object, str, type(None)})
-_LAYOUTS = object, dict, list, set, deque, SimpleNamespace, threading.local
+_LAYOUTS = object, dict, defaultdict, OrderedDict, list, set, deque, SimpleNamespace, threading.local
 _SELF_CONTAINED = (
     array.array,
     bytearray,
@@ -50,7 +52,13 @@ _SELF_CONTAINED = (
     numpy.random.RandomState,
     torch.Generator,
 )
-_QUEUES = queue.Queue, queue.SimpleQueue, multiprocessing.queues.Queue, multiprocessing.queues.SimpleQueue
+_IRREVERSIBLE = (
+    queue.Queue,
+    queue.SimpleQueue,
+    multiprocessing.queues.Queue,
+    multiprocessing.queues.SimpleQueue,
+    torch.cuda.CUDAGraph,
+)
 # Of the machinery's classes, these hold the user's data. The others hold its own, or are compared by identity.
 _HOLDERS = (
     "_thread",
@@ -74,6 +82,8 @@ _HOLDERS = (
     "weakref",
     "_weakrefset",
 )
+_DICT_VIEWS = {type(view({})): view for view in (dict.keys, dict.values, dict.items)}
+_IMMUTABLE_TYPE = 1 << 8
 _MEMOIZED = type(functools.cache(len))
 _LARGEST_ARRAY_COPIED = 2**26  # bytes
 
@@ -85,13 +95,14 @@ class UsedUp(BaseException):
 class StandIns:
     def __init__(self) -> None:
         self.bindings = Bindings(self._of)
-        self.compiled: list[tuple[Any, dry_run_compat.CompileArguments]] = []  # what `torch.compile` had wrapped
-        self.fake_mode = dry_run_compat.FakeTensorMode()
+        self.fake_mode = dry_run_compat.new_fake_mode()
         self._made: dict[int, tuple[Any, Any]] = {}  # holds each original, or its id could be reused
         # Objects are made empty and filled later, which allows for cycles and for any depth.
         self._unfilled: deque[Callable[[], object]] = deque()
         self._names: set[str] = set()
         self._libraries: list[dict[str, Any]] = []
+        for variables, name in dry_run_compat.global_hooks():
+            self.bindings.add(variables, name)
 
     def of(self, original: Any) -> Any:
         """Also adds to `bindings` the variables that its code can name."""
@@ -103,6 +114,9 @@ class StandIns:
                     self.bindings.add(variables, name)
             if not self._unfilled:
                 return stand_in
+
+    def originals(self) -> list[Any]:
+        return [original for original, stand_in in self._made.values() if stand_in is not original]
 
     def _fill(self) -> None:
         while self._unfilled:
@@ -134,7 +148,9 @@ class StandIns:
             return self._tensor(original)
         if kind is FunctionType:
             return self._function(original)
-        if issubclass(kind, _QUEUES) or (issubclass(kind, Iterator) and hasattr(kind, "__del__")):
+        if issubclass(kind, _IRREVERSIBLE):
+            return _OutOfBounds(kind.__name__)
+        if issubclass(kind, Iterator) and hasattr(kind, "__del__"):
             return self._stream(original)
         self._of(kind)
         return self._instance(original) if _layout(kind) else self._builtin(original)
@@ -155,6 +171,8 @@ class StandIns:
 
     def _tensor(self, tensor: Tensor) -> Tensor:
         fake = dry_run_compat.fake_like(tensor, self.fake_mode)
+        if fake is NotImplemented:  # which matters only if the code uses it, and then the mode says so
+            return tensor
         self._of(type(tensor))
         for name in vars(tensor).keys() - vars(fake).keys():
             self._later(lambda name: setattr(fake, name, self._attribute(vars(tensor)[name])), name)
@@ -162,9 +180,7 @@ class StandIns:
 
     def _function(self, function: FunctionType) -> Any:
         if compiled := dry_run_compat.compile_arguments(function):
-            wrapped = self._of(compiled.wrapped)
-            self.compiled.append((wrapped, compiled))
-            return wrapped
+            return self._of(compiled.wrapped)
         if names.is_machinery(function.__module__) and (not function.__closure__ or names.is_published(function)):
             return function
         self._later(self._enter_globals, function)
@@ -191,7 +207,7 @@ class StandIns:
             self._of(module)
 
     def _stream(self, stream: Any) -> Any:
-        """What is read from a generator, a queue or a file is gone."""
+        """What is read from a generator or a file is gone."""
         if isinstance(stream, io.BytesIO | io.StringIO) and not stream.closed:
             return copy.copy(stream)
         is_output = isinstance(stream, io.IOBase) and (stream.closed or stream.writable())
@@ -202,7 +218,7 @@ class StandIns:
         is_holder = kind.__module__.startswith(_HOLDERS) or issubclass(kind, nn.Module)
         if names.is_machinery(kind.__module__) and not is_holder and layout is object:
             return original
-        has_attributes = hasattr(kind, "__dictoffset__") and kind.__dictoffset__ != 0
+        has_attributes = bool(kind.__dictoffset__)
         is_sentinel = layout is object and not _slots(kind) and not (has_attributes and vars(original))
         # A copy would release the original's resources, or be hashed while it is empty.
         if is_sentinel or hasattr(kind, "__del__") or kind.__hash__ not in (None, object.__hash__):
@@ -215,6 +231,8 @@ class StandIns:
             return self._builtin(original)
         self._later(self._fill_attributes, twin, original)
         self._later(self._fill_items, twin, original)
+        if issubclass(kind, nn.parallel.DistributedDataParallel):  # its reducer holds the real parameters
+            vars(twin)["forward"] = self._of(original.module).__call__
         return twin
 
     def _fill_attributes(self, twin: Any, original: Any) -> None:
@@ -243,11 +261,15 @@ class StandIns:
         kind = type(original)
         if issubclass(kind, tuple | frozenset):
             return self._frozen(original)
+        if kind is MappingProxyType or kind in _DICT_VIEWS:
+            mapping = self._of(gc.get_referents(original)[0])
+            return MappingProxyType(mapping) if kind is MappingProxyType else _DICT_VIEWS[kind](mapping)
         if kind is CellType:
             self._later(self._fill_cell, cell := CellType(), original)
             return cell
         if kind is MethodType:
-            return MethodType(self._of(original.__func__), self._of(original.__self__))
+            owner = self._of(original.__self__)
+            return owner.refuse if type(owner) is _OutOfBounds else MethodType(self._of(original.__func__), owner)
         if kind in (BuiltinMethodType, MethodWrapperType):
             owner = self._of(original.__self__)
             return original if owner is original.__self__ else getattr(owner, original.__name__)
@@ -316,18 +338,24 @@ class _OutOfBounds:
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
             raise AttributeError(name)
-        return self.__next__
+        return self.refuse
+
+    def __next__(self) -> NoReturn:
+        self.refuse()
 
     @torch.compiler.disable
-    def __next__(self, *args: Any, **kwargs: Any) -> NoReturn:
+    def refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise UsedUp(f"it uses a {self._kind}, which cannot be copied")
 
 
-@functools.cache
 def _layout(kind: type) -> Any:
     """The built-in type whose memory its instances have, if that is one that can be made empty and filled."""
-    base = next(each for each in kind.__mro__ if isinstance(vars(each).get("__new__"), BuiltinMethodType))
+    base = next(filter(_is_written_in_c, kind.__mro__))
     return base if base in _LAYOUTS else None
+
+
+def _is_written_in_c(kind: type) -> bool:
+    return bool(kind.__flags__ & _IMMUTABLE_TYPE) or isinstance(vars(kind).get("__new__"), BuiltinMethodType)
 
 
 def _slots(kind: type) -> list[Any]:

@@ -1,0 +1,333 @@
+"""Nothing that the user can reach differs after `explain`."""
+
+import collections
+import contextvars
+import dataclasses
+import functools
+import io
+import itertools
+import os
+import queue
+import random
+import sys
+import threading
+import types
+import weakref
+
+import numpy
+import pytest
+import torch
+from helpers import decoder, rand, rms, tokens
+from torch import nn
+from torch._dynamo.testing import CompileCounter
+from torch._dynamo.utils import counters
+
+import fused_norm
+
+
+def explain_after(effect, graph_break=True):
+    """Dynamo replays what it traces, and leaves the rest to Python."""
+    effect = torch.compiler.disable(effect) if graph_break else effect
+
+    def fn(x, w):
+        effect()
+        return rms(x, w)
+
+    assert len(fused_norm.explain(fn, rand(8, 64), rand(64)).sites) == 1
+
+
+@pytest.mark.parametrize("has_stepped", [False, True])
+def test_a_training_step_is_not_taken(has_stepped):
+    model, x = nn.Sequential(nn.Linear(32, 32), nn.RMSNorm(32)), torch.randn(4, 32)
+    optimizer = torch.optim.AdamW(model.parameters())
+    schedule = torch.optim.lr_scheduler.StepLR(optimizer, 1)
+
+    @torch.enable_grad()
+    def step():
+        optimizer.zero_grad()
+        model(x).square().sum().backward()
+        optimizer.step()
+        schedule.step()
+
+    def state():
+        return repr((model.state_dict(), [p.grad for p in model.parameters()], optimizer.state_dict(), vars(schedule)))
+
+    if has_stepped:
+        step()
+    before, versions = state(), [p._version for p in model.parameters()]
+    assert fused_norm.explain(step).sites
+    assert (state(), [p._version for p in model.parameters()]) == (before, versions)
+
+
+TABLES = {}
+CALLS = 0
+
+
+@functools.cache
+def table(width):
+    return torch.arange(width).cos()
+
+
+@pytest.mark.parametrize("graph_break", [False, True], ids=["traced", "run"])
+@pytest.mark.filterwarnings("ignore:Dynamo detected a call to a `functools.lru_cache`")
+def test_globals_memos_and_classes(graph_break):
+    class Remembers:
+        last = None
+        seen = []  # noqa: RUF012
+
+        @classmethod
+        def note(cls, value, history=[]):  # noqa: B006
+            cls.last = cls.gained = value
+            cls.seen.append(value)
+            history.append(value)
+
+    def effect():
+        global CALLS, GAINED
+        CALLS += 1
+        GAINED = TABLES["cos"] = table(64)
+        Remembers.note(GAINED)
+
+    explain_after(effect, graph_break)
+    assert (CALLS, TABLES, "GAINED" in globals(), table.cache_info().currsize) == (0, {}, False, 0)
+    assert (Remembers.last, Remembers.seen, Remembers.note.__defaults__) == (None, [], ([],))
+    assert not hasattr(Remembers, "gained")
+
+
+@dataclasses.dataclass(slots=True)
+class Slotted:
+    count: int = 0
+
+
+@dataclasses.dataclass(unsafe_hash=True)
+class Hashed:
+    count: int = 0
+
+
+class Bare:
+    pass
+
+
+def assign(holder):
+    holder.count = 1
+
+
+def attributes(holder):
+    return dict(vars(holder))
+
+
+def remaining(iterator):
+    return list(itertools.islice(iterator, 3))
+
+
+def advanced(iterator):
+    next(iterator)
+    return iterator
+
+
+@pytest.mark.parametrize(
+    ("make", "change", "read"),
+    [
+        (list, lambda it: it.append(1), list),
+        (set, lambda it: it.add(1), set),
+        (lambda: collections.deque([0], 1), lambda it: it.append(1), list),
+        (lambda: collections.defaultdict(list), lambda it: it[0].append(1), dict),
+        (collections.Counter, lambda it: it.update("a"), dict),
+        (lambda: collections.OrderedDict(a=1, b=2), lambda it: it.move_to_end("a"), list),
+        (lambda: ([],), lambda it: it[0].append(1), repr),
+        (lambda: [].append, lambda it: it(1), lambda it: it.__self__),
+        (lambda: functools.partial(list.append, []), lambda it: it(1), lambda it: it.args),
+        (lambda: types.MappingProxyType({0: []}), lambda it: it[0].append(1), dict),
+        (lambda: {0: []}.values(), lambda it: next(iter(it)).append(1), list),
+        (weakref.WeakKeyDictionary, lambda it: it.setdefault(Bare, 1), dict),
+        (Slotted, assign, repr),
+        (Hashed, assign, repr),
+        (Bare, assign, attributes),
+        (types.SimpleNamespace, assign, attributes),
+        (threading.local, assign, attributes),
+        (lambda: types.ModuleType("settings"), assign, attributes),
+        (lambda: contextvars.ContextVar("count", default=0), lambda it: it.set(1), lambda it: it.get()),
+        (lambda: bytearray(1), lambda it: it.append(1), bytes),
+        (io.StringIO, lambda it: it.write("a"), lambda it: it.getvalue()),
+        (lambda: numpy.zeros(2), lambda it: it.fill(1), repr),
+        (itertools.count, next, remaining),
+        (lambda: advanced(iter([1, 2, 3])), next, remaining),
+        (lambda: random.Random(0), lambda it: it.random(), lambda it: it.random()),
+        (lambda: numpy.random.default_rng(0), lambda it: it.random(), lambda it: it.random()),
+        (torch.Generator, lambda it: it.manual_seed(1), lambda it: it.initial_seed()),
+        (lambda: torch.zeros(()), lambda it: it.add_(1), repr),
+        (lambda: torch.zeros(2), lambda it: it.requires_grad_(), repr),
+        (lambda: torch.zeros(2), assign, attributes),
+        (nn.Identity, lambda it: it.eval().register_forward_hook(print), lambda it: repr(vars(it))),
+    ],
+)
+def test_an_object_in_a_closure(make, change, read):
+    held = make()
+    explain_after(lambda: change(held))
+    assert read(held) == read(make())
+
+
+def test_a_variable_of_the_enclosing_function():
+    count = 0
+
+    def effect():
+        nonlocal count
+        count += 1
+
+    explain_after(effect, graph_break=False)
+    assert count == 0
+
+
+def test_the_state_of_the_process():
+    def effect():
+        random.random(), numpy.random.rand(), torch.manual_seed(1)
+        torch.set_grad_enabled(True), torch.set_default_dtype(torch.float64)
+        torch.set_float32_matmul_precision("high")
+        os.environ["FUSED_NORM_TEST"] = "1"
+
+    def state():
+        generators = random.getstate(), numpy.random.get_state()[1].tolist(), torch.initial_seed()
+        settings = torch.is_grad_enabled(), torch.get_default_dtype(), torch.get_float32_matmul_precision()
+        return generators, settings, "FUSED_NORM_TEST" in os.environ
+
+    before = state()
+    explain_after(effect)
+    assert state() == before
+
+
+def test_a_global_hook():
+    outputs = []
+    with nn.modules.module.register_module_forward_hook(lambda module, args, output: outputs.append(output)):
+        assert fused_norm.explain(nn.RMSNorm(64), torch.randn(8, 64)).sites
+    assert not outputs
+
+
+@pytest.mark.parametrize("source", ["generator", "queue", "loader"])
+def test_it_stops_with_a_warning_before_it_would_use_up_data(source):
+    batches = [torch.full((8, 64), float(index)) for index in range(2)]
+    if source == "queue":
+        waiting = queue.Queue()
+        waiting.put(batches[0])
+        take = waiting.get
+    else:
+        loader = torch.utils.data.DataLoader(batches, batch_size=None if source == "generator" else 1)
+        take = functools.partial(next, (each for each in batches) if source == "generator" else iter(loader))
+
+    def fn(x, w):
+        return rms(x, w) + take()
+
+    with pytest.warns(UserWarning, match="cannot be copied"):
+        assert len(fused_norm.explain(fn, rand(8, 64), rand(64)).sites) == 1
+    assert not take().any()
+
+
+def test_a_module_first_imported_by_the_model_is_real(tmp_path, monkeypatch):
+    (tmp_path / "lazy_tables.py").write_text(
+        f"import torch, {__name__} as tests\nONES = tests.TABLES['lazy'] = torch.ones(2)\nUSES = []"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+
+    def effect():
+        import lazy_tables
+
+        lazy_tables.USES.append(TABLES.setdefault("other", 1))
+
+    explain_after(effect)
+    module = sys.modules.pop("lazy_tables")
+    assert TABLES.pop("lazy") is module.ONES
+    assert (type(module.ONES), module.USES, TABLES) == (torch.Tensor, [], {})
+
+
+def test_a_tensor_that_only_c_code_holds_is_not_written():
+    tensor = torch.zeros(())
+    held = slice(tensor)
+    explain_after(lambda: held.stop.add_(1))
+    assert tensor.item() == 0
+
+
+@pytest.mark.parametrize("error", [RuntimeError, KeyboardInterrupt])
+def test_an_error_comes_through_and_changes_nothing(error):
+    def effect():
+        TABLES["cos"] = table(64)
+        raise error("its own")
+
+    tables = TABLES
+    with pytest.raises(error, match="its own"):
+        explain_after(effect)
+    assert TABLES is tables and not tables
+
+
+def test_dynamo_keeps_its_code_and_learns_no_shapes():
+    def broken(x, w):
+        y = rms(x, w)
+        torch._dynamo.graph_break()
+        return rms(y, w)
+
+    compiled = torch.compile(broken, backend=(counter := CompileCounter()))
+    compiled(rand(8, 64), rand(64))
+    counted = repr(counters)
+    assert len(fused_norm.explain(broken, rand(16, 64), rand(64)).sites) == 2
+    assert repr(counters) == counted
+    compiled(rand(8, 64), rand(64))
+    assert counter.frame_count == 2
+
+    torch._dynamo.reset()
+    fused_norm.explain(broken, rand(16, 64), rand(64))
+    inputs = []
+    torch.compile(broken, backend=lambda gm, given: inputs.extend(given) or gm)(rand(8, 64), rand(64))
+    assert {type(each) for each in inputs} == {torch.Tensor}
+
+
+def test_code_that_compiles_as_it_runs_builds_nothing():
+    def fn(x, w):
+        torch._dynamo.graph_break()
+        return run_compiled(x, w)
+
+    @torch.compiler.disable
+    def run_compiled(x, w):
+        return torch.compile(rms, backend=lambda gm, inputs: pytest.fail("it was compiled"))(x, w)
+
+    assert len(fused_norm.explain(fn, rand(8, 64), rand(64)).sites) == 1
+
+
+def test_another_thread_goes_on_using_the_model():
+    model, x, outputs = nn.RMSNorm(64), torch.randn(8, 64), []
+    asked, answered = threading.Event(), threading.Event()
+    thread = threading.Thread(target=lambda: (asked.wait(), outputs.append(model(x)), answered.set()))
+    thread.start()
+    explain_after(lambda: (model(x), asked.set(), answered.wait()))
+    thread.join()
+    assert torch.equal(outputs[0], model(x))
+
+
+def test_nothing_is_computed_or_changed():
+    class Counting(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("calls", torch.zeros(()))
+            self.last = None
+
+        def forward(self, x, w):
+            self.calls += 1
+            self.last = rms(x.expand(2**40, 64), w)  # far too large to compute
+            return self.last
+
+    model = Counting()
+    assert len(fused_norm.explain(model, rand(64), rand(64)).sites) == 1
+    assert (model.calls.item(), model.last) == (0, None)
+
+
+@pytest.mark.parametrize("route", ["module", "method", "closure", "compiled", "compiled forward"])
+def test_a_kv_cache_is_left_as_it_was(route):
+    model, ids = decoder("llama", use_cache=True, num_hidden_layers=1), tokens(2, 8)
+    with torch.enable_grad():
+        kv = model(ids).past_key_values
+    model.lock = threading.Lock()
+    if route == "compiled forward":
+        model.forward = torch.compile(model.forward)
+    if route == "closure":
+        report = fused_norm.explain(lambda ids: model(ids, past_key_values=kv), ids[:, :1])
+    else:
+        fn = {"method": model.forward, "compiled": torch.compile(model)}.get(route, model)
+        report = fused_norm.explain(fn, ids[:, :1], past_key_values=kv)
+    assert [site.module for site in report.sites if site.fused] == ["layers.0.post_attention_layernorm", "norm"]
+    assert (type(kv.layers[0].keys), kv.get_seq_length()) == (torch.Tensor, 8)
