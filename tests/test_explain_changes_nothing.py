@@ -229,7 +229,7 @@ def test_a_module_first_imported_by_the_model_is_real(tmp_path, monkeypatch):
     def effect():
         import lazy_tables
 
-        lazy_tables.USES.append(TABLES.setdefault("other", 1))
+        lazy_tables.USES.append(TABLES["lazy"])
 
     explain_after(effect)
     module = sys.modules.pop("lazy_tables")
@@ -264,9 +264,9 @@ def test_dynamo_keeps_its_code_and_learns_no_shapes():
 
     compiled = torch.compile(broken, backend=(counter := CompileCounter()))
     compiled(rand(8, 64), rand(64))
-    counted = repr(counters)
+    counted, names = repr(counters), set(globals())
     assert len(fused_norm.explain(broken, rand(16, 64), rand(64)).sites) == 2
-    assert repr(counters) == counted
+    assert (repr(counters), set(globals())) == (counted, names)
     compiled(rand(8, 64), rand(64))
     assert counter.frame_count == 2
 
@@ -331,3 +331,19 @@ def test_a_kv_cache_is_left_as_it_was(route):
         report = fused_norm.explain(fn, ids[:, :1], past_key_values=kv)
     assert [site.module for site in report.sites if site.fused] == ["layers.0.post_attention_layernorm", "norm"]
     assert (type(kv.layers[0].keys), kv.get_seq_length()) == (torch.Tensor, 8)
+
+
+def test_a_lazy_module_stays_uninitialised():
+    model = nn.Sequential(nn.LazyLinear(64), nn.RMSNorm(64))
+    assert len(fused_norm.explain(model, torch.randn(8, 3)).sites) == 1
+    assert model[0].has_uninitialized_params()
+
+
+@pytest.mark.filterwarnings("ignore:.*(prototype|deprecated)")
+def test_what_has_no_fake_may_lie_about_unused():
+    model = nn.RMSNorm(64)
+    model.unused = (
+        torch.nested.nested_tensor([torch.ones(2)]),
+        torch.quantize_per_tensor(torch.ones(2), 1, 0, torch.qint8),
+    )
+    assert len(fused_norm.explain(model, torch.randn(8, 64)).sites) == 1

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch._dynamo import convert_frame, eval_frame, pgo, trace_rules
-from torch._dynamo.utils import counters
+from torch._dynamo.utils import CleanupManager, counters
 from torch._guards import TracingContext
 from torch._subclasses.fake_tensor import (
     DataDependentOutputException,
@@ -43,13 +43,15 @@ def new_fake_mode() -> FakeTensorMode:
     return mode
 
 
-def fake_like(tensor: Tensor, fake_mode: FakeTensorMode) -> Tensor:
+def fake_like(tensor: Tensor, fake_mode: FakeTensorMode) -> Any:
     """With its subclass, gradient and base. The CPU stands for the meta device, which decomposes some ops differently."""
 
     def make_fake(make_meta: Callable[[], Tensor], device: Any) -> Tensor:
         with no_dispatch():
             return FakeTensor(fake_mode, make_meta(), torch.device("cpu" if str(device) == "meta" else device))
 
+    if tensor.is_nested and tensor.layout == torch.strided:
+        return NotImplemented
     return fake_mode.fake_tensor_converter.meta_converter(tensor, callback=make_fake)
 
 
@@ -95,10 +97,10 @@ def _entry_points(model: Any) -> list[Any]:
     return [model.__func__ if type(model) is MethodType else model]
 
 
-def global_hooks() -> list[tuple[dict[str, Any], str]]:
+def global_hooks() -> list[tuple[dict[str, Any], list[str]]]:
     """The variables in which PyTorch keeps the hooks for all modules and all optimizers."""
     modules = torch.nn.modules.module, sys.modules[torch.optim.Optimizer.__module__]
-    return [(vars(module), name) for module in modules for name in vars(module) if name.startswith("_global_")]
+    return [(vars(module), [name for name in vars(module) if name.startswith("_global_")]) for module in modules]
 
 
 def is_registered_with_dynamo(function: FunctionType) -> bool:
@@ -124,12 +126,15 @@ def forgetful_dynamo() -> Iterator[None]:
     """Dynamo starts with no shapes in mind, and afterwards remembers only what it did before."""
     shapes, counted, seen = pgo._CODE_STATE, copy.deepcopy(counters), convert_frame.input_codes
     pgo._CODE_STATE, convert_frame.input_codes = None, convert_frame.Tracker()
+    with_globals = set(CleanupManager.instance.values)
     try:
         yield
     finally:
         for reference in convert_frame.input_codes.seen:
             if (code := reference()) and code not in seen:
                 eval_frame.reset_code(code)
+        for code_id in CleanupManager.instance.values.keys() - with_globals:
+            CleanupManager.instance._remove_id(code_id)  # takes its compiled functions out of the user's globals
         pgo._CODE_STATE, convert_frame.input_codes = shapes, seen
         counters.clear()
         counters.update(counted)

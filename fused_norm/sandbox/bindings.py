@@ -1,6 +1,8 @@
 """Variables whose owner cannot be copied: a module, a class, or an object that is one of a kind."""
 
-from collections.abc import Callable, Mapping
+import inspect
+from collections.abc import Callable, Iterable, Mapping
+from types import ModuleType
 from typing import Any
 
 Owner = dict[str, Any] | type
@@ -12,63 +14,87 @@ class Bindings:
 
     def __init__(self, stand_in_for: Callable[[Any], Any]) -> None:
         self._stand_in_for = stand_in_for
-        self._owners: dict[int, Owner] = {}
-        self._stand_ins: dict[int, dict[str, Any]] = {}
-        self._originals: dict[int, dict[str, Any]] = {}
-        self._whole: set[int] = set()
+        self._namespaces: dict[int, _Namespace] = {}
 
-    def add(self, owner: Owner, name: str) -> None:
-        """`name` may be one that the code has yet to assign."""
-        self._owners[id(owner)] = owner
-        stand_ins = self._stand_ins.setdefault(id(owner), {})
-        if name not in stand_ins:
-            stand_ins[name] = value = _variables(owner).get(name, _ABSENT)
-            if not _is_special(name) or callable(value):
-                stand_ins[name] = self._stand_in_for(value)
+    def add(self, owner: Owner, names: Iterable[str] | None = None) -> None:
+        """Those of `names` that `owner` has, by default all, and whatever variables it gains."""
+        if id(owner) not in self._namespaces:
+            self._namespaces[id(owner)] = _Namespace(owner)
+        namespace = self._namespaces[id(owner)]
+        variables = namespace.variables
+        for name in list(variables) if names is None else variables.keys() & names:
+            value = variables[name]
+            if namespace.outside.get(name, _ABSENT) is not value:
+                namespace.outside[name] = value
+                namespace.inside[name] = value if _is_pythons_own(owner, name, value) else self._stand_in_for(value)
 
-    def add_all(self, owner: Owner) -> None:
-        """With the variables that it gains later."""
-        if id(owner) not in self._whole:
-            self._whole.add(id(owner))
-            self._owners[id(owner)] = owner
-            for name in list(_variables(owner)):
-                self.add(owner, name)
+    def follow_assignments(self) -> None:
+        """Those that were made since `undo`."""
+        for namespace in list(self._namespaces.values()):
+            self.add(namespace.owner, list(namespace.inside))
 
     def apply(self) -> None:
-        for key, owner in self._owners.items():
-            variables, stand_ins = _variables(owner), self._stand_ins.setdefault(key, {})
-            self._originals[key] = {name: variables.get(name, _ABSENT) for name in stand_ins}
-            _assign(owner, stand_ins)
+        for namespace in self._namespaces.values():
+            namespace.enter()
 
     def undo(self) -> None:
-        """Keeps what the variables hold now, for the next `apply`."""
-        while self._originals:
-            key, originals = self._originals.popitem()
-            variables = _variables(owner := self._owners[key])
-            if key in self._whole:
-                # Dynamo removes its own globals, whose names start with two underscores.
-                gained = (name for name in variables if isinstance(owner, type) or not name.startswith("__"))
-                originals = dict.fromkeys(gained, _ABSENT) | originals
-            self._stand_ins[key] = {name: variables.get(name, _ABSENT) for name in originals}
-            _assign(owner, originals)
+        for namespace in self._namespaces.values():
+            namespace.leave()
 
 
-def _variables(owner: Owner) -> Mapping[str, Any]:
-    return vars(owner) if isinstance(owner, type) else owner
+def is_special(name: object) -> bool:
+    return isinstance(name, str) and name.startswith("__") and name.endswith("__")
 
 
-def _is_special(name: str) -> bool:
-    return name.startswith("__") and name.endswith("__")
+def is_method(value: Any) -> bool:
+    return hasattr(type(value), "__get__")
 
 
-def _assign(owner: Owner, values: dict[str, Any]) -> None:
-    variables = _variables(owner)
-    for name, value in values.items():
-        if variables.get(name, _ABSENT) is value:
-            continue
-        if isinstance(owner, type):  # past any metaclass
-            type.__delattr__(owner, name) if value is _ABSENT else type.__setattr__(owner, name, value)
-        elif value is _ABSENT:
-            del owner[name]
-        else:
-            owner[name] = value
+def _is_pythons_own(owner: Owner, name: str, value: Any) -> bool:
+    """Such as `__builtins__`, or a property `__name__`, which an assignment to the class would not replace."""
+    if isinstance(owner, type) and any(inspect.isdatadescriptor(vars(it).get(name)) for it in type(owner).__mro__):
+        return True
+    return is_special(name) and not is_method(value)
+
+
+class _Namespace:
+    def __init__(self, owner: Owner) -> None:
+        self.owner = owner
+        self.variables: Mapping[str, Any] = vars(owner) if isinstance(owner, type) else owner
+        self.inside: dict[str, Any] = {}
+        self.outside: dict[str, Any] = {}
+        self._names_on_entry: set[str] | None = None
+
+    def enter(self) -> None:
+        self.outside = self._values_of(self.inside)
+        self._names_on_entry = set(self.variables)
+        self._assign(self.inside)
+
+    def leave(self) -> None:
+        if self._names_on_entry is not None:
+            for name in self.variables.keys() - self._names_on_entry:
+                if not self._is_submodule(name):
+                    self.outside[name] = _ABSENT
+            self.inside = self._values_of(self.outside)
+            self._assign(self.outside)
+            self._names_on_entry = None
+
+    def _is_submodule(self, name: str) -> bool:
+        """Another thread may have imported it, and would not do so twice."""
+        return "__path__" in self.variables and issubclass(type(self.variables[name]), ModuleType)
+
+    def _values_of(self, names: Iterable[str]) -> dict[str, Any]:
+        return {name: self.variables.get(name, _ABSENT) for name in names}
+
+    def _assign(self, values: dict[str, Any]) -> None:
+        for name, value in values.items():
+            if self.variables.get(name, _ABSENT) is value:
+                continue
+            if isinstance(self.owner, type) and value is _ABSENT:
+                type.__delattr__(self.owner, name)
+            elif isinstance(self.owner, type):
+                type.__setattr__(self.owner, name, value)  # past any metaclass
+            elif value is _ABSENT:
+                del self.owner[name]
+            else:
+                self.owner[name] = value

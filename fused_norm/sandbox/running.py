@@ -9,18 +9,19 @@ from typing import Any
 import torch
 
 from fused_norm.compat import dry_run as dry_run_compat
-from fused_norm.sandbox import names
 from fused_norm.sandbox.process import restoring_process_state
+from fused_norm.sandbox.reach import is_machinery
 from fused_norm.sandbox.stand_ins import StandIns
 
 
 @contextlib.contextmanager
 def sandboxed(stand_ins: StandIns) -> Iterator[None]:
     on_meta = torch.get_default_device().type == "meta"
-    with restoring_process_state(), dry_run_compat.forgetful_dynamo():
+    with restoring_process_state():
         try:
             stand_ins.bindings.apply()
             with (
+                dry_run_compat.forgetful_dynamo(),
                 _importing_for_real(stand_ins),
                 torch.device("cpu") if on_meta else contextlib.nullcontext(),
                 stand_ins.fake_mode,
@@ -38,12 +39,12 @@ def _importing_for_real(stand_ins: StandIns) -> Iterator[None]:
 
     @torch.compiler.disable
     def load_for_real(name: str, *args: Any) -> Any:
-        if names.is_machinery(name) or threading.get_ident() != thread:
+        if is_machinery(name) or threading.get_ident() != thread:
             return load(name, *args)
         bootstrap._find_and_load_unlocked = load
         stand_ins.bindings.undo()
         try:
-            with dry_run_compat.outside_of_fake_mode():
+            with dry_run_compat.outside_of_fake_mode(), stand_ins.catching_up():
                 return stand_ins.of(load(name, *args))
         finally:
             stand_ins.bindings.apply()

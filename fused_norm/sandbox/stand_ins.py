@@ -12,6 +12,7 @@ import functools
 import gc
 import io
 import multiprocessing.queues
+import operator
 import queue
 import random
 import threading
@@ -37,8 +38,7 @@ import torch
 from torch import Tensor, nn
 
 from fused_norm.compat import dry_run as dry_run_compat
-from fused_norm.sandbox import names
-from fused_norm.sandbox.bindings import Bindings
+from fused_norm.sandbox.reach import Reach, is_machinery, is_published
 
 _ATOMS = frozenset({bool, bytes, complex, float, int, object, str, type(None)})
 _LAYOUTS = object, dict, defaultdict, OrderedDict, list, set, deque, SimpleNamespace, threading.local
@@ -94,29 +94,44 @@ class UsedUp(BaseException):
 
 class StandIns:
     def __init__(self) -> None:
-        self.bindings = Bindings(self._of)
+        self._reach = Reach(self._of)
+        self.bindings = self._reach.bindings
         self.fake_mode = dry_run_compat.new_fake_mode()
         self._made: dict[int, tuple[Any, Any]] = {}  # holds each original, or its id could be reused
         # Objects are made empty and filled later, which allows for cycles and for any depth.
         self._unfilled: deque[Callable[[], object]] = deque()
-        self._names: set[str] = set()
-        self._libraries: list[dict[str, Any]] = []
-        for variables, name in dry_run_compat.global_hooks():
-            self.bindings.add(variables, name)
+        self._reach.add_global_hooks()
 
     def of(self, original: Any) -> Any:
-        """Also adds to `bindings` the variables that its code can name."""
+        """Also adds to `bindings` the variables that its code can reach."""
         stand_in = self._of(original)
-        while True:
-            self._fill()
-            for variables in list(self._libraries):
-                for name in self._names.intersection(variables):
-                    self.bindings.add(variables, name)
-            if not self._unfilled:
-                return stand_in
+        self._settle()
+        return stand_in
+
+    @contextlib.contextmanager
+    def catching_up(self) -> Iterator[None]:
+        """With what the block assigns, or adds to a dict, a list or a set, as a module does that registers itself."""
+        growing = [(it, len(it)) for it in self.originals() if type(it) in (dict, defaultdict, OrderedDict, list, set)]
+        yield
+        for original, length in growing:
+            if len(original) > length:
+                twin, gained = self._of(original), list(original)[length:]
+                if isinstance(original, dict):
+                    twin.update({self._of(key): self._of(original[key]) for key in gained})
+                elif isinstance(original, list):
+                    twin.extend(map(self._of, gained))
+                else:
+                    twin.update(map(self._of, original))
+        self.bindings.follow_assignments()
+        self._settle()
 
     def originals(self) -> list[Any]:
         return [original for original, stand_in in self._made.values() if stand_in is not original]
+
+    def _settle(self) -> None:
+        while self._unfilled:
+            self._fill()
+            self._reach.add_what_is_named()
 
     def _fill(self) -> None:
         while self._unfilled:
@@ -137,10 +152,10 @@ class StandIns:
     def _make(self, original: Any) -> Any:
         kind = type(original)  # `isinstance` would believe a proxy
         if issubclass(kind, type):
-            self._later(self._enter_class, original)
+            self._later(self._reach.add_class, original)
             return original
         if issubclass(kind, ModuleType):
-            self._later(self._enter_module, original)
+            self._later(self._reach.add_module, original)
             return original
         if issubclass(kind, enum.Enum):
             return original
@@ -155,21 +170,9 @@ class StandIns:
         self._of(kind)
         return self._instance(original) if _layout(kind) else self._builtin(original)
 
-    def _enter_class(self, kind: type) -> None:
-        if not names.is_machinery(kind.__module__) and not issubclass(kind, enum.Enum):
-            self.bindings.add_all(kind)
-        for base in kind.__bases__:
-            self._of(base)
-
-    def _enter_module(self, module: ModuleType) -> None:
-        if names.is_machinery(vars(module).get("__name__")):
-            return
-        if names.is_installed(module):  # all of its variables would lead to all of the process
-            self._libraries.append(vars(module))
-        else:
-            self.bindings.add_all(vars(module))
-
     def _tensor(self, tensor: Tensor) -> Tensor:
+        if nn.parameter.is_lazy(tensor):
+            return type(tensor)(tensor.requires_grad, tensor.device, tensor.dtype)
         fake = dry_run_compat.fake_like(tensor, self.fake_mode)
         if fake is NotImplemented:  # which matters only if the code uses it, and then the mode says so
             return tensor
@@ -181,9 +184,9 @@ class StandIns:
     def _function(self, function: FunctionType) -> Any:
         if compiled := dry_run_compat.compile_arguments(function):
             return self._of(compiled.wrapped)
-        if names.is_machinery(function.__module__) and (not function.__closure__ or names.is_published(function)):
+        if is_machinery(function.__module__) and (not function.__closure__ or is_published(function)):
             return function
-        self._later(self._enter_globals, function)
+        self._later(self._reach.add_function, function)
         if dry_run_compat.is_registered_with_dynamo(function):
             return function
         closure = tuple(map(self._of, function.__closure__ or ()))
@@ -193,18 +196,6 @@ class StandIns:
         for name in "__defaults__", "__kwdefaults__", "__dict__":
             self._later(lambda name: setattr(twin, name, self._of(getattr(function, name))), name)
         return twin
-
-    def _enter_globals(self, function: FunctionType) -> None:
-        if names.is_machinery(function.__globals__.get("__name__")):
-            return
-        used = names.names_in(function.__code__)
-        self._names |= used
-        if "globals" in used:
-            self.bindings.add_all(function.__globals__)
-        for name in used:
-            self.bindings.add(function.__globals__, name)
-        for module in names.modules_imported_by(function):
-            self._of(module)
 
     def _stream(self, stream: Any) -> Any:
         """What is read from a generator or a file is gone."""
@@ -216,14 +207,14 @@ class StandIns:
     def _instance(self, original: Any) -> Any:
         kind, layout = type(original), _layout(type(original))
         is_holder = kind.__module__.startswith(_HOLDERS) or issubclass(kind, nn.Module)
-        if names.is_machinery(kind.__module__) and not is_holder and layout is object:
+        if is_machinery(kind.__module__) and not is_holder and layout is object:
             return original
         has_attributes = bool(kind.__dictoffset__)
         is_sentinel = layout is object and not _slots(kind) and not (has_attributes and vars(original))
         # A copy would release the original's resources, or be hashed while it is empty.
         if is_sentinel or hasattr(kind, "__del__") or kind.__hash__ not in (None, object.__hash__):
             if has_attributes:
-                self._later(self.bindings.add_all, vars(original))
+                self._later(self.bindings.add, vars(original))
             return original
         try:
             twin = layout.__new__(kind)
@@ -297,19 +288,17 @@ class StandIns:
             return copy.deepcopy(original)
         if issubclass(kind, Iterator):
             return self._iterator(original)
-        if kind.__dictoffset__ and not names.is_machinery(kind.__module__):
-            self._later(self.bindings.add_all, vars(original))
+        if kind.__dictoffset__ and not is_machinery(kind.__module__):
+            self._later(self.bindings.add, vars(original))
         return original
 
     def _frozen(self, original: Any) -> Any:
         base: Any = tuple if isinstance(original, tuple) else frozenset
-        items = list(base.__iter__(original))
-        if all(self._of(item) is item for item in items):
+        kind, items = type(original), list(base.__iter__(original))
+        twins = list(map(self._of, items))
+        if all(map(operator.is_, twins, items)):
             return original
-        is_made_in_c = hasattr(original, "n_fields")  # such as the result of `topk`
-        return (
-            type(original)(map(self._of, items)) if is_made_in_c else base.__new__(type(original), map(self._of, items))
-        )
+        return kind(twins) if _is_written_in_c(kind) else base.__new__(kind, twins)
 
     def _fill_cell(self, cell: CellType, original: CellType) -> None:
         with contextlib.suppress(ValueError):  # not yet assigned
