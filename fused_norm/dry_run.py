@@ -67,8 +67,10 @@ def dry_run(
     with record() as report, config.patch(emulate=config.emulate or "sm_90"):
         try:
             contextvars.copy_context().run(run)
-        except (RuntimeError, UsedUp) as error:
-            if not (isinstance(error, UsedUp) or dry_run_compat.needs_real_tensors(error)):
+        except UsedUp as refusal:
+            warnings.warn(f"the report stops where the model needs real values ({refusal})", stacklevel=3)
+        except RuntimeError as error:
+            if not dry_run_compat.needs_real_tensors(error):
                 raise
             warnings.warn(f"the report stops where the model needs real values ({summarize(error)})", stacklevel=3)
     return report

@@ -43,16 +43,19 @@ def new_fake_mode() -> FakeTensorMode:
     return mode
 
 
-def fake_like(tensor: Tensor, fake_mode: FakeTensorMode) -> Any:
-    """With its subclass, gradient and base. The CPU stands for the meta device, which decomposes some ops differently."""
+def fake_like(tensor: Tensor, fake_mode: FakeTensorMode) -> Tensor | None:
+    """With its subclass, gradient and base. The CPU stands for the meta device, where some ops decompose otherwise."""
 
-    def make_fake(make_meta: Callable[[], Tensor], device: Any) -> Tensor:
+    def make_fake(make_meta: Callable[[], Tensor], device: Any) -> FakeTensor:
         with no_dispatch():
             return FakeTensor(fake_mode, make_meta(), torch.device("cpu" if str(device) == "meta" else device))
 
-    if tensor.is_nested and tensor.layout == torch.strided:
-        return NotImplemented
-    return fake_mode.fake_tensor_converter.meta_converter(tensor, callback=make_fake)
+    convert: Any = fake_mode.fake_tensor_converter.meta_converter
+    try:
+        fake = convert(tensor, callback=make_fake)
+    except (AssertionError, RuntimeError):  # a nested tensor, say
+        return None
+    return None if fake is NotImplemented else fake
 
 
 class CompileArguments(NamedTuple):
@@ -75,7 +78,7 @@ def compile_arguments(function: Any) -> CompileArguments | None:
     backend: Any = context.callback
     while hasattr(backend, "_torchdynamo_orig_backend"):
         backend = backend._torchdynamo_orig_backend
-    settings = {}
+    settings: dict[str, Any] = {}
     if isinstance(backend, torch._TorchCompileInductorWrapper):
         settings = {"options": backend.config}
     elif isinstance(backend, torch._TorchCompileWrapper) and backend.compiler_name.startswith("fused_norm"):
@@ -140,7 +143,7 @@ def forgetful_dynamo() -> Iterator[None]:
         counters.update(counted)
 
 
-def needs_real_tensors(error: BaseException) -> bool:
+def needs_real_tensors(error: Exception) -> bool:
     """Of a model that ran on fake ones. `Module.to` swaps fake parameters, and cannot once they have been traced."""
     cannot_swap = isinstance(error, RuntimeError) and str(error).startswith("_apply(): Couldn't swap")
     return cannot_swap or isinstance(error, DataDependentOutputException | DynamicOutputShapeException)

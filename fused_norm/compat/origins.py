@@ -18,7 +18,7 @@ def modules_in_sight() -> list[nn.Module]:
 def _callers() -> list[nn.Module]:
     """Outermost first. After a graph break, the frame being compiled may be that of an inner module."""
     frame, modules, compiled = inspect.currentframe(), [], 0
-    while frame := frame.f_back:
+    while frame and (frame := frame.f_back):
         if frame.f_code is nn.Module._call_impl.__code__:
             modules.append(frame.f_locals["self"])
         elif frame.f_code.co_name == "compile_wrapper" and frame.f_globals is vars(eval_frame):

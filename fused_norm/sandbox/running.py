@@ -34,7 +34,7 @@ def sandboxed(stand_ins: StandIns) -> Iterator[None]:
 @contextlib.contextmanager
 def _importing_for_real(stand_ins: StandIns) -> Iterator[None]:
     """A module stays loaded, so it must not be built from stand-ins. Once it is loaded it gets its own."""
-    bootstrap: Any = importlib._bootstrap  # type: ignore[attr-defined]
+    bootstrap: Any = importlib._bootstrap
     load, thread = bootstrap._find_and_load_unlocked, threading.get_ident()
 
     @torch.compiler.disable

@@ -31,7 +31,7 @@ from types import (
     ModuleType,
     SimpleNamespace,
 )
-from typing import Any, NoReturn
+from typing import Any, NoReturn, cast
 
 import numpy
 import torch
@@ -82,14 +82,14 @@ _HOLDERS = (
     "weakref",
     "_weakrefset",
 )
-_DICT_VIEWS = {type(view({})): view for view in (dict.keys, dict.values, dict.items)}
+_DICT_VIEWS: dict[type, Any] = {type(view({})): view for view in (dict.keys, dict.values, dict.items)}
 _IMMUTABLE_TYPE = 1 << 8
 _MEMOIZED = type(functools.cache(len))
 _LARGEST_ARRAY_COPIED = 2**26  # bytes
 
 
 class UsedUp(BaseException):
-    """The code asked for something that it would have taken from the user. No `except Exception` of its own hides it."""
+    """The code would have taken something from the user. No `except Exception` of its own hides this."""
 
 
 class StandIns:
@@ -172,9 +172,9 @@ class StandIns:
 
     def _tensor(self, tensor: Tensor) -> Tensor:
         if nn.parameter.is_lazy(tensor):
-            return type(tensor)(tensor.requires_grad, tensor.device, tensor.dtype)
+            return cast(Any, type(tensor))(tensor.requires_grad, tensor.device, tensor.dtype)
         fake = dry_run_compat.fake_like(tensor, self.fake_mode)
-        if fake is NotImplemented:  # which matters only if the code uses it, and then the mode says so
+        if fake is None:  # which matters only if the code uses it, and then the mode says so
             return tensor
         self._of(type(tensor))
         for name in vars(tensor).keys() - vars(fake).keys():
@@ -267,7 +267,7 @@ class StandIns:
         if kind in (staticmethod, classmethod):
             return kind(self._of(original.__func__))
         if kind is property:
-            return property(*map(self._of, (original.fget, original.fset, original.fdel)), original.__doc__)
+            return property(self._of(original.fget), self._of(original.fset), self._of(original.fdel))
         if kind is functools.partial:
             twin = functools.partial(self._of(original.func), *self._of(original.args))
             self._later(self._fill_items, twin.keywords, original.keywords)
@@ -329,12 +329,12 @@ class _OutOfBounds:
             raise AttributeError(name)
         return self.refuse
 
-    def __next__(self) -> NoReturn:
-        self.refuse()
+    def __next__(self) -> Any:
+        return self.refuse()
 
     @torch.compiler.disable
     def refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
-        raise UsedUp(f"it uses a {self._kind}, which cannot be copied")
+        raise UsedUp(f"its {self._kind} cannot be copied")
 
 
 def _layout(kind: type) -> Any:
