@@ -5,7 +5,7 @@ import dis
 import enum
 import functools
 import importlib.util
-import site
+import os
 import sys
 from collections.abc import Callable, Iterator
 from types import CodeType, FunctionType, ModuleType
@@ -15,7 +15,9 @@ from fused_norm.compat import dry_run as dry_run_compat
 from fused_norm.sandbox.bindings import Bindings, Owner, is_method, is_special
 
 # These run the dry run itself, so their variables stay as they are.
-_MACHINERY = frozenset({*sys.stdlib_module_names, "fused_norm", "numpy", "sympy", "torch", "triton"})
+_MACHINERY = frozenset(
+    {*sys.stdlib_module_names, "cuda", "cutlass", "fused_norm", "numpy", "sympy", "torch", "triton", "tvm_ffi"}
+)
 _IMPORT_NAME = dis.opmap["IMPORT_NAME"]
 
 
@@ -27,6 +29,7 @@ class Reach:
         self.bindings = Bindings(stand_in_for)
         self._stand_in_for = stand_in_for
         self._names: set[str] = set()
+        self._packages: set[str] = set()
         self._of_libraries: list[Owner] = []
 
     def add_global_hooks(self) -> None:
@@ -61,9 +64,17 @@ class Reach:
         if is_machinery(name):
             return
         if _is_library(name):
+            self._packages.add(_package_of(name))
             self._of_libraries.append(vars(module))
         else:
             self.bindings.add(vars(module))
+
+    def add_imported(self, module_name: str) -> None:
+        """Unless it is a library that only the machinery wants."""
+        package = _package_of(module_name)
+        if package in self._packages or package in map(_package_of, self._names) or not _is_library(module_name):
+            self._stand_in_for(sys.modules.get(package))
+            self._stand_in_for(sys.modules.get(module_name))
 
     def add_what_is_named(self) -> None:
         for owner in list(self._of_libraries):
@@ -72,7 +83,7 @@ class Reach:
 
 
 def is_machinery(module_name: object) -> bool:
-    return isinstance(module_name, str) and module_name.partition(".")[0] in _MACHINERY
+    return isinstance(module_name, str) and _package_of(module_name) in _MACHINERY
 
 
 def is_published(function: FunctionType) -> bool:
@@ -82,9 +93,13 @@ def is_published(function: FunctionType) -> bool:
     return any(functools.reduce(lambda it, name: getattr(it, name, None), path, module) is function for path in paths)
 
 
+def _package_of(module_name: str) -> str:
+    return module_name.partition(".")[0]
+
+
 def _is_library(module_name: str) -> bool:
     path = getattr(sys.modules.get(module_name), "__dict__", {}).get("__file__") or ""
-    return path.startswith((*site.getsitepackages(), site.getusersitepackages()))
+    return not {"site-packages", "dist-packages"}.isdisjoint(path.split(os.sep))
 
 
 def _names_in(code: CodeType) -> set[str]:
@@ -105,7 +120,7 @@ def _modules_imported_by(function: FunctionType) -> Iterator[ModuleType]:
             if step.opcode == _IMPORT_NAME:
                 with contextlib.suppress(ImportError):
                     name = importlib.util.resolve_name("." * level.argval + step.argval, package)
-                    yield from filter(None, map(sys.modules.get, (name, name.partition(".")[0])))
+                    yield from filter(None, map(sys.modules.get, (name, _package_of(name))))
 
 
 def _parts(code: CodeType) -> Iterator[CodeType]:

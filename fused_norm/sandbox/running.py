@@ -10,7 +10,6 @@ import torch
 
 from fused_norm.compat import dry_run as dry_run_compat
 from fused_norm.sandbox.process import restoring_process_state
-from fused_norm.sandbox.reach import is_machinery
 from fused_norm.sandbox.stand_ins import StandIns
 
 
@@ -33,19 +32,19 @@ def sandboxed(stand_ins: StandIns) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _importing_for_real(stand_ins: StandIns) -> Iterator[None]:
-    """A module stays loaded, so it must not be built from stand-ins. Once it is loaded it gets its own."""
+    """A module stays loaded, so it must not be built from stand-ins. Python has no public hook around a load."""
     bootstrap: Any = importlib._bootstrap
     load, thread = bootstrap._find_and_load_unlocked, threading.get_ident()
 
     @torch.compiler.disable
     def load_for_real(name: str, *args: Any) -> Any:
-        if is_machinery(name) or threading.get_ident() != thread:
+        if threading.get_ident() != thread:
             return load(name, *args)
         bootstrap._find_and_load_unlocked = load
         stand_ins.bindings.undo()
         try:
-            with dry_run_compat.outside_of_fake_mode(), stand_ins.catching_up():
-                return stand_ins.of(load(name, *args))
+            with dry_run_compat.outside_of_fake_mode(), stand_ins.catching_up_with_import(name):
+                return load(name, *args)
         finally:
             stand_ins.bindings.apply()
             bootstrap._find_and_load_unlocked = load_for_real

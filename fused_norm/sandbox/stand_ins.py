@@ -109,8 +109,8 @@ class StandIns:
         return stand_in
 
     @contextlib.contextmanager
-    def catching_up(self) -> Iterator[None]:
-        """With what the block assigns, or adds to a dict, a list or a set, as a module does that registers itself."""
+    def catching_up_with_import(self, module_name: str) -> Iterator[None]:
+        """A module that registers itself assigns variables, or adds to a dict, a list or a set."""
         growing = [(it, len(it)) for it in self.originals() if type(it) in (dict, defaultdict, OrderedDict, list, set)]
         yield
         for original, length in growing:
@@ -123,6 +123,7 @@ class StandIns:
                 else:
                     twin.update(map(self._of, original))
         self.bindings.follow_assignments()
+        self._reach.add_imported(module_name)
         self._settle()
 
     def originals(self) -> list[Any]:
