@@ -37,13 +37,26 @@ def dry_run(
     dynamic: bool | None = None,
 ) -> Report:
     """`explain`, which also fills in `findings`."""
+    with record() as report, config.patch(emulate=config.emulate or "sm_90"):
+        try:
+            contextvars.copy_context().run(_trace, model, args, kwargs, findings, dynamic)
+        except (RuntimeError, UsedUp) as error:
+            if isinstance(error, RuntimeError) and not dry_run_compat.needs_real_tensors(error):
+                raise
+            cause = summarize(error) if isinstance(error, RuntimeError) else error
+            warnings.warn(f"the report stops where the model needs real values ({cause})", stacklevel=3)
+    return report
+
+
+def _trace(
+    model: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any], findings: Findings, dynamic: bool | None
+) -> None:
+    wanted.set(findings)
     compiled = dry_run_compat.compiled_as(model)
+    dynamic, fullgraph = (compiled.dynamic, compiled.fullgraph) if compiled else (dynamic, False)
     stand_ins = StandIns()
     model, args, kwargs = stand_ins.of((model, args, kwargs))
     callees = _compiled_callees(stand_ins)
-
-    def call(fn: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        return fn(*args, **kwargs)
 
     def backend(gm: GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
         nonlocal compiled
@@ -54,26 +67,13 @@ def dry_run(
             compat.compile_fx(gm, example_inputs, inner_compile=run_passes_only, config_patches=_patches(compiled))
         return untouched.forward
 
-    def run() -> None:
-        wanted.set(findings)
-        settings: dict[str, Any] = (
-            {"dynamic": compiled.dynamic, "fullgraph": compiled.fullgraph} if compiled else {"dynamic": dynamic}
-        )
-        # After a graph break, code may call `torch.compile` itself. A forced backend would turn `fullgraph` off.
-        forced = None if settings.get("fullgraph") else backend
-        with sandboxed(stand_ins), torch.compiler.set_stance(force_backend=forced):
-            torch.compile(call, backend=backend, **settings)(model, args, kwargs)
+    # After a graph break, code may call `torch.compile` itself. A forced backend would turn `fullgraph` off.
+    with sandboxed(stand_ins), torch.compiler.set_stance(force_backend=None if fullgraph else backend):
+        torch.compile(_call, backend=backend, dynamic=dynamic, fullgraph=fullgraph)(model, args, kwargs)
 
-    with record() as report, config.patch(emulate=config.emulate or "sm_90"):
-        try:
-            contextvars.copy_context().run(run)
-        except UsedUp as refusal:
-            warnings.warn(f"the report stops where the model needs real values ({refusal})", stacklevel=3)
-        except RuntimeError as error:
-            if not dry_run_compat.needs_real_tensors(error):
-                raise
-            warnings.warn(f"the report stops where the model needs real values ({summarize(error)})", stacklevel=3)
-    return report
+
+def _call(fn: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    return fn(*args, **kwargs)
 
 
 def _compiled_callees(stand_ins: StandIns) -> dict[int, CompileArguments]:

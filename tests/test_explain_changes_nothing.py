@@ -4,6 +4,7 @@ import collections
 import contextvars
 import dataclasses
 import functools
+import gc
 import io
 import itertools
 import os
@@ -103,6 +104,11 @@ class Hashed:
     count: int = 0
 
 
+@dataclasses.dataclass(unsafe_hash=True, slots=True)
+class HashedAndSlotted:
+    count: int = 0
+
+
 class Bare:
     pass
 
@@ -141,11 +147,13 @@ def advanced(iterator):
         (weakref.WeakKeyDictionary, lambda it: it.setdefault(Bare, 1), dict),
         (Slotted, assign, repr),
         (Hashed, assign, repr),
+        (HashedAndSlotted, assign, repr),
         (Bare, assign, attributes),
         (types.SimpleNamespace, assign, attributes),
         (threading.local, assign, attributes),
         (lambda: types.ModuleType("settings"), assign, attributes),
         (lambda: contextvars.ContextVar("count", default=0), lambda it: it.set(1), lambda it: it.get()),
+        (lambda: contextvars.ContextVar("seen", default=[]), lambda it: it.get().append(1), lambda it: it.get()),  # noqa: B039
         (lambda: bytearray(1), lambda it: it.append(1), bytes),
         (io.StringIO, lambda it: it.write("a"), lambda it: it.getvalue()),
         (lambda: numpy.zeros(2), lambda it: it.fill(1), repr),
@@ -207,7 +215,7 @@ def test_it_stops_with_a_warning_before_it_would_use_up_data(source):
     if source == "queue":
         waiting = queue.Queue()
         waiting.put(batches[0])
-        take = waiting.get
+        take = lambda: waiting.get(timeout=1)  # noqa: E731
     else:
         loader = torch.utils.data.DataLoader(batches, batch_size=None if source == "generator" else 1)
         take = functools.partial(next, (each for each in batches) if source == "generator" else iter(loader))
@@ -331,6 +339,16 @@ def test_a_kv_cache_is_left_as_it_was(route):
         report = fused_norm.explain(fn, ids[:, :1], past_key_values=kv)
     assert [site.module for site in report.sites if site.fused] == ["layers.0.post_attention_layernorm", "norm"]
     assert (type(kv.layers[0].keys), kv.get_seq_length()) == (torch.Tensor, 8)
+
+
+@pytest.mark.parametrize("wrap", [lambda model: model, torch.compile], ids=["plain", "compiled"])
+def test_the_model_is_not_kept_alive(wrap):
+    model = nn.RMSNorm(64)
+    weight = weakref.ref(model.weight)
+    fused_norm.explain(wrap(model), torch.randn(8, 64))
+    del model
+    gc.collect()
+    assert weight() is None
 
 
 def test_a_lazy_module_stays_uninitialised():

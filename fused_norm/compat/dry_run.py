@@ -129,7 +129,7 @@ def forgetful_dynamo() -> Iterator[None]:
     """Dynamo starts with no shapes in mind, and afterwards remembers only what it did before."""
     shapes, counted, seen = pgo._CODE_STATE, copy.deepcopy(counters), convert_frame.input_codes
     pgo._CODE_STATE, convert_frame.input_codes = None, convert_frame.Tracker()
-    with_globals = set(CleanupManager.instance.values)
+    with_globals, backends = set(CleanupManager.instance.values), set(eval_frame.cached_backends)
     try:
         yield
     finally:
@@ -138,6 +138,8 @@ def forgetful_dynamo() -> Iterator[None]:
                 eval_frame.reset_code(code)
         for code_id in CleanupManager.instance.values.keys() - with_globals:
             CleanupManager.instance._remove_id(code_id)  # takes its compiled functions out of the user's globals
+        for backend_id in eval_frame.cached_backends.keys() - backends:
+            del eval_frame.cached_backends[backend_id]
         pgo._CODE_STATE, convert_frame.input_codes = shapes, seen
         counters.clear()
         counters.update(counted)

@@ -6,6 +6,7 @@ has an answer for whatever cannot be copied.
 
 import array
 import contextlib
+import contextvars
 import copy
 import enum
 import functools
@@ -93,6 +94,8 @@ class UsedUp(BaseException):
 
 
 class StandIns:
+    """Sets context variables, so it belongs in a context of its own."""
+
     def __init__(self) -> None:
         self._reach = Reach(self._of)
         self.bindings = self._reach.bindings
@@ -210,18 +213,23 @@ class StandIns:
         is_holder = kind.__module__.startswith(_HOLDERS) or issubclass(kind, nn.Module)
         if is_machinery(kind.__module__) and not is_holder and layout is object:
             return original
-        has_attributes = bool(kind.__dictoffset__)
-        is_sentinel = layout is object and not _slots(kind) and not (has_attributes and vars(original))
-        # A copy would release the original's resources, or be hashed while it is empty.
-        if is_sentinel or hasattr(kind, "__del__") or kind.__hash__ not in (None, object.__hash__):
-            if has_attributes:
-                self._later(self.bindings.add, vars(original))
+        attributes = vars(original) if kind.__dictoffset__ else None
+        is_hashed = kind.__hash__ not in (None, object.__hash__)
+        is_all_attributes = layout is object and not _slots(kind)
+        # A copy would release the original's resources, be hashed while it is empty, or be another sentinel.
+        if hasattr(kind, "__del__") or (is_all_attributes and (is_hashed or not attributes)):
+            if attributes is not None:
+                self._later(self.bindings.add, attributes)
             return original
         try:
             twin = layout.__new__(kind)
         except TypeError:  # a C type that Python cannot make
             return self._builtin(original)
-        self._later(self._fill_attributes, twin, original)
+        if is_hashed:
+            self._made[id(original)] = original, twin
+            self._fill_attributes(twin, original)
+        else:
+            self._later(self._fill_attributes, twin, original)
         self._later(self._fill_items, twin, original)
         if issubclass(kind, nn.parallel.DistributedDataParallel):  # its reducer holds the real parameters
             vars(twin)["forward"] = self._of(original.module).__call__
@@ -283,9 +291,13 @@ class StandIns:
         if kind in weakref.ProxyTypes:
             with contextlib.suppress(ReferenceError, AttributeError):
                 return weakref.proxy(self._of(original.__repr__.__self__))
+        if kind is contextvars.ContextVar:
+            self._later(self._fill_context, original)
         if issubclass(kind, numpy.ndarray):
             return _array(original)
-        if issubclass(kind, _SELF_CONTAINED) or kind is random.Random:
+        if issubclass(kind, _SELF_CONTAINED) or (
+            issubclass(kind, random.Random) and not issubclass(kind, random.SystemRandom)
+        ):
             return copy.deepcopy(original)
         if issubclass(kind, Iterator):
             return self._iterator(original)
@@ -304,6 +316,10 @@ class StandIns:
     def _fill_cell(self, cell: CellType, original: CellType) -> None:
         with contextlib.suppress(ValueError):  # not yet assigned
             cell.cell_contents = self._of(original.cell_contents)
+
+    def _fill_context(self, variable: contextvars.ContextVar[Any]) -> None:
+        with contextlib.suppress(LookupError):  # not yet set
+            variable.set(self._of(variable.get()))
 
     def _iterator(self, original: Any) -> Any:
         try:
