@@ -3,6 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from fnmatch import fnmatchcase
 from typing import Any
 
 Result = dict[str, Any]
@@ -12,11 +13,11 @@ NORM_KINDS = "rms_norm", "layer_norm", "l2_norm"
 def found(ran: dict[str, int], trace: Result) -> list[Result]:
     """The sites that stand for a norm that ran, one each, so that a site too many cannot hide a miss.
 
-    After a graph break, a site's module is named from the frame that Dynamo resumed in.
+    A site's path may start below the model, and has `*` for the index where layers share a graph.
     """
     unpaired, paired = [name.partition(":")[0] for name in Counter(ran).elements()], []
     for site in sorted(trace.get("sites", []), key=lambda site: -len(site["module"])):
-        paths = [path for path in unpaired if not site["module"] or f".{path}".endswith(f".{site['module']}")]
+        paths = [path for path in unpaired if not site["module"] or fnmatchcase(f".{path}", f"*.{site['module']}")]
         if site["kind"] in NORM_KINDS and paths:
             unpaired.remove(min(paths, key=len))
             paired.append(site)

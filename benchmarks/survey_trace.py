@@ -5,6 +5,7 @@ import copy
 import logging
 import warnings
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,7 @@ from benchmarks import survey_models
 from benchmarks.survey_zeros import SkipProducts, copy_with, untouched_zeros
 from fused_norm import compat
 from fused_norm.dry_run import run_passes_only
+from fused_norm.report import any_layer
 
 
 def describe(error: BaseException) -> str:
@@ -43,6 +45,7 @@ def on_zeros(model: nn.Module, with_our_pass: bool = True) -> dict[str, Any]:
 
         def run(*args: Any) -> Any:
             outcome["sites"] += _as_json(report.sites)
+            report.sites = [replace(site, module=any_layer(site)) for site in report.sites]  # whichever runs it next
             return stand_in.forward(*args)
 
         return run

@@ -69,6 +69,16 @@ def test_any_way_to_the_model(route):
     assert modules_of(fn) == ["1.0"]
 
 
+def test_a_module_outside_the_model_counts_as_its_caller():
+    outsider = nn.Sequential(nn.RMSNorm(64))
+
+    class Caller(nn.Module):
+        def forward(self, x):
+            return outsider(x)
+
+    assert modules_of(nn.Sequential(Caller(), Caller())) == ["0", "1"]
+
+
 def test_after_a_graph_break_in_an_inner_module():
     class Breaks(nn.Module):
         def __init__(self):

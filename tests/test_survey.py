@@ -31,6 +31,11 @@ def test_a_site_too_many_does_not_hide_a_miss():
     assert found(ran, {"sites": sites}) == sites[:2]
 
 
+def test_layers_that_share_a_graph_are_each_found():
+    sites = [site("layers.0.norm"), site("layers.*.norm")]
+    assert found({"layers.0.norm:RMSNorm": 1, "layers.1.norm:RMSNorm": 1}, {"sites": sites}) == sites
+
+
 def test_failures_are_listed_and_their_norms_count_as_missed():
     crashed = {"sites": [], "error": "KeyError"}
     text = summary(

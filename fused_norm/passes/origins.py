@@ -15,6 +15,8 @@ from fused_norm.compat import origins as compat_origins
 _FRAME = re.compile(r'File "(.+)", line (\d+)')
 _LIBRARIES = tuple(f"{folder}{os.sep}" for folder in (Path(torch.__file__).parent, Path(__file__).parents[1]))
 
+Calls = tuple[str, ...]  # the expressions by which the code reached the modules around a node, outermost first
+
 
 class Origins:
     """Numbers the origins in Dynamo's graph.
@@ -24,15 +26,15 @@ class Origins:
     """
 
     def __init__(self, gm: torch.nn.Module) -> None:
-        self._numbers: dict[tuple[str, str], int] = {}
+        self._numbers: dict[tuple[Calls, str], int] = {}
         graphs = [module.graph for module in gm.modules() if isinstance(module, GraphModule)]
         nodes = [node for graph in graphs for node in graph.nodes if node.op.startswith("call")]
         layout = [self._numbers.setdefault(_raw_origin(node), len(self._numbers)) for node in nodes]
         names = [getattr(node.target, "__name__", str(node.target)) for node in nodes]
         self._raw = list(self._numbers)
-        paths = _paths_by_id(compat_origins.modules_in_sight())
-        # A graph that Dynamo is not tracing now, such as an exported one, has paths for expressions.
-        self._paths = {source: paths.get(key, "" if paths else source) for key, source in map(_innermost_module, nodes)}
+        places = _places_by_id(compat_origins.modules_in_sight())
+        one_of_each = {_calls(node): node for node in nodes}
+        self._paths = {calls: _module_path(node, places) for calls, node in one_of_each.items()}
         self.digest = hashlib.sha256(repr((layout, names)).encode()).hexdigest()  # equal where the numbers agree
 
     def number(self, node: Node) -> int | None:
@@ -42,31 +44,37 @@ class Origins:
         """The module path and the source line."""
         if number is None:
             return "", ""
-        source, stack_trace = self._raw[number]
+        calls, stack_trace = self._raw[number]
         frames = _FRAME.findall(stack_trace)
         users = [frame for frame in frames if not frame[0].startswith(_LIBRARIES)] or frames
-        return self._paths[source], ":".join(users[-1]) if users else ""
+        return self._paths[calls], ":".join(users[-1]) if users else ""
 
 
-def _raw_origin(node: Node) -> tuple[str, str]:
-    return _innermost_module(node)[1], node.meta.get("stack_trace") or ""
+def _raw_origin(node: Node) -> tuple[Calls, str]:
+    return _calls(node), node.meta.get("stack_trace") or ""
 
 
-def _innermost_module(node: Node) -> tuple[str, str]:
-    """Its id, and the expression by which the code reached it."""
-    calls = node.meta.get("nn_module_stack") or {}
-    key = next(reversed(calls), None)
-    return ("", "") if key is None else (key.partition("@")[0], calls[key][0])
+def _calls(node: Node) -> Calls:
+    return tuple(source for source, _ in (node.meta.get("nn_module_stack") or {}).values())
 
 
-def _paths_by_id(modules: Iterable[nn.Module]) -> dict[str, str]:
-    """From the outermost of `modules` that holds each one.
+def _module_path(node: Node, places: dict[str, tuple[nn.Module, str]]) -> str:
+    """Of the innermost module around `node` that is part of the model."""
+    if not places:  # a graph that Dynamo is not tracing, such as an exported one, has paths for expressions
+        return next(reversed(_calls(node)), "")
+    ids = [key.partition("@")[0] for key in node.meta.get("nn_module_stack") or ()]
+    around = [places[each] for each in ids if each in places]
+    return next((path for model, path in reversed(around) if model is around[0][0]), "")
+
+
+def _places_by_id(modules: Iterable[nn.Module]) -> dict[str, tuple[nn.Module, str]]:
+    """For each module, the outermost of `modules` that holds it, and its path there.
 
     The expression that reached a module may go through properties, `__getattr__` and plain lists, and so is no path.
     """
-    paths: dict[str, str] = {}
-    for root in modules:
-        if str(id(root)) not in paths:  # a root that comes later may still hold this one
-            for path, module in root.named_modules():
-                paths[str(id(module))] = ".".join(name for name in path.split(".") if name != "_orig_mod")
-    return paths
+    places: dict[str, tuple[nn.Module, str]] = {}
+    for model in modules:
+        if str(id(model)) not in places:  # one that comes later may still hold this one
+            for path, module in model.named_modules():
+                places[str(id(module))] = model, ".".join(name for name in path.split(".") if name != "_orig_mod")
+    return places
