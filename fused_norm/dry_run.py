@@ -17,8 +17,9 @@ from fused_norm.ops.target import summarize
 from fused_norm.passes import hook
 from fused_norm.passes.findings import Findings, wanted
 from fused_norm.report import Report, record
+from fused_norm.sandbox.out_of_bounds import UsedUp
 from fused_norm.sandbox.running import sandboxed
-from fused_norm.sandbox.stand_ins import StandIns, UsedUp
+from fused_norm.sandbox.stand_ins import StandIns
 
 
 def explain(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:

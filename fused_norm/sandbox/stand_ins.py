@@ -4,18 +4,13 @@ Unlike `copy.deepcopy`, this follows functions into their closures and globals, 
 has an answer for whatever cannot be copied.
 """
 
-import array
 import contextlib
 import contextvars
 import copy
 import enum
 import functools
 import gc
-import io
-import multiprocessing.queues
 import operator
-import queue
-import random
 import threading
 import weakref
 from collections import OrderedDict, defaultdict, deque
@@ -26,71 +21,22 @@ from types import (
     CodeType,
     FunctionType,
     MappingProxyType,
-    MemberDescriptorType,
     MethodType,
     MethodWrapperType,
     ModuleType,
-    SimpleNamespace,
 )
-from typing import Any, NoReturn, cast
+from typing import Any, cast
 
 import numpy
 import torch
 from torch import Tensor, nn
 
 from fused_norm.compat import dry_run as dry_run_compat
+from fused_norm.sandbox import kinds
+from fused_norm.sandbox.out_of_bounds import OutOfBounds, for_stream
 from fused_norm.sandbox.reach import Reach, is_machinery, is_published
 
-_ATOMS = frozenset({bool, bytes, complex, float, int, object, str, type(None)})
-_LAYOUTS = object, dict, defaultdict, OrderedDict, list, set, deque, SimpleNamespace, threading.local
-_SELF_CONTAINED = (
-    array.array,
-    bytearray,
-    io.BytesIO,
-    io.StringIO,
-    numpy.random.BitGenerator,
-    numpy.random.Generator,
-    numpy.random.RandomState,
-    torch.Generator,
-)
-_IRREVERSIBLE = (
-    queue.Queue,
-    queue.SimpleQueue,
-    multiprocessing.queues.Queue,
-    multiprocessing.queues.SimpleQueue,
-    torch.cuda.CUDAGraph,
-)
-# Of the machinery's classes, these hold the user's data. The others hold its own, or are compared by identity.
-_HOLDERS = (
-    "_thread",
-    "argparse",
-    "builtins",
-    "collections",
-    "contextlib",
-    "functools",
-    "torch.amp",
-    "torch.ao",
-    "torch.cuda.amp",
-    "torch.distributed.fsdp",
-    "torch.distributed.optim",
-    "torch.distributions",
-    "torch.nn",
-    "torch.optim",
-    "torch.utils.data",
-    "torch.utils.hooks",
-    "types",
-    "unittest.mock",
-    "weakref",
-    "_weakrefset",
-)
-_DICT_VIEWS: dict[type, Any] = {type(view({})): view for view in (dict.keys, dict.values, dict.items)}
-_IMMUTABLE_TYPE = 1 << 8
-_MEMOIZED = type(functools.cache(len))
 _LARGEST_ARRAY_COPIED = 2**26  # bytes
-
-
-class UsedUp(BaseException):
-    """The code would have taken something from the user. No `except Exception` of its own hides this."""
 
 
 class StandIns:
@@ -142,7 +88,7 @@ class StandIns:
             self._unfilled.popleft()()
 
     def _of(self, original: Any) -> Any:
-        if type(original) in _ATOMS:
+        if type(original) in kinds.ATOMS:
             return original
         if id(original) not in self._made:
             stand_in = self._make(original)
@@ -167,12 +113,12 @@ class StandIns:
             return self._tensor(original)
         if kind is FunctionType:
             return self._function(original)
-        if issubclass(kind, _IRREVERSIBLE):
-            return _OutOfBounds(kind.__name__)
+        if issubclass(kind, kinds.IRREVERSIBLE):
+            return OutOfBounds(kind.__name__)
         if issubclass(kind, Iterator) and hasattr(kind, "__del__"):
-            return self._stream(original)
+            return for_stream(original)
         self._of(kind)
-        return self._instance(original) if _layout(kind) else self._builtin(original)
+        return self._instance(original) if kinds.layout(kind) else self._builtin(original)
 
     def _tensor(self, tensor: Tensor) -> Tensor:
         if nn.parameter.is_lazy(tensor):
@@ -201,21 +147,13 @@ class StandIns:
             self._later(lambda name: setattr(twin, name, self._of(getattr(function, name))), name)
         return twin
 
-    def _stream(self, stream: Any) -> Any:
-        """What is read from a generator or a file is gone."""
-        if isinstance(stream, io.BytesIO | io.StringIO) and not stream.closed:
-            return copy.copy(stream)
-        is_output = isinstance(stream, io.IOBase) and (stream.closed or stream.writable())
-        return stream if is_output else _OutOfBounds(type(stream).__name__)
-
     def _instance(self, original: Any) -> Any:
-        kind, layout = type(original), _layout(type(original))
-        is_holder = kind.__module__.startswith(_HOLDERS) or issubclass(kind, nn.Module)
-        if is_machinery(kind.__module__) and not is_holder and layout is object:
+        kind, layout = type(original), kinds.layout(type(original))
+        if layout is object and kinds.is_the_machinerys_own(kind):
             return original
         attributes = vars(original) if kind.__dictoffset__ else None
         is_hashed = kind.__hash__ not in (None, object.__hash__)
-        is_all_attributes = layout is object and not _slots(kind)
+        is_all_attributes = layout is object and not kinds.slots(kind)
         # A copy would release the original's resources, be hashed while it is empty, or be another sentinel.
         if hasattr(kind, "__del__") or (is_all_attributes and (is_hashed or not attributes)):
             if attributes is not None:
@@ -238,7 +176,7 @@ class StandIns:
     def _fill_attributes(self, twin: Any, original: Any) -> None:
         if type(original).__dictoffset__ or isinstance(original, threading.local):
             vars(twin).update({name: self._attribute(value) for name, value in list(vars(original).items())})
-        for slot in _slots(type(original)):
+        for slot in kinds.slots(type(original)):
             with contextlib.suppress(AttributeError):  # unset, or read-only
                 slot.__set__(twin, self._attribute(slot.__get__(original)))
 
@@ -261,15 +199,15 @@ class StandIns:
         kind = type(original)
         if issubclass(kind, tuple | frozenset):
             return self._frozen(original)
-        if kind is MappingProxyType or kind in _DICT_VIEWS:
+        if kind is MappingProxyType or kind in kinds.DICT_VIEWS:
             mapping = self._of(gc.get_referents(original)[0])
-            return MappingProxyType(mapping) if kind is MappingProxyType else _DICT_VIEWS[kind](mapping)
+            return MappingProxyType(mapping) if kind is MappingProxyType else kinds.DICT_VIEWS[kind](mapping)
         if kind is CellType:
             self._later(self._fill_cell, cell := CellType(), original)
             return cell
         if kind is MethodType:
             owner = self._of(original.__self__)
-            return owner.refuse if type(owner) is _OutOfBounds else MethodType(self._of(original.__func__), owner)
+            return owner.refuse if type(owner) is OutOfBounds else MethodType(self._of(original.__func__), owner)
         if kind in (BuiltinMethodType, MethodWrapperType):
             owner = self._of(original.__self__)
             return original if owner is original.__self__ else getattr(owner, original.__name__)
@@ -282,7 +220,7 @@ class StandIns:
             self._later(self._fill_items, twin.keywords, original.keywords)
             self._later(self._fill_items, vars(twin), vars(original))
             return twin
-        if kind is _MEMOIZED and (wrapped := self._of(original.__wrapped__)) is not original.__wrapped__:
+        if kind is kinds.MEMOIZED and (wrapped := self._of(original.__wrapped__)) is not original.__wrapped__:
             memoized = functools.lru_cache(**original.cache_parameters())(wrapped)
             self._later(self._fill_items, vars(memoized), vars(original))
             return memoized
@@ -295,9 +233,7 @@ class StandIns:
             self._later(self._fill_context, original)
         if issubclass(kind, numpy.ndarray):
             return _array(original)
-        if issubclass(kind, _SELF_CONTAINED) or (
-            issubclass(kind, random.Random) and not issubclass(kind, random.SystemRandom)
-        ):
+        if kinds.is_self_contained(kind):
             return copy.deepcopy(original)
         if issubclass(kind, Iterator):
             return self._iterator(original)
@@ -311,7 +247,7 @@ class StandIns:
         twins = list(map(self._of, items))
         if all(map(operator.is_, twins, items)):
             return original
-        return kind(twins) if _is_written_in_c(kind) else base.__new__(kind, twins)
+        return kind(twins) if kinds.is_written_in_c(kind) else base.__new__(kind, twins)
 
     def _fill_cell(self, cell: CellType, original: CellType) -> None:
         with contextlib.suppress(ValueError):  # not yet assigned
@@ -325,48 +261,13 @@ class StandIns:
         try:
             make, *recipe = original.__reduce__()
         except TypeError:
-            return _OutOfBounds(type(original).__name__)
+            return OutOfBounds(type(original).__name__)
         arguments, *state = self._of(tuple(recipe))
         self._fill()  # an iterator keeps no position past the end of its list
         twin = make(*arguments)
         if state and state[0] is not None:
             twin.__setstate__(state[0])
         return twin
-
-
-class _OutOfBounds:
-    def __init__(self, kind: str) -> None:
-        self._kind = kind
-
-    def __iter__(self) -> "_OutOfBounds":
-        return self
-
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("_"):
-            raise AttributeError(name)
-        return self.refuse
-
-    def __next__(self) -> Any:
-        return self.refuse()
-
-    @torch.compiler.disable
-    def refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
-        raise UsedUp(f"its {self._kind} cannot be copied")
-
-
-def _layout(kind: type) -> Any:
-    """The built-in type whose memory its instances have, if that is one that can be made empty and filled."""
-    base = next(filter(_is_written_in_c, kind.__mro__))
-    return base if base in _LAYOUTS else None
-
-
-def _is_written_in_c(kind: type) -> bool:
-    return bool(kind.__flags__ & _IMMUTABLE_TYPE) or isinstance(vars(kind).get("__new__"), BuiltinMethodType)
-
-
-def _slots(kind: type) -> list[Any]:
-    members = [each for base in kind.__mro__ for each in vars(base).values() if type(each) is MemberDescriptorType]
-    return [each for each in members if each.__name__ not in ("__dict__", "__weakref__")]
 
 
 def _unseen(code: CodeType) -> CodeType:
