@@ -1,9 +1,10 @@
-"""Every private PyTorch name that this package touches, and the differences between the supported versions."""
+"""Every private PyTorch name that this package touches, and the differences between the supported versions.
+
+`fused_norm.support` checks the names in all modules here at import. Ask for one that only some versions have with
+`hasattr` or `getattr`.
+"""
 
 import contextlib
-import functools
-import importlib.util
-import inspect
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -12,18 +13,14 @@ from typing import Any
 import torch
 import torch._dynamo
 import torch._inductor.compile_fx
-from torch._dynamo.backends.registry import register_backend
 from torch._dynamo.exc import TensorifyScalarRestartAnalysis
-from torch._dynamo.side_effects import SideEffects
 from torch._dynamo.symbolic_convert import TensorifyState
 from torch._dynamo.utils import counters
-from torch._dynamo.variables import UserDefinedObjectVariable
 from torch._guards import CompileContext, TracingContext, tracing
 from torch._inductor import config as inductor_config
 from torch._inductor import constant_folding, custom_graph_pass, freezing_utils, ir, lowering
 from torch._inductor.custom_graph_pass import CustomGraphPass
 from torch._inductor.output_code import MockFXGraphCacheOutput
-from torch._inductor.pattern_matcher import stable_topological_sort
 from torch._inductor.runtime.benchmarking import benchmarker
 from torch._inductor.virtualized import NullHandler, V
 from torch._logging import trace_structured
@@ -32,7 +29,6 @@ from torch._prims_common import make_contiguous_strides_for as contiguous_stride
 from torch._subclasses.fake_tensor import FakeTensor, unset_fake_temporarily
 from torch.autograd import forward_ad
 from torch.fx import Graph, GraphModule, Node
-from torch.utils._config_module import Config, _ConfigEntry, install_config_module
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 __all__ = [
@@ -42,10 +38,7 @@ __all__ = [
     "V",
     "contiguous_strides",
     "inductor_config",
-    "install_config_module",
     "ir",
-    "register_backend",
-    "stable_topological_sort",
     "tree_leaves",
     "tree_map_only",
 ]
@@ -55,56 +48,6 @@ CompileFx = Callable[..., Any]
 _PRE_DISPATCH = torch._C.DispatchKey.PreDispatch
 _compile_fx = torch._inductor.compile_fx
 _constant_floats: set[str] = set()
-
-
-def add_inductor_flag(name: str, default: bool) -> None:
-    """Gives `torch._inductor.config.<name>` and `options={name: ...}`. Our pass's uuid stands for it in cache keys."""
-    module: Any = inductor_config
-    setting: Any = Config(default=default, value_type=bool)
-    takes_name = "name" in inspect.signature(_ConfigEntry).parameters  # from 2.13
-    module._config[name] = _ConfigEntry(*(setting, name) if takes_name else (setting,))
-    module._cache_config_ignore_prefix = [*module._cache_config_ignore_prefix, name]
-    module._save_config_ignore = [*module._save_config_ignore, name]  # repro scripts do not import this package
-
-
-def wrap_compile_fx(wrapper: Callable[..., Any]) -> None:
-    """Routes Inductor's entry point through `wrapper(original, **arguments)`."""
-    original = _compile_fx.compile_fx
-    signature = inspect.signature(original)
-
-    @functools.wraps(original)
-    def compile_fx(*args: Any, **kwargs: Any) -> Any:
-        bound = signature.bind(*args, **kwargs)
-        bound.apply_defaults()
-        return wrapper(original, **bound.arguments)
-
-    _compile_fx.compile_fx = compile_fx
-
-
-def trace_through_find_spec() -> None:
-    """Before 2.13, Dynamo breaks the graph where torchao asks whether a package is installed, which parts a norm from
-    its quantizer. Later versions take the answer as a constant."""
-
-    def find_spec(name: str, package: str | None = None) -> Any:
-        return importlib.util.find_spec(name, package)
-
-    if torch.__version__ < "2.13":
-        with contextlib.suppress(ValueError):  # another library has done the same
-            torch.compiler.substitute_in_graph(importlib.util.find_spec, can_constant_fold_through=True)(find_spec)
-
-
-def trace_through_hub_kernel_scopes() -> None:
-    """The `kernels` package sets a global for the length of each attention call in transformers, and then restores it.
-    Inside a checkpoint Dynamo takes that for a lasting change, and leaves every layer uncompiled."""
-    check = SideEffects.check_allowed_side_effect
-
-    @functools.wraps(check)
-    def check_allowed_side_effect(self: SideEffects, item: Any) -> bool:
-        kind = type(item.value if isinstance(item, UserDefinedObjectVariable) else None)
-        is_scope = kind.__name__ == "CompileableContextVar" and kind.__module__.startswith("kernels.")
-        return is_scope or check(self, item)
-
-    SideEffects.check_allowed_side_effect = check_allowed_side_effect  # type: ignore[method-assign]
 
 
 def compile_fx(gm: GraphModule, example_inputs: Sequence[Any], **kwargs: Any) -> Any:
@@ -179,7 +122,7 @@ class _Chain(CustomGraphPass):
         return uuids if all(uuids) else None
 
 
-def passes_in(hook: Any) -> tuple[Any, ...]:
+def _passes_in(hook: Any) -> tuple[Any, ...]:
     if isinstance(hook, _Chain):
         return hook.passes
     return tuple(hook) if isinstance(hook, list | tuple) else () if hook is None else (hook,)
@@ -187,7 +130,7 @@ def passes_in(hook: Any) -> tuple[Any, ...]:
 
 def append_pass(hook: Any, graph_pass: CustomGraphPass) -> Any:
     """A value for a custom-pass hook that runs what `hook` held, then `graph_pass`."""
-    passes = (*passes_in(hook), graph_pass)
+    passes = (*_passes_in(hook), graph_pass)
     return passes if hasattr(custom_graph_pass, "get_custom_graph_passes") else _Chain(*passes)  # 2.11 takes no list
 
 
@@ -301,31 +244,29 @@ def is_tracing_to_file() -> bool:
     return any(getattr(handler, "root_dir", True) for handler in torch._logging._internal.trace_log.handlers)
 
 
-def symbols_marked_dynamic() -> set[str]:
-    """The sizes that the user has promised stay symbolic. Specialising one of them is an error."""
+def sizes_marked_dynamic() -> Iterator[torch.SymInt]:
+    """Those that the user has promised stay symbolic. Specialising one of them is an error."""
+    return (size for size, constraint in _constrained_sizes() if not constraint.warn_only)
+
+
+def sizes_seen_to_change() -> Iterator[torch.SymInt]:
+    """Having a symbol of its own does not show that: AOTAutograd gives one to each size of a weight that it saved."""
+    return (size for size, constraint in _constrained_sizes() if constraint.warn_only)
+
+
+def _constrained_sizes() -> Iterator[tuple[torch.SymInt, Any]]:
     context = TracingContext.try_get()
     shape_env = context.fake_mode.shape_env if context and context.fake_mode else None
-    symbols = set()
     for tracked in getattr(shape_env, "tracked_fakes", None) or ():
         constraints = getattr(tracked.symbolic_context, "constraint_sizes", None) or ()
         for size, constraint in zip(getattr(tracked.fake, "shape", ()), constraints, strict=False):
-            if isinstance(size, torch.SymInt) and constraint is not None and not constraint.warn_only:
-                symbols |= {str(symbol) for symbol in size.node.expr.free_symbols}
-    return symbols
-
-
-def is_duck_sized(size: torch.SymInt) -> bool:
-    return size.node.expr in size.node.shape_env.val_to_var.values()
-
-
-def earlier_compiles() -> int:
-    """Of the frame being compiled."""
-    compile_id = CompileContext.current_compile_id()
-    return (compile_id.frame_compile_id or 0) if compile_id else 0
+            if isinstance(size, torch.SymInt) and constraint is not None:
+                yield size, constraint
 
 
 def is_near_recompile_limit() -> bool:
-    return bool(CompileContext.current_compile_id()) and earlier_compiles() >= torch._dynamo.config.recompile_limit // 2
+    compile_id = CompileContext.current_compile_id()
+    return compile_id is not None and (compile_id.frame_compile_id or 0) >= torch._dynamo.config.recompile_limit // 2
 
 
 def restart_with_constant_floats(values: Sequence[Any]) -> None:

@@ -1,88 +1,89 @@
 """Adds our pass to each compilation that has Inductor's `fused_norm` flag on."""
 
 import logging
-import os
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch.fx import GraphModule
 
 from fused_norm import compat, config, report
-from fused_norm.compat import V, inductor_config
+from fused_norm.compat import V, flag, inductor_config
+from fused_norm.compat.settings import wants_batch_invariance
 from fused_norm.ops.target import check_chip_name
-from fused_norm.passes import findings, specialization
+from fused_norm.passes import failed_builds, findings, specialization
 from fused_norm.passes.fusion import FusionPass
 from fused_norm.passes.hoisting import NoHoistingPastLaunches
 from fused_norm.passes.origins import Origins
+from fused_norm.passes.training import BackwardPass, ForwardPass, JointPass
 
 log = logging.getLogger(__name__)
 
-FLAG = "fused_norm"
+FLAG = flag.FLAG
 # Before Inductor's own patterns, which would move the add into an addmm, or an addmm's bias out of it.
 _HOOK = "post_grad_custom_pre_pass"
 _JOINT_HOOK = "joint_custom_post_pass"
 
 
-def install() -> None:
-    """Inductor's pass hooks belong to the user, who may assign them at any time, so ours joins in for each compile."""
-    compat.add_inductor_flag(FLAG, default=os.environ.get("TORCHINDUCTOR_FUSED_NORM") == "1")
-    compat.wrap_compile_fx(_compile_fx)
-    compat.trace_through_find_spec()
-    compat.trace_through_hub_kernel_scopes()
-
-
-def _compile_fx(
+def compile_fx(
     stock: compat.CompileFx,
     model_: GraphModule,
     example_inputs_: Sequence[Any],
     inner_compile: Callable[..., Any],
-    config_patches: dict[str, Any] | None,
+    config_patches: dict[str, Any],
     **kwargs: Any,
 ) -> Any:
-    patches = config_patches or {}
-    settings = FLAG, _HOOK, _JOINT_HOOK, "triton.cudagraphs"
-    enabled, users_hook, users_joint_hook, cuda_graphs = (
-        patches.get(name, getattr(inductor_config, name)) for name in settings
-    )
-    # compile_fx applies patches by calling itself, and by then our pass is in place.
-    if not enabled or any(isinstance(each, FusionPass) for each in compat.passes_in(users_hook)):
-        return stock(model_, example_inputs_, inner_compile, config_patches, **kwargs)
-
+    """Inductor's pass hooks belong to the user, who may assign them at any time, so ours join in for each compile."""
+    patches = config_patches
+    settings = _HOOK, _JOINT_HOOK, "triton.cudagraphs"
+    users_hook, users_joint_hook, cuda_graphs = (patches.get(name, getattr(inductor_config, name)) for name in settings)
     if config.emulate is not None:
         check_chip_name(config.emulate)
     uses_gpu = _uses_gpu(model_, example_inputs_)
     if cuda_graphs and (uses_gpu or config.emulate) and isinstance(model_, GraphModule):
         specialization.specialize_eps(model_)
+    # Another thread may assign them meanwhile, and a backward graph is compiled at its first use.
+    our_settings = config.current()
+    our_settings["batch_invariant"] = our_settings["batch_invariant"] or wants_batch_invariance(patches)
     fusion = FusionPass(
         Origins(model_),
         uses_gpu=uses_gpu,
         dynamic_symbols=specialization.dynamic_symbols(example_inputs_),
-        changing_symbols=specialization.changing_symbols(example_inputs_),
+        changing_symbols=specialization.changing_symbols(),
         input_alignments=specialization.input_alignments(example_inputs_),
         findings=findings.wanted.get(),
+        may_be_recomputed=_may_be_a_reentrant_checkpoint(example_inputs_),
     )
 
-    joint_pass, backward_pass = fusion.training_passes()
-    # A backward graph is compiled at its first use.
-    our_settings = {name: getattr(config, name) for name in ("emulate", "force", "batch_invariant")}
+    def compile_graph(joint_pass: JointPass, gm: GraphModule, *args: Any, **options: Any) -> Any:
+        def compile_with(graph_pass: compat.CustomGraphPass) -> Any:
+            with inductor_config.patch({_HOOK: compat.append_pass(users_hook, graph_pass)}):
+                return inner_compile(gm, *args, **options)
 
-    def compile_graph(*args: Any, **options: Any) -> Any:
+        def compile_frozen() -> Any:
+            fusion.prepare_frozen_graph(gm)
+            return compile_with(fusion)
+
+        # These two cannot be traced anew: Dynamo is done with the one, and the other's parameters may be gone.
         if options.get("is_backward"):
-            with (
-                inductor_config.patch({_HOOK: compat.append_pass(users_hook, backward_pass)}),
-                config.patch(our_settings),
-            ):
-                return inner_compile(*args, **options)
-        if inductor_config.freezing:
-            fusion.prepare_frozen_graph(args[0])
+            with config.patch(our_settings):
+                return failed_builds.retrying(partial(compile_with, BackwardPass(fusion)))
         with V.set_choices_handler(NoHoistingPastLaunches(V.choices)):
-            return inner_compile(*args, **options)
+            if not options.get("is_inference"):
+                return compile_with(ForwardPass(joint_pass))
+            return failed_builds.retrying(compile_frozen) if inductor_config.freezing else compile_with(fusion)
+
+    def compile_all() -> Any:
+        joint_pass = JointPass(fusion)
+        hooks = {_HOOK: compat.append_pass(users_hook, fusion)}
+        hooks[_JOINT_HOOK] = compat.append_pass(users_joint_hook, joint_pass)
+        fusion.take_sites()  # of an earlier try
+        return stock(model_, example_inputs_, partial(compile_graph, joint_pass), patches | hooks, **kwargs)
 
     try:
-        patches = patches | {_HOOK: compat.append_pass(users_hook, fusion)}
-        patches[_JOINT_HOOK] = compat.append_pass(users_joint_hook, joint_pass)
-        compiled = stock(model_, example_inputs_, compile_graph, patches, **kwargs)
+        with config.patch(our_settings):
+            compiled = failed_builds.retrying(compile_all)
     finally:
         sites = fusion.take_sites()
         compat.forget_constant_floats()
@@ -93,6 +94,12 @@ def _compile_fx(
 def _uses_gpu(gm: torch.nn.Module, example_inputs: Sequence[Any]) -> bool:
     values = [node.meta.get("example_value") for node in gm.graph.nodes] if isinstance(gm, GraphModule) else []
     return any(isinstance(each, torch.Tensor) and each.is_cuda for each in (*example_inputs, *values))
+
+
+def _may_be_a_reentrant_checkpoint(example_inputs: Sequence[Any]) -> bool:
+    """That runs a function without gradients, on activations that have them, and later once more with them."""
+    tensors = (each for each in example_inputs if isinstance(each, torch.Tensor))
+    return any(each.requires_grad and not isinstance(each, torch.nn.Parameter) for each in tensors)
 
 
 def _announce(sites: list[report.Site]) -> None:

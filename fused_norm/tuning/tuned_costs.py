@@ -16,6 +16,7 @@ from torch.fx import Node
 from fused_norm import compat
 from fused_norm.kernels.chips import Chip
 from fused_norm.kernels.gemm_config import GemmConfig
+from fused_norm.ops import building
 from fused_norm.ops.building import Kernel
 from fused_norm.ops.norm_backward import NormBackwardCall
 from fused_norm.ops.row_norm import RowNormCall
@@ -48,7 +49,7 @@ def measuring(report: Callable[[str, int, int], None]) -> Iterator[None]:
 
 
 class TunedCosts(Costs):
-    def __init__(self, target: Target, measures: bool) -> None:
+    def __init__(self, target: Target, measures: bool = False) -> None:
         self._target, self._measures = target, measures
 
     @cached_property
@@ -109,11 +110,12 @@ class TunedCosts(Costs):
             return None
         try:
             with compat.outside_of_compilation():
-                measured = self._measure(site, rows, replaced, list(ours()))
+                measured = self._measure(site, rows, replaced, tried := list(ours()))
         except torch.OutOfMemoryError:
             log.warning("the GPU has too little free memory to tune %s at %d rows", site, rows)
             return None
-        self._table.add(measured)
+        if not any(kernel in building.failures for candidate in tried for kernel in candidate.kernels):
+            self._table.add(measured)  # or a full disk would decide for good
         return measured
 
     def _measure(self, site: str, rows: int, replaced: Collection[Node], ours: list[Candidate]) -> Entry:
@@ -128,6 +130,18 @@ class TunedCosts(Costs):
         report(site, steps, steps)
         winner = min(times, key=times.__getitem__, default=None)
         return Entry(site, rows, winner, None if winner is None else times[winner][1], stock_time)
+
+
+class UntimedCosts(TunedCosts):
+    """For deterministic mode, in which the bits must not depend on what an earlier process happened to measure."""
+
+    @property
+    def has_timings(self) -> bool:
+        return False
+
+    def launch_config(self, op: Any, call: Any, replaced: Collection[Node]) -> tuple[int, ...] | str:
+        chip = self._target.chip
+        return () if chip.is_measured else f"not known to be faster on {chip.name}: deterministic mode uses no timings"
 
 
 @dataclass(frozen=True)
