@@ -1,29 +1,29 @@
 """`explain`: the report, from fake tensors."""
 
+import contextvars
 import copy
-import inspect
-import itertools
-import types
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
+from torch import nn
 from torch.fx import GraphModule
 
 from fused_norm import compat, config
 from fused_norm.compat import dry_run as dry_run_compat
-from fused_norm.fake_copy import fake_copy
+from fused_norm.compat.dry_run import CompileArguments
 from fused_norm.ops.target import summarize
 from fused_norm.passes import hook
 from fused_norm.passes.findings import Findings, wanted
 from fused_norm.report import Report, record
-
-_calls = itertools.count()
+from fused_norm.sandbox.out_of_bounds import UsedUp
+from fused_norm.sandbox.running import sandboxed
+from fused_norm.sandbox.stand_ins import StandIns
 
 
 def explain(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
-    """The report that compiling `model(*args, **kwargs)` would give. Nothing is computed and no kernel is built.
+    """The report that compiling `model(*args, **kwargs)` would give. Nothing is computed, built or changed.
 
     Tensors on the CPU or the meta device stand for tensors on the chip in `config.emulate`, by default sm_90.
     """
@@ -38,39 +38,61 @@ def dry_run(
     dynamic: bool | None = None,
 ) -> Report:
     """`explain`, which also fills in `findings`."""
-    fake_mode = dry_run_compat.FakeTensorMode(allow_non_fake_inputs=True)
-    model, args, kwargs = fake_copy((dry_run_compat.uncompiled(model), args, kwargs), fake_mode)
-    frames = []
+    with record() as report, config.patch(emulate=config.emulate or "sm_90"):
+        try:
+            contextvars.copy_context().run(_trace, model, args, kwargs, findings, dynamic)
+        except (RuntimeError, UsedUp) as error:
+            if isinstance(error, RuntimeError) and not dry_run_compat.needs_real_tensors(error):
+                raise
+            cause = summarize(error) if isinstance(error, RuntimeError) else error
+            warnings.warn(f"the report stops where the model needs real values ({cause})", stacklevel=3)
+    return report
 
-    def call(fn: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        return fn(*args, **kwargs)
+
+def _trace(
+    model: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any], findings: Findings, dynamic: bool | None
+) -> None:
+    wanted.set(findings)
+    compiled = dry_run_compat.compiled_as(model)
+    dynamic, fullgraph = (compiled.dynamic, compiled.fullgraph) if compiled else (dynamic, False)
+    stand_ins = StandIns()
+    model, args, kwargs = stand_ins.of((model, args, kwargs))
+    callees = _compiled_callees(stand_ins)
 
     def backend(gm: GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
-        frames.append(dry_run_compat.code_being_compiled())
-        stand_in = GraphModule(gm, copy.deepcopy(gm.graph))
-        patches = {hook.FLAG: True, "fx_graph_cache": False, "fx_graph_remote_cache": False}
+        nonlocal compiled
+        compiled = compiled or next(filter(None, map(callees.get, map(id, dry_run_compat.traced_code()))), None)
+        untouched = GraphModule(gm, copy.deepcopy(gm.graph))
         # A backward graph is otherwise compiled at its first use, which never comes.
         with dry_run_compat.compiling_backward_at_once(findings.wants_kernels):
-            compat.compile_fx(gm, example_inputs, inner_compile=run_passes_only, config_patches=patches)
-        return stand_in.forward
+            compat.compile_fx(gm, example_inputs, inner_compile=run_passes_only, config_patches=_patches(compiled))
+        return untouched.forward
 
-    # A code object of its own gives each call a clean slate in Dynamo, which remembers shapes by code.
-    entry = types.FunctionType(call.__code__.replace(co_name=f"explain_{next(_calls)}"), globals())
-    token = wanted.set(findings)
-    try:
-        # What a plain function closes over was not copied, so its writes are dropped.
-        side_effects = dry_run_compat.replaying_side_effects(not inspect.isfunction(model))
-        with record() as report, config.patch(emulate=config.emulate or "sm_90"), side_effects, fake_mode:
-            torch.compile(entry, backend=backend, dynamic=dynamic)(model, args, kwargs)
-    except RuntimeError as error:
-        if not dry_run_compat.needs_real_tensors(error):
-            raise
-        warnings.warn(f"the report stops where the model needs real values ({summarize(error)})", stacklevel=3)
-    finally:
-        wanted.reset(token)
-        for code in frames:
-            dry_run_compat.forget_compiled(code)
-    return report
+    # After a graph break, code may call `torch.compile` itself. A forced backend would turn `fullgraph` off.
+    with sandboxed(stand_ins), torch.compiler.set_stance(force_backend=None if fullgraph else backend):
+        torch.compile(_call, backend=backend, dynamic=dynamic, fullgraph=fullgraph)(model, args, kwargs)
+
+
+def _call(fn: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    return fn(*args, **kwargs)
+
+
+def _compiled_callees(stand_ins: StandIns) -> dict[int, CompileArguments]:
+    """The compiled models and functions within reach, by the id of the code that their stand-ins run."""
+    callees = {}
+    for original in stand_ins.originals():
+        if arguments := dry_run_compat.compiled_as(original):
+            fn = stand_ins.of(arguments.wrapped)
+            if issubclass(type(original), nn.Module):  # any other `__call__` is one that a model may merely hold
+                owner = getattr(fn, "__self__", fn)
+                fn = getattr(owner, "forward", fn)
+            callees[id(getattr(fn, "__code__", None))] = arguments
+    return callees
+
+
+def _patches(compiled: CompileArguments | None) -> dict[str, Any]:
+    options = compat.stock_backend(compiled.mode, compiled.options or {}).config if compiled else {}
+    return {hook.FLAG: True, **options, "fx_graph_cache": False, "fx_graph_remote_cache": False}
 
 
 def run_passes_only(gm: GraphModule, example_inputs: Sequence[Any], **options: Any) -> Callable[..., Any]:
