@@ -163,8 +163,8 @@ def test_a_training_forward_saves_the_kernels_statistics():
 v0: float32[8, 64]
 v1: float32[8, 64]
 v2: float32[64]
-v3 = _row_norm(v0, v1, v2, None, y_dtype=float32, eps=1e-05, h_dtype=float32, centered=True, save_rstd=True, save_mean=True)
-return [v3[0], v3[1], v2, v3[1], v3[3], v3[2]]""",
+v3 = _row_norm(v0, v1, v2, None, y_dtype=float32, eps=1e-05, h_dtype=float32, centered=True, save_rstd=True, save_mean=True, rounds_sum=True)
+return [v3[0], v3[1], v2, v3[1], v3[2], v3[3]]""",
     )
 
 
