@@ -214,6 +214,19 @@ def test_a_reentrant_checkpoint_around_a_compiled_layer_gets_the_same_bits_twice
         assert torch.equal(first, trace(lambda *args: llama(*args)[0], h, gamma, w, force=True).output)
 
 
+def test_so_does_a_later_graph_in_it_whose_inputs_have_no_gradient_at_first():
+    h, ((gamma, w, _),), seen = *inputs_for(llama, count=1), []
+    gamma, *w = map(torch.nn.Parameter, (gamma, *w))
+
+    def layer(h):
+        seen.append(trace(lambda h: llama(h, gamma, w)[0], 2 * h, force=True).output)
+        return seen[-1]
+
+    with torch.enable_grad():
+        checkpoint(layer, h, use_reentrant=True).sum().backward()
+    assert torch.equal(*seen)
+
+
 def test_a_branch_whose_backward_is_traced_apart_is_left_to_inductor():
     def fn(x, gamma):
         return torch.cond(x.sum() > 0, rms, lambda x, gamma: x * gamma, (x, gamma))

@@ -1,5 +1,6 @@
 """What AOTAutograd's partitioner will do with a joint graph."""
 
+import torch
 from torch._functorch import config as functorch_config
 from torch._functorch.compile_utils import fx_graph_cse
 from torch.fx import Graph, Node
@@ -31,3 +32,8 @@ def recomputes_unknown_ops(graph: Graph) -> bool:
         budgets += node.meta.get("memory_budget"), node.meta.get("custom", {}).get("_region_activation_memory_budget")
     is_eager_to = functorch_config.aggressive_recomputation or not functorch_config.ban_recompute_not_in_allowlist
     return is_eager_to or any(budget is not None and budget < 1 for budget in budgets)
+
+
+def is_in_a_custom_forward() -> bool:
+    """That of a `torch.autograd.Function`, which turns off forward-mode gradients too, unlike `no_grad`."""
+    return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())

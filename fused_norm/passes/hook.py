@@ -11,6 +11,7 @@ from torch.fx import GraphModule
 from fused_norm import compat, config, report
 from fused_norm.compat import V, flag, inductor_config
 from fused_norm.compat.settings import wants_batch_invariance
+from fused_norm.compat.training import is_in_a_custom_forward
 from fused_norm.ops.target import check_chip_name
 from fused_norm.passes import failed_builds, findings, specialization
 from fused_norm.passes.fusion import FusionPass
@@ -100,6 +101,8 @@ def _uses_gpu(gm: torch.nn.Module, example_inputs: Sequence[Any]) -> bool:
 
 def _may_be_a_reentrant_checkpoint(example_inputs: Sequence[Any]) -> bool:
     """That runs a function without gradients, on activations that have them, and later once more with them."""
+    if is_in_a_custom_forward():  # where only the first graph's inputs have them
+        return True
     tensors = (each for each in example_inputs if isinstance(each, torch.Tensor))
     return any(each.requires_grad and not isinstance(each, torch.nn.Parameter) for each in tensors)
 
