@@ -60,6 +60,14 @@ def test_a_training_step_is_not_taken(has_stepped):
     assert (state(), [p._version for p in model.parameters()]) == (before, versions)
 
 
+def test_cached_parametrizations():
+    model = nn.Sequential(nn.utils.parametrizations.weight_norm(nn.Linear(32, 32)), nn.RMSNorm(32))
+    expected = model(x := torch.ones(4, 32))
+    with nn.utils.parametrize.cached():
+        assert fused_norm.explain(model, x).sites
+        assert type(model[0].weight) is torch.Tensor and torch.equal(model(x), expected)
+
+
 TABLES = {}
 CALLS = 0
 

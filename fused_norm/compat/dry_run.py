@@ -100,10 +100,11 @@ def _entry_points(model: Any) -> list[Any]:
     return [model.__func__ if type(model) is MethodType else model]
 
 
-def global_hooks() -> list[tuple[dict[str, Any], list[str]]]:
-    """The variables in which PyTorch keeps the hooks for all modules and all optimizers."""
+def users_globals() -> list[tuple[dict[str, Any], list[str]]]:
+    """The variables in which PyTorch keeps the hooks for all modules and all optimizers, and parametrized weights."""
     modules = torch.nn.modules.module, sys.modules[torch.optim.Optimizer.__module__]
-    return [(vars(module), [name for name in vars(module) if name.startswith("_global_")]) for module in modules]
+    hooks = [(vars(module), [name for name in vars(module) if name.startswith("_global_")]) for module in modules]
+    return [*hooks, (vars(torch.nn.utils.parametrize), ["_cache"])]
 
 
 def is_registered_with_dynamo(function: FunctionType) -> bool:

@@ -32,8 +32,8 @@ class Reach:
         self._packages: set[str] = set()
         self._of_libraries: list[Owner] = []
 
-    def add_global_hooks(self) -> None:
-        for variables, names in dry_run_compat.global_hooks():
+    def add_pytorchs_globals(self) -> None:
+        for variables, names in dry_run_compat.users_globals():
             self.bindings.add(variables, names)
 
     def add_function(self, function: FunctionType) -> None:

@@ -49,7 +49,7 @@ class StandIns:
         self._made: dict[int, tuple[Any, Any]] = {}  # holds each original, or its id could be reused
         # Objects are made empty and filled later, which allows for cycles and for any depth.
         self._unfilled: deque[Callable[[], object]] = deque()
-        self._reach.add_global_hooks()
+        self._reach.add_pytorchs_globals()
 
     def of(self, original: Any) -> Any:
         """Also adds to `bindings` the variables that its code can reach."""
