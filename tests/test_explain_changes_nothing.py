@@ -60,6 +60,14 @@ def test_a_training_step_is_not_taken(has_stepped):
     assert (state(), [p._version for p in model.parameters()]) == (before, versions)
 
 
+@torch.enable_grad()
+def test_a_backward_into_what_came_before_ends_the_report():
+    norm, x = nn.RMSNorm(32), torch.ones(4, 32, requires_grad=True)
+    with pytest.warns(UserWarning, match="the report stops"):
+        assert fused_norm.explain(lambda h: norm(h).sum().backward(), 2 * x).sites
+    assert x.grad is None
+
+
 def test_cached_parametrizations():
     model = nn.Sequential(nn.utils.parametrizations.weight_norm(nn.Linear(32, 32)), nn.RMSNorm(32))
     expected = model(x := torch.ones(4, 32))

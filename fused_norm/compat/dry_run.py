@@ -147,6 +147,7 @@ def forgetful_dynamo() -> Iterator[None]:
 
 
 def needs_real_tensors(error: Exception) -> bool:
-    """Of a model that ran on fake ones. `Module.to` swaps fake parameters, and cannot once they have been traced."""
-    cannot_swap = isinstance(error, RuntimeError) and str(error).startswith("_apply(): Couldn't swap")
-    return cannot_swap or isinstance(error, DataDependentOutputException | DynamicOutputShapeException)
+    """Of a model that ran on fake ones, which have no history, and which `Module.to` cannot swap once traced."""
+    refusals = "_apply(): Couldn't swap", "Internal error: Tried to backward() through example input"
+    is_refused = isinstance(error, RuntimeError) and str(error).startswith(refusals)
+    return is_refused or isinstance(error, DataDependentOutputException | DynamicOutputShapeException)
