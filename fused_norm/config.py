@@ -31,12 +31,22 @@ force: bool = False
 # Where to write each graph before and after, their diff, and its report.
 dump_dir: str | os.PathLike[str] | None = os.environ.get("FUSED_NORM_DUMP") or None
 
+_UNSET = object()
 _module = sys.modules[__name__]
 _module.__class__ = SettingsModule
 
 
-def patch(changes: Mapping[str, Any] | None = None, /, **more: Any) -> AbstractContextManager[None]:
-    """Changes settings for the calling thread, within a `with` block or a decorated function."""
+def patch(
+    changes: Mapping[str, Any] | str | None = None, setting: Any = _UNSET, /, **more: Any
+) -> AbstractContextManager[None]:
+    """Changes settings for the calling thread, within a `with` block or a decorated function.
+
+    Like Inductor's, it takes keywords, a dict, or a name and its setting.
+    """
+    if isinstance(changes, str) == (setting is _UNSET):
+        raise TypeError("patch takes keywords, a dict, or a name and its setting")
+    if isinstance(changes, str):
+        changes = {changes: setting}
     return scoped(_module, {**(changes or {}), **more})
 
 

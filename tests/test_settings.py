@@ -28,6 +28,13 @@ def test_an_assignment_holds_in_every_thread_even_after_a_patch(monkeypatch):
     assert config.batch_invariant and in_a_worker(is_batch_invariant)
 
 
+def test_a_patch_takes_a_name_and_its_setting():
+    with config.patch("force", True):
+        assert config.force
+    with pytest.raises(TypeError, match="a name and its setting"):
+        config.patch("force")
+
+
 def test_a_patch_holds_only_in_its_own_thread_and_block():
     with config.patch(force=True), config.patch({"rope": False}):
         config.force = "assigned inside"
