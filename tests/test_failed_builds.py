@@ -11,6 +11,7 @@ from torch._inductor.utils import fresh_cache, run_and_get_code
 
 import fused_norm
 from fused_norm.kernels import cache
+from fused_norm.kernels.chips import CHIPS
 from fused_norm.ops import building
 from fused_norm.passes import fusion
 from fused_norm.tuning import candidates, table
@@ -79,6 +80,14 @@ def test_a_full_disk_is_named_and_not_remembered(mode, monkeypatch, caplog):
             site, launches = as_a_new_process(model, x, trains)
             assert (site.fused, launches) == (True, 3 if trains else 2)
         assert counters["inductor"]["fxgraph_cache_hit"] > hits
+
+
+def test_an_error_that_the_caller_is_handling_is_not_the_cause(monkeypatch):
+    monkeypatch.setattr(cache, "load_kernel", lambda *_: 1 / 0)
+    try:
+        raise MemoryError
+    except MemoryError:
+        assert "ZeroDivisionError" in building.build_problem(building.Kernel("any", (), CHIPS["sm_90"]))
 
 
 def test_a_full_disk_leaves_no_verdict_in_the_tuning_table(monkeypatch):

@@ -1,6 +1,7 @@
 """Builds kernels, and says why where that fails."""
 
 import logging
+import sys
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
@@ -26,18 +27,21 @@ failures: dict[Kernel, str] = {}  # of this process, which does not try again fo
 def build_problem(kernel: Kernel) -> str | None:
     """Builds the kernel, or says why it cannot be built."""
     if kernel not in failures:
+        callers_error = sys.exc_info()[1]
         try:
             kernel.load()
         except Exception as error:
             log.debug("cannot build %s", kernel, exc_info=True)
-            failures[kernel] = f"a kernel could not be built ({summarize(_first_cause(error))})"
+            failures[kernel] = f"a kernel could not be built ({summarize(_first_cause(error, callers_error))})"
     return failures.get(kernel)
 
 
-def _first_cause(error: BaseException) -> BaseException:
+def _first_cause(error: BaseException, unrelated: BaseException | None) -> BaseException:
     """The DSL wraps what the system raised, such as a full disk."""
     earlier = error.__cause__ or error.__context__
-    return _first_cause(earlier) if earlier and not isinstance(error, OSError) else error
+    if earlier is None or earlier is unrelated or isinstance(error, OSError):
+        return error
+    return _first_cause(earlier, unrelated)
 
 
 def first_build_problem(kernels: Iterable[Kernel]) -> str | None:
