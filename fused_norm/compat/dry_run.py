@@ -100,10 +100,11 @@ def _entry_points(model: Any) -> list[Any]:
     return [model.__func__ if type(model) is MethodType else model]
 
 
-def global_hooks() -> list[tuple[dict[str, Any], list[str]]]:
-    """The variables in which PyTorch keeps the hooks for all modules and all optimizers."""
+def users_globals() -> list[tuple[dict[str, Any], list[str]]]:
+    """The variables in which PyTorch keeps the hooks for all modules and all optimizers, and parametrized weights."""
     modules = torch.nn.modules.module, sys.modules[torch.optim.Optimizer.__module__]
-    return [(vars(module), [name for name in vars(module) if name.startswith("_global_")]) for module in modules]
+    hooks = [(vars(module), [name for name in vars(module) if name.startswith("_global_")]) for module in modules]
+    return [*hooks, (vars(torch.nn.utils.parametrize), ["_cache"])]
 
 
 def is_registered_with_dynamo(function: FunctionType) -> bool:
@@ -146,6 +147,7 @@ def forgetful_dynamo() -> Iterator[None]:
 
 
 def needs_real_tensors(error: Exception) -> bool:
-    """Of a model that ran on fake ones. `Module.to` swaps fake parameters, and cannot once they have been traced."""
-    cannot_swap = isinstance(error, RuntimeError) and str(error).startswith("_apply(): Couldn't swap")
-    return cannot_swap or isinstance(error, DataDependentOutputException | DynamicOutputShapeException)
+    """Of a model that ran on fake ones, which have no history, and which `Module.to` cannot swap once traced."""
+    refusals = "_apply(): Couldn't swap", "Internal error: Tried to backward() through example input"
+    is_refused = isinstance(error, RuntimeError) and str(error).startswith(refusals)
+    return is_refused or isinstance(error, DataDependentOutputException | DynamicOutputShapeException)
