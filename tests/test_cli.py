@@ -377,7 +377,7 @@ class TestPrecompile:
             assert set(built) == {(spec, config) for spec, _ in built for config in space(spec, CHIPS["sm_80"])}
 
     def test_a_kernel_that_does_not_build(self):
-        with pytest.raises(CommandError, match="1 of 1 kernels failed; a kernel could not be built .AttributeError"):
+        with pytest.raises(CommandError, match=r"1 of 1 kernels failed; a kernel could not be built \(AttributeError"):
             build_pool.build_all([Kernel("row_norm.Absent", (), CHIPS["sm_90"])])
 
 
