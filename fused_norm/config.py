@@ -3,10 +3,9 @@
 import os
 import sys
 from collections.abc import Mapping
-from contextlib import AbstractContextManager
 from typing import Any
 
-from fused_norm.scoped_settings import SettingsModule, scoped
+from fused_norm.scoped_settings import Patch, SettingsModule
 
 # The rules. With one switched off, its sites go to the next rule or stay with Inductor.
 gemm_norm: bool = True
@@ -36,9 +35,7 @@ _module = sys.modules[__name__]
 _module.__class__ = SettingsModule
 
 
-def patch(
-    changes: Mapping[str, Any] | str | None = None, setting: Any = _UNSET, /, **more: Any
-) -> AbstractContextManager[None]:
+def patch(changes: Mapping[str, Any] | str | None = None, setting: Any = _UNSET, /, **more: Any) -> Patch:
     """Changes settings for the calling thread, within a `with` block or a decorated function.
 
     Like Inductor's, it takes keywords, a dict, or a name and its setting.
@@ -47,7 +44,7 @@ def patch(
         raise TypeError("patch takes keywords, a dict, or a name and its setting")
     if isinstance(changes, str):
         changes = {changes: setting}
-    return scoped(_module, {**(changes or {}), **more})
+    return Patch(_module, {**(changes or {}), **more})
 
 
 def current() -> dict[str, Any]:

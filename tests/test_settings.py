@@ -1,6 +1,7 @@
 """Settings hold where users expect them to: ours in every thread, and Inductor's for our kernels too."""
 
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import pytest
 import torch
@@ -43,6 +44,24 @@ def test_a_patch_holds_only_in_its_own_thread_and_block():
     assert (config.force, config.rope) == (False, True)
     decorated = config.patch(force=True)(lambda: config.force)
     assert decorated() and decorated() and not config.force
+
+
+def test_a_patch_can_be_entered_again():
+    forced = config.patch(force=True)
+    for _ in range(2):
+        with forced:
+            with forced:
+                config.force = False
+            assert config.force
+        assert not config.force
+
+
+def test_a_mock_within_a_patch_restores_the_patched_setting():
+    with config.patch(force=True):
+        with mock.patch.object(config, "force", "mocked"), mock.patch.object(config, "rope", False):
+            assert (config.force, config.rope) == ("mocked", False)
+        assert (config.force, config.rope) == (True, True)
+    assert (config.force, config.rope) == (False, True)
 
 
 def test_a_misspelt_setting_is_an_error():
