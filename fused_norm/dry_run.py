@@ -38,7 +38,8 @@ def dry_run(
     dynamic: bool | None = None,
 ) -> Report:
     """`explain`, which also fills in `findings`."""
-    with record() as report, config.patch(emulate=config.emulate or "sm_90"):
+    # With every setting patched, what the model assigns to one ends with the patch.
+    with record() as report, config.patch(config.current(), emulate=config.emulate or "sm_90"):
         try:
             contextvars.copy_context().run(_trace, model, args, kwargs, findings, dynamic)
         except (RuntimeError, UsedUp) as error:

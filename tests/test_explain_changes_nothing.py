@@ -1,6 +1,7 @@
 """Nothing that the user can reach differs after `explain`."""
 
 import collections
+import concurrent.futures
 import contextvars
 import dataclasses
 import functools
@@ -129,6 +130,18 @@ class Bare:
     pass
 
 
+class SlottedResource(Slotted):
+    __slots__ = ()
+
+    def __del__(self):
+        pass
+
+
+class DictResource(dict):
+    def __del__(self):
+        pass
+
+
 def assign(holder):
     holder.count = 1
 
@@ -164,6 +177,9 @@ def advanced(iterator):
         (Slotted, assign, repr),
         (Hashed, assign, repr),
         (HashedAndSlotted, assign, repr),
+        (SlottedResource, assign, repr),
+        (lambda: DictResource(a=[]), lambda it: (it["a"].append(1), it.update(b=1)), dict),
+        (lambda: numpy.array([[], None], object), lambda it: it[0].append(1), repr),
         (Bare, assign, attributes),
         (types.SimpleNamespace, assign, attributes),
         (threading.local, assign, attributes),
@@ -207,15 +223,47 @@ def test_the_state_of_the_process():
         torch.set_grad_enabled(True), torch.set_default_dtype(torch.float64)
         torch.set_float32_matmul_precision("high")
         os.environ["FUSED_NORM_TEST"] = "1"
+        torch.backends.cudnn.benchmark = True
+        torch.autograd.set_detect_anomaly(True)
 
     def state():
         generators = random.getstate(), numpy.random.get_state()[1].tolist(), torch.initial_seed()
         settings = torch.is_grad_enabled(), torch.get_default_dtype(), torch.get_float32_matmul_precision()
-        return generators, settings, "FUSED_NORM_TEST" in os.environ
+        switches = torch.backends.cudnn.benchmark, torch.is_anomaly_enabled()
+        return generators, settings, switches, "FUSED_NORM_TEST" in os.environ
 
     before = state()
     explain_after(effect)
     assert state() == before
+
+
+@pytest.mark.parametrize("graph_break", [False, True], ids=["traced", "run"])
+def test_our_own_settings(graph_break):
+    def effect():
+        fused_norm.config.rope = False
+
+    explain_after(effect, graph_break)
+    assert fused_norm.config.rope
+
+
+def test_the_closure_of_a_function_allowed_in_the_graph():
+    seen = []
+
+    @torch.compiler.allow_in_graph
+    def note(x):
+        seen.append(x)
+        return x + 1
+
+    assert fused_norm.explain(lambda x, w: rms(note(x), w), rand(8, 64), rand(64)).sites
+    assert seen == []
+
+
+def test_it_stops_before_it_would_signal_another_thread():
+    event, future = threading.Event(), concurrent.futures.Future()
+    for signal in (event.set, lambda: event.is_set() or future.set_result(1)):
+        with pytest.warns(UserWarning, match="cannot be copied"):
+            fused_norm.explain(signal)
+    assert not event.is_set() and not future.done()
 
 
 def test_a_global_hook():
@@ -242,6 +290,14 @@ def test_it_stops_with_a_warning_before_it_would_use_up_data(source):
     with pytest.warns(UserWarning, match="cannot be copied"):
         assert len(fused_norm.explain(fn, rand(8, 64), rand(64)).sites) == 1
     assert not take().any()
+
+
+def test_a_progress_bar_runs_but_uses_up_nothing():
+    tqdm, batches = pytest.importorskip("tqdm").tqdm, (index for index in range(2))
+    explain_after(lambda: list(tqdm(range(2))))
+    with pytest.warns(UserWarning, match="cannot be copied"):
+        fused_norm.explain(torch.compiler.disable(lambda: list(tqdm(batches))))
+    assert next(batches) == 0
 
 
 def test_a_module_first_imported_by_the_model_is_real(tmp_path, monkeypatch):
@@ -315,10 +371,10 @@ def test_code_that_compiles_as_it_runs_builds_nothing():
 
 def test_another_thread_goes_on_using_the_model():
     model, x, outputs = nn.RMSNorm(64), torch.randn(8, 64), []
-    asked, answered = threading.Event(), threading.Event()
-    thread = threading.Thread(target=lambda: (asked.wait(), outputs.append(model(x)), answered.set()))
+    asked, answered = threading.Semaphore(0), threading.Event()
+    thread = threading.Thread(target=lambda: (asked.acquire(), outputs.append(model(x)), answered.set()))
     thread.start()
-    explain_after(lambda: (model(x), asked.set(), answered.wait()))
+    explain_after(lambda: (model(x), asked.release(), answered.wait()))
     thread.join()
     assert torch.equal(outputs[0], model(x))
 

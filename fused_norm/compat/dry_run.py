@@ -24,6 +24,7 @@ from torch.utils._mode_utils import no_dispatch
 from torch.utils._pytree import tree_map_only
 
 outside_of_fake_mode = unset_fake_temporarily
+COMPILERS = "torch._dynamo.convert_frame.", "torch._inductor."  # every compile has one of these on its stack
 
 
 def new_fake_mode() -> FakeTensorMode:
@@ -114,6 +115,18 @@ def is_registered_with_dynamo(function: FunctionType) -> bool:
         or trace_rules.is_callable_disallowed(function)
         or id(function) in trace_rules._polyfilled_function_ids
     )
+
+
+def never_trace(function: Callable[..., Any]) -> None:
+    """Unlike `torch.compiler.disable`, this adds nothing to the cost of a call."""
+    eval_frame.skip_code(function.__code__)
+
+
+def native_writers() -> list[tuple[Any, str]]:
+    """The methods in which `torch.save`, `torch.export.save` and `torch.jit.save` open their files."""
+    scripts = torch._C.ScriptModule, torch._C.ScriptFunction
+    savers = [(kind, name) for kind in scripts for name in ("save", "_save_for_mobile")]
+    return [(torch._C.PyTorchFileWriter, "__init__"), *savers]
 
 
 def compiling_backward_at_once(enabled: bool) -> Any:

@@ -1,11 +1,11 @@
 """Variables whose owner cannot be copied: a module, a class, or an object that is one of a kind."""
 
 import inspect
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, MutableMapping
 from types import ModuleType
 from typing import Any
 
-Owner = dict[str, Any] | type
+Owner = MutableMapping[str, Any] | type
 _ABSENT = object()
 
 

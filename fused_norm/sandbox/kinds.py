@@ -1,6 +1,7 @@
 """What a type tells of how its instances can be copied."""
 
 import array
+import concurrent.futures
 import functools
 import io
 import multiprocessing.queues
@@ -34,12 +35,31 @@ _SELF_CONTAINED = (
     random.Random,
     torch.Generator,
 )
-IRREVERSIBLE = (
+_IRREVERSIBLE = (
+    concurrent.futures.Executor,
+    concurrent.futures.Future,
+    threading.Event,
     queue.Queue,
     queue.SimpleQueue,
     multiprocessing.queues.Queue,
     multiprocessing.queues.SimpleQueue,
     torch.cuda.CUDAGraph,
+)
+# These write to a file that they hold. They go by name, since their modules need not be loaded.
+_WRITERS = frozenset(
+    {
+        "_csv.writer",
+        "_pickle.Pickler",
+        "csv.DictWriter",
+        "mmap.mmap",
+        "shelve.Shelf",
+        "sqlite3.Connection",
+        "sqlite3.Cursor",
+        "tarfile.TarFile",
+        "tempfile._TemporaryFileWrapper",
+        "torch.utils.tensorboard.writer.SummaryWriter",
+        "zipfile.ZipFile",
+    }
 )
 # Of the machinery's classes, these hold the user's data. The others hold its own, or are compared by identity.
 _HOLDERS = (
@@ -67,6 +87,10 @@ _HOLDERS = (
 DICT_VIEWS: dict[type, Any] = {type(view({})): view for view in (dict.keys, dict.values, dict.items)}
 _IMMUTABLE_TYPE = 1 << 8
 MEMOIZED = type(functools.cache(len))
+
+
+def is_irreversible(kind: type) -> bool:
+    return issubclass(kind, _IRREVERSIBLE) or any(f"{it.__module__}.{it.__name__}" in _WRITERS for it in kind.__mro__)
 
 
 def is_self_contained(kind: type) -> bool:

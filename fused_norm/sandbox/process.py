@@ -1,6 +1,7 @@
 """The state that belongs to the process, and that a model or a training step may change."""
 
 import contextlib
+import functools
 import os
 import random
 from collections.abc import Callable, Iterator
@@ -18,6 +19,8 @@ def restoring_process_state() -> Iterator[None]:
         (torch.get_float32_matmul_precision, torch.set_float32_matmul_precision),
         (torch.are_deterministic_algorithms_enabled, torch.use_deterministic_algorithms),
         (torch.get_num_threads, torch.set_num_threads),
+        (_anomaly_mode, lambda mode: torch.set_anomaly_enabled(*mode)),
+        *(_attribute(torch.backends.cudnn, name) for name in ("allow_tf32", "benchmark", "deterministic", "enabled")),
         (os.environ.copy, _set_environment),
     ]
     with contextlib.ExitStack() as stack:
@@ -30,6 +33,14 @@ def restoring_process_state() -> Iterator[None]:
             with contextlib.suppress(RuntimeError):  # the precision has no one value once it is set for each backend
                 stack.callback(_restore, read, write, read())
         yield
+
+
+def _anomaly_mode() -> tuple[bool, bool]:
+    return torch.is_anomaly_enabled(), torch.is_anomaly_check_nan_enabled()
+
+
+def _attribute(owner: object, name: str) -> tuple[Callable[[], Any], Callable[[Any], Any]]:
+    return functools.partial(getattr, owner, name), functools.partial(setattr, owner, name)
 
 
 def _restore(read: Callable[[], Any], write: Callable[[Any], Any], value: Any) -> None:

@@ -49,7 +49,7 @@ class Reach:
             self._stand_in_for(base)
         if is_machinery(kind.__module__) or issubclass(kind, enum.Enum):
             return
-        if not _is_library(kind.__module__):
+        if not is_library(kind.__module__):
             return self.bindings.add(kind)
         # The machinery calls the methods that its own classes declare, such as `forward`.
         declared = {name for base in kind.__mro__ if is_machinery(base.__module__) for name in vars(base)}
@@ -63,7 +63,7 @@ class Reach:
         name = vars(module).get("__name__", "")
         if is_machinery(name):
             return
-        if _is_library(name):
+        if is_library(name):
             self._packages.add(_package_of(name))
             self._of_libraries.append(vars(module))
         else:
@@ -72,7 +72,7 @@ class Reach:
     def add_imported(self, module_name: str) -> None:
         """Unless it is a library that only the machinery wants."""
         package = _package_of(module_name)
-        if package in self._packages or package in map(_package_of, self._names) or not _is_library(module_name):
+        if package in self._packages or package in map(_package_of, self._names) or not is_library(module_name):
             self._stand_in_for(sys.modules.get(package))
             self._stand_in_for(sys.modules.get(module_name))
 
@@ -97,7 +97,7 @@ def _package_of(module_name: str) -> str:
     return module_name.partition(".")[0]
 
 
-def _is_library(module_name: str) -> bool:
+def is_library(module_name: str) -> bool:
     path = getattr(sys.modules.get(module_name), "__dict__", {}).get("__file__") or ""
     return not {"site-packages", "dist-packages"}.isdisjoint(path.split(os.sep))
 

@@ -33,6 +33,7 @@ from torch import Tensor, nn
 
 from fused_norm.compat import dry_run as dry_run_compat
 from fused_norm.sandbox import kinds
+from fused_norm.sandbox.fields import Fields
 from fused_norm.sandbox.out_of_bounds import OutOfBounds, for_stream
 from fused_norm.sandbox.reach import Reach, is_machinery, is_published
 
@@ -113,8 +114,8 @@ class StandIns:
             return self._tensor(original)
         if kind is FunctionType:
             return self._function(original)
-        if issubclass(kind, kinds.IRREVERSIBLE):
-            return OutOfBounds(kind.__name__)
+        if kinds.is_irreversible(kind):
+            return OutOfBounds(original)
         if issubclass(kind, Iterator) and hasattr(kind, "__del__"):
             return for_stream(original)
         self._of(kind)
@@ -138,6 +139,8 @@ class StandIns:
             return function
         self._later(self._reach.add_function, function)
         if dry_run_compat.is_registered_with_dynamo(function):
+            for cell in () if is_machinery(function.__module__) else function.__closure__ or ():
+                self._later(self.bindings.add, Fields(cell, [vars(CellType)["cell_contents"]]))
             return function
         closure = tuple(map(self._of, function.__closure__ or ()))
         twin = FunctionType(_unseen(function.__code__), function.__globals__, function.__name__, None, closure)
@@ -158,6 +161,10 @@ class StandIns:
         if hasattr(kind, "__del__") or (is_all_attributes and (is_hashed or not attributes)):
             if attributes is not None:
                 self._later(self.bindings.add, attributes)
+            if layout is object and kinds.slots(kind):
+                self._later(self.bindings.add, Fields(original, kinds.slots(kind)))
+            if isinstance(original, dict):
+                self._later(self.bindings.add, original)
             return original
         try:
             twin = layout.__new__(kind)
@@ -207,7 +214,9 @@ class StandIns:
             return cell
         if kind is MethodType:
             owner = self._of(original.__self__)
-            return owner.refuse if type(owner) is OutOfBounds else MethodType(self._of(original.__func__), owner)
+            if type(owner) is OutOfBounds:
+                return functools.partial(owner.forward_call, original.__name__)
+            return MethodType(self._of(original.__func__), owner)
         if kind in (BuiltinMethodType, MethodWrapperType):
             owner = self._of(original.__self__)
             return original if owner is original.__self__ else getattr(owner, original.__name__)
@@ -232,7 +241,10 @@ class StandIns:
         if kind is contextvars.ContextVar:
             self._later(self._fill_context, original)
         if issubclass(kind, numpy.ndarray):
-            return _array(original)
+            array = _array(original)
+            if array.dtype == object and array.flags.writeable:
+                self._later(self._fill_objects, numpy.asarray(array))
+            return array
         if kinds.is_self_contained(kind):
             return copy.deepcopy(original)
         if issubclass(kind, Iterator):
@@ -253,6 +265,10 @@ class StandIns:
         with contextlib.suppress(ValueError):  # not yet assigned
             cell.cell_contents = self._of(original.cell_contents)
 
+    def _fill_objects(self, array: numpy.ndarray) -> None:
+        for index, item in numpy.ndenumerate(array):
+            array[index] = self._of(item)
+
     def _fill_context(self, variable: contextvars.ContextVar[Any]) -> None:
         with contextlib.suppress(LookupError):  # not yet set
             variable.set(self._of(variable.get()))
@@ -261,7 +277,7 @@ class StandIns:
         try:
             make, *recipe = original.__reduce__()
         except TypeError:
-            return OutOfBounds(type(original).__name__)
+            return OutOfBounds(original)
         arguments, *state = self._of(tuple(recipe))
         self._fill()  # an iterator keeps no position past the end of its list
         twin = make(*arguments)
