@@ -82,6 +82,7 @@ def test_a_writer_that_the_code_names_is_guarded_only_meanwhile(checkpoint):
 
 
 @pytest.mark.filterwarnings("ignore:.*deprecated")
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="gone from torch 2.16")
 def test_a_script_module_is_not_saved(checkpoint):
     script = torch.jit.trace(nn.Identity(), torch.ones(1))
     with pytest.warns(UserWarning, match="it would save"):

@@ -124,7 +124,7 @@ def never_trace(function: Callable[..., Any]) -> None:
 
 def native_writers() -> list[tuple[Any, str]]:
     """The methods in which `torch.save`, `torch.export.save` and `torch.jit.save` open their files."""
-    scripts = torch._C.ScriptModule, torch._C.ScriptFunction
+    scripts = [getattr(torch._C, name, None) for name in ("ScriptModule", "ScriptFunction")]  # deprecated
     savers = [(kind, name) for kind in scripts for name in ("save", "_save_for_mobile")]
     return [(torch._C.PyTorchFileWriter, "__init__"), *savers]
 
