@@ -16,7 +16,7 @@ from fused_norm.cli.timing import Contenders, microseconds
 from fused_norm.kernels.chips import CHIPS
 from fused_norm.kernels.gemm_config import GemmSpec
 from fused_norm.ops.gemm_launcher import GemmOperands, gemm_launcher
-from fused_norm.patterns.costs import Costs
+from fused_norm.planning.costs import Costs
 
 SWEEP_ROWS = 1, 7, 48, 64, 200, 700, 1300, 2500, 5000, 11000, 32768
 QUACK_TILES = (128, 192, True), (128, 256, False), (128, 128, True)  # rows, columns, ping-pong

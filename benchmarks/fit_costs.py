@@ -1,4 +1,4 @@
-"""Times our GEMM, cuBLAS and the row kernel, and prints the coefficients of `patterns/cost_rule.py`."""
+"""Times our GEMM, cuBLAS and the row kernel, and prints the coefficients of `planning/cost_rule.py`."""
 
 import multiprocessing
 from collections import defaultdict
@@ -15,7 +15,8 @@ from fused_norm.ops.building import build_problem
 from fused_norm.ops.gemm_launcher import GemmOperands, gemm_kernel, gemm_launcher
 from fused_norm.ops.gemm_samples import sample_operands
 from fused_norm.ops.row_launcher import row_launcher
-from fused_norm.patterns import cost_rule
+from fused_norm.planning import cost_rule
+from fused_norm.program.library import add_norm
 
 BF16, HOPPER = torch.bfloat16, CHIPS["sm_90"]
 ROWS = 256, 512, 1024, 1536, 2048, 3072, 4096, 6144, 8192, 16384
@@ -73,11 +74,11 @@ def _measure(spec: GemmSpec, rows: int, samples: dict[str, Samples]) -> None:
     contenders["library"] = rotating(lambda each: each.a @ each.weights[0], sets)
     width = spec.widths[0]
     if spec.residual:
-        add_norm = row_launcher(RowSpec(width, *[BF16] * 5), HOPPER.name)
+        launch = row_launcher(RowSpec(width, add_norm(BF16, BF16, BF16, y=BF16, h=BF16)), HOPPER.name)
 
         def then_norm(each: GemmOperands) -> None:
-            inputs = each.a @ each.weights[0], each.residual, each.gamma, None
-            add_norm(*inputs, each.scaled, each.outputs[0], None, None, rows, width, width, 1e-6, 1.0, 0.0)
+            inputs = (each.a @ each.weights[0], width), (each.residual, width), (each.gamma,)
+            launch(inputs, (each.scaled, each.outputs[0]), rows, 1, (1e-6,))
 
         contenders["with norm"] = rotating(then_norm, sets)
     times = microseconds(contenders, [(0,), (1,), (2,)], calls=6, rounds=5)

@@ -1,4 +1,4 @@
-"""Norms with RoPE, on the branch, and with gates, beside stock Inductor."""
+"""Norms with RoPE, and with other work around them, beside stock Inductor."""
 
 import torch
 import torch.nn.functional as F
@@ -27,6 +27,24 @@ def grouped(x: Tensor, z: Tensor, weight: Tensor) -> Tensor:
     return weight * F.rms_norm(gated, gated.shape[-1:], eps=1e-6).flatten(-2).to(x.dtype)
 
 
+def layer_scale(x: Tensor, residual: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
+    h = residual + x * weight
+    return F.layer_norm(h, weight.shape, weight, weight), h
+
+
+def modulated(x: Tensor, residual: Tensor, _: Tensor) -> tuple[Tensor, Tensor]:
+    """Four samples, whose gates are any rows."""
+    x, residual = x.unflatten(0, (4, -1)), residual.unflatten(0, (4, -1))
+    h = residual + x * x[:, :1]
+    return F.layer_norm(h, h.shape[-1:]) * (1 + x[:, 1:2]) + residual[:, :1], h
+
+
+def parallel(x: Tensor, z: Tensor, weight: Tensor) -> tuple[Tensor, ...]:
+    (attention, mlp), width = z.chunk(2, -1), len(weight) // 2
+    h = x[:, :width] + attention + mlp
+    return *(F.layer_norm(h, (width,), each, each) for each in weight.chunk(2)), h
+
+
 # The function and its width.
 FORMS = {
     "q/k norm + RoPE": (rope, 2048),
@@ -35,6 +53,10 @@ FORMS = {
     "gate before": (lambda x, z, weight: rms_norm(x.float() * F.silu(z.float()), weight).to(x.dtype), 5120),
     "gate before, 8 groups": (grouped, 8192),
     "gate after": (lambda x, z, weight: (rms_norm(x, weight) * F.silu(z.float())).to(x.dtype), 128),
+    "LayerScale + add + LayerNorm": (layer_scale, 768),
+    "gate + add + LayerNorm + adaLN": (modulated, 3072),
+    "three terms + two LayerNorms": (parallel, 8192),
+    "LayerNorm + GELU": (lambda x, _, weight: F.gelu(F.layer_norm(x, weight.shape, weight, weight)), 1024),
 }
 
 

@@ -20,9 +20,12 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 import fused_norm
 from fused_norm import compat
+from fused_norm.ops.rows import rows
+from fused_norm.program.ir import Program
 
 HAS_GPU = torch.cuda.is_available() and torch.cuda.get_device_capability() == (9, 0)
 DEVICE = "cuda" if HAS_GPU else "cpu"
+SIGNS = {"add": "+", "sub": "-", "mul": "*"}
 ROOT = Path(__file__).parents[1]
 
 
@@ -187,6 +190,21 @@ def kernels_run_by(fn):
     return [event.name for event in profile.events() if event.device_type == torch.autograd.DeviceType.CUDA]
 
 
+def formula(program):
+    """What it stores, from its operands a, b, c and its scalars s0, s1."""
+
+    def show(number):
+        op, arguments, parameter = program.steps[number]
+        if op in ("load", "scalar"):
+            return "abcdefgh"[parameter] if op == "load" else f"s{parameter}"
+        name = "layer_norm" if op == "norm" and program.statistic(number).centerings else op
+        shown = list(map(show, arguments))
+        return f"({f' {SIGNS[op]} '.join(shown)})" if op in SIGNS else f"{name}({', '.join(shown)})"
+
+    sinks = [*program.stores, *([(program.quantize.step, "quantized")] if program.quantize else [])]
+    return "; ".join(f"{dtype} {show(step)}" for step, dtype in sinks)
+
+
 def listing(graph):
     """One line a node, numbered afresh, since node names differ between torch versions."""
     names, lines = {}, []
@@ -200,7 +218,9 @@ def listing(graph):
         return f"{show(value.dtype)}{list(value.shape)}" if isinstance(value, torch.Tensor) else "size"
 
     for node in graph.nodes:
-        arguments = ", ".join([*map(show, node.args), *(f"{key}={show(arg)}" for key, arg in node.kwargs.items())])
+        options = {key: formula(Program.from_text(arg)) if key == "text" else arg for key, arg in node.kwargs.items()}
+        shown = (f"{key}={show(arg)}" for key, arg in options.items() if arg != [] or node.target is not rows)
+        arguments = ", ".join([*map(show, node.args), *shown])
         if node.op == "output":
             lines.append(f"return {arguments}")
         elif getattr(node.target, "__name__", "") == "getitem":

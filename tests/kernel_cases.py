@@ -1,30 +1,90 @@
 """Specs that between them take every path through the row kernel."""
 
+import functools
 import math
 
 import torch
 
 from fused_norm.kernels.backward_config import BackwardSpec
 from fused_norm.kernels.rope_config import RopeSpec, Rotation
-from fused_norm.kernels.row_config import BranchSpec, RowSpec
+from fused_norm.kernels.row_config import RowSpec
+from fused_norm.program.builder import Builder
+from fused_norm.program.ir import Operand
+from fused_norm.program.library import add_norm
+from fused_norm.program.pointwise import POINTWISE
+from fused_norm.program.recipe import name_of
 
 HALF, BF16, FP32 = torch.float16, torch.bfloat16, torch.float32
 
 
-def spec(width, dtype=BF16, **changes):
+def spec(width, dtype=BF16, alignment=None, **changes):
+    """Of add + RMSNorm, unless `changes` say otherwise."""
     operands = dict.fromkeys(("x", "y", "residual", "h", "weight"), dtype)
-    return RowSpec(width, **operands | {"alignment": math.gcd(8, width)} | changes)
+    return RowSpec(width, add_norm(**operands | changes), alignment or math.gcd(8, width))
 
 
 def layer_spec(width, dtype=BF16, **changes):
-    return spec(width, dtype, bias=dtype, centered=True, save_rstd=True, save_mean=True, **changes)
+    return spec(width, dtype, bias=dtype, centered=True, saves=("rstd", "mean"), has_coefficients=True, **changes)
+
+
+def written(width, formula, operands, dtype=BF16):
+    """`formula` takes a builder, eps and a step for each operand, and returns the steps to store.
+
+    An operand is its kind of rows, and has no columns if that ends in a dot.
+    """
+    builder, loads = Builder(), []
+    for kind in operands.split():
+        index = builder.operand(Operand("int64", has_columns=False)) if kind == "indexed" else None
+        loads.append(builder.load(Operand(name_of(dtype), kind.rstrip("."), not kind.endswith("."), index)))
+    for step in formula(builder, builder.scalar(), *loads):
+        builder.store(step, FP32 if builder.finish().is_statistic(step) else dtype)
+    return RowSpec(width, builder.finish(), math.gcd(8, width))
+
+
+def sandwich(b, eps, x, residual, first, second):
+    branch = b.norm(x, eps, centered=False)
+    h = b.step("add", b.step("mul", branch, first), residual)
+    return (
+        b.step("mul", norm := b.norm(h, eps, centered=False), second),
+        h,
+        b.step("rstd", branch),
+        b.step("rstd", norm),
+    )
+
+
+def early_weight(b, eps, x, residual, weight):
+    return b.norm(b.step("mul", h := b.step("add", x, residual), weight), eps, centered=True), h
+
+
+def late_add(b, eps, x, residual):
+    return [b.step("add", b.norm(x, eps, centered=True), residual)]
+
+
+def gate_before(b, eps, x, z, weight):
+    return [b.step("mul", b.norm(b.step("mul", x, b.step("silu", z)), eps, centered=False), weight)]
+
+
+def modulated(b, eps, x, residual, gate, scale, shift):
+    h = b.step("add", b.step("mul", x, gate), residual)
+    return b.step("add", b.step("mul", b.norm(h, eps, centered=True), b.step("add", scale, eps)), shift), h
+
+
+def two_norms(b, eps, x, y, residual):
+    h = b.step("add", b.step("add", x, y), residual)
+    return b.norm(h, eps, centered=True), b.norm(x, eps, centered=False), b.step("neg", h)
+
+
+def every_op(b, eps, x, y):
+    positive = b.step("add", b.step("abs", y), eps)
+    values = [b.step(op, *(x, positive)[-row.arity :]) for op, row in POINTWISE.items()]
+    return [b.norm(functools.reduce(functools.partial(b.step, "add"), values), eps, centered=False)]
 
 
 SPECS = {
     "one column": spec(1),
     "part of a warp": spec(128),
     "ragged part of a warp": layer_spec(100, HALF),
-    "ragged warps": spec(576, save_rstd=True),
+    "ragged warps": spec(576, saves=("rstd",)),
     "odd width": layer_spec(1023),
     "narrow and odd": layer_spec(15),
     "two-element vectors": spec(4096, HALF, alignment=2),
@@ -38,19 +98,30 @@ SPECS = {
     "cluster of 8": spec(65536),
     "large blocks": layer_spec(131072, FP32),
     "row in shared memory": layer_spec(458752),
-    "sandwich": spec(1152, branch=BranchSpec(BF16, save_rstd=True), save_rstd=True),
-    "sandwich on a cluster": spec(5376, HALF, branch=BranchSpec(None)),
-    "sandwich in shared memory": spec(147456, FP32, branch=BranchSpec(BF16)),
-    "early weight": spec(1152, weight_is_early=True, save_rstd=True),
-    "early weight on a cluster": layer_spec(5377, HALF, weight_is_early=True),
-    "late add": layer_spec(2048, h=None, residual_is_late=True),
-    "gate before, in groups": spec(520, h=None, gate="silu", groups=3, save_rstd=True),
-    "gate after": spec(128, h=None, gate="gelu_tanh", residual=FP32, residual_is_late=True),
+    "rounded sum": spec(1152, rounds_sum=True),
+    "sandwich": written(1152, sandwich, "each each none none"),
+    "sandwich on a cluster": written(5376, sandwich, "each each none none", HALF),
+    "sandwich in shared memory": written(147456, sandwich, "each each none none", FP32),
+    "early weight on a cluster": written(5377, early_weight, "each each none", HALF),
+    "late add": written(2048, late_add, "each each"),
+    "gate before, in groups": written(520, gate_before, "each split periodic"),
+    "modulated": written(1536, modulated, "each each grouped grouped grouped"),
+    "a gate for each row, and one number": written(100, modulated, "each periodic each. none. grouped."),
+    "embedding": written(768, early_weight, "indexed periodic none"),
+    "two norms": written(4096, two_norms, "each each each"),
+    "two norms in shared memory": written(147456, two_norms, "each each each"),
+    "every op": written(256, every_op, "each each", FP32),
+    "every op on one number a row": written(
+        64, lambda b, eps, x, y, z: late_add(b, eps, z, b.step("tanh", b.step("div", x, y))), "each. none. each"
+    ),
 }
 
 
-def activation_spec(width, activation="silu", **changes):
-    return spec(width, h=None, weight=None, activation=activation, **changes)
+def activation_spec(width, activation="silu", gated=True):
+    def formula(b, _, x, *factor):
+        return [functools.reduce(functools.partial(b.step, "mul"), factor, b.step(activation, x))]
+
+    return written(width, formula, "each each" if gated else "each")
 
 
 # Each with the quantizers to run on it.
@@ -68,8 +139,8 @@ QUANT_SPECS = {
     "gated": (activation_spec(14336), ["torchao per row", "per 128", "static", "nvfp4, dynamic global scale"]),
     "gated gelu": (activation_spec(6912, "gelu_tanh"), ["per token"]),
     "gated, in ragged blocks": (activation_spec(2880), ["nvfp4", "mxfp8 rceil, swizzled"]),
-    "ungated, in blocks of two rows": (activation_spec(3072, "gelu", residual=None), ["per 128"]),
-    "ungated": (activation_spec(320, "gelu", residual=None), ["mxfp4"]),
+    "ungated, in blocks of two rows": (activation_spec(3072, "gelu", gated=False), ["per 128"]),
+    "ungated": (activation_spec(320, "gelu", gated=False), ["mxfp4"]),
 }
 
 

@@ -12,9 +12,10 @@ from torchao.prototype.mx_formats.nvfp4_tensor import nvfp4_quantize, per_tensor
 from torchao.prototype.mx_formats.utils import to_blocked
 from torchao.quantization import Float8Tensor, Int8Tensor, PerBlock, PerRow, PerTensor
 
-from fused_norm.kernels.recipe import AMAX, COMPARISONS, FLOATS, OPERATIONS, Recipe, name_of
-from fused_norm.ops.row_norm import row_quant
+from fused_norm.ops.rows import rows as rows_op
 from fused_norm.patterns.terms import cast
+from fused_norm.program.ir import Program, Quantize
+from fused_norm.program.recipe import AMAX, COMPARISONS, FLOATS, OPERATIONS
 
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
 
@@ -150,7 +151,8 @@ def quant_inputs(*shape, device="cpu", **kwargs):
 
 
 def recipes_in(graph):
-    return [Recipe.from_text(node.kwargs["recipe"]) for node in graph.find_nodes(op="call_function", target=row_quant)]
+    programs = (Program.from_text(node.kwargs["text"]) for node in graph.find_nodes(op="call_function", target=rows_op))
+    return [program.recipe for program in programs if program.recipe]
 
 
 @functools.cache
@@ -161,10 +163,14 @@ def recipe_of(name):
 
 
 def quant_spec(name, row):
-    """`row` with a recipe that was read from a graph of bf16 rows of 256."""
+    """`row`, its first store quantized by a recipe that was read from a graph of bf16 rows of 256."""
     recipe = recipe_of(name)
     group = row.width if recipe.group == 256 else recipe.group
-    return replace(row, recipe=replace(recipe, group=group, precision=name_of(row.y)))
+    return with_recipe(row, replace(recipe, group=group, precision=row.program.stores[0].dtype))
+
+
+def with_recipe(row, recipe):
+    return replace(row, program=replace(row.program, quantize=Quantize(row.program.stores[0].step, recipe)))
 
 
 def every_step():

@@ -3,9 +3,12 @@
 import math
 import random
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 import torch.nn.functional as F
+
+from fused_norm.program.pointwise import POINTWISE
 
 # Each is a statistic, or none, and the norm without its weight. `x` stands for the input and `n` for its width.
 RMS_NORMS = [
@@ -107,6 +110,7 @@ class RandomGraph:
         body = [*self.lines, f"return {', '.join(dict.fromkeys(self.outputs))},"]
         self.source = "\n    ".join([f"def graph({', '.join(self.inputs)}, eps):", *body])
         names = {"torch": torch, "F": F, "rsqrt": torch.rsqrt, "wide": wide, "centered": centered, "__name__": __name__}
+        names["partial"] = partial
         exec(self.source, names)
         self.function = names["graph"]
 
@@ -168,7 +172,18 @@ class RandomGraph:
             stream = self._let(f"wide({stream})")
         if self.chance(0.05):
             branch = self._let(f"{branch}[..., :1, :]")
-        return self._let(self.pick(ADDS).format(branch, stream))
+        return self._let(self.pick(ADDS).format(self._maybe_pointwise(branch, self.width), stream))
+
+    def _maybe_pointwise(self, x, width):
+        """A step from the table of ops, on x or on an operand that is broadcast against it in some way."""
+        if not self.chance(0.25):
+            return x
+        shape = [size if self.chance(0.6) else 1 for size in (*self.leading, width)]
+        other = f"({self._input('b', tuple(shape[self.random.randrange(len(shape)) :]), self.dtype)}.abs() + 1)"
+        name = self.pick(list(POINTWISE))
+        function = {"gelu_tanh": "partial(F.gelu, approximate='tanh')", "silu": "F.silu", "gelu": "F.gelu"}.get(name)
+        step = f"{function or f'torch.{name}'}({f'{x}, ' * (POINTWISE[name].arity - 1)}{other})"
+        return self._maybe_read(self._let(f"{x} * {step}.clamp(-2, 2)"))
 
     def _norm(self, x, width, kind=None, affine=True):
         kind = kind or self.pick(["rms_norm"] * 5 + ["layer_norm", "layer_norm", "near_miss", "near_miss"])
@@ -213,7 +228,7 @@ class RandomGraph:
             branch = self._norm(self._branch(), self.width) if form == "sandwich" else self._branch()
             stream = self._add(branch, stream)
         self._maybe_read(stream, 0.5 if form != "alone" else 0)
-        out = self._projections(self._norm(stream, self.width))
+        out = self._projections(self._maybe_pointwise(self._norm(stream, self.width), self.width))
         return self._let(f"{out} + {stream}") if self.chance(0.3) else out
 
     def _branch_norm(self, stream):

@@ -84,7 +84,7 @@ def test_aot_inductor_gets_the_graph_as_it_was(emulating, monkeypatch):
         torch._inductor.aot_compile(
             program.module(), (x,), options={"fused_norm": True, "post_grad_custom_post_pass": stop}
         )
-    assert "_row_norm" not in str(caught.value)
+    assert "_rows" not in str(caught.value)
     assert len(notes) == 1 and "AOTInductor" in notes[0]
 
 

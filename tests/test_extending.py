@@ -5,11 +5,14 @@ import re
 from helpers import ROOT, checked, rms, row_inputs, trace
 from quantizers import after_add_norm, assert_kept, quant_inputs
 
-from fused_norm.kernels import recipe
-from fused_norm.passes import fusion
+from fused_norm.kernels.chips import CHIPS
+from fused_norm.ops.building import first_build_problem
+from fused_norm.ops.definition import from_nodes
+from fused_norm.ops.rows import RowsCall, rows
+from fused_norm.program import pointwise, recipe
 
 PAGE = (ROOT / "docs" / "extending.md").read_text(encoding="utf-8")
-RULE, FORMAT = re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL)
+ROW, FORMAT = re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL)
 
 
 def defined_in(source, name):
@@ -28,14 +31,17 @@ def site_of_format(source):
     return run.site
 
 
-def test_the_rule_needs_only_to_be_listed(monkeypatch):
+def test_a_pointwise_op_needs_only_its_row(monkeypatch):
     def block(x, residual, weight):
-        return residual - rms(x, weight)
+        return rms(x.sinh() + residual, weight)
 
     inputs = row_inputs(8, 64)
-    assert not trace(block, *inputs).site.absorbed
-    monkeypatch.setattr(fusion, "RULES", (defined_in(RULE, "NormSub"), *fusion.RULES))
-    assert checked(block, *inputs).site.absorbed == {"add"}
+    assert not trace(block, *inputs).site.fused
+    monkeypatch.setitem(pointwise.POINTWISE, *eval(ROW, vars(pointwise)).popitem())
+    run = checked(block, *inputs)
+    (node,) = run.graphs[0].find_nodes(op="call_function", target=rows)
+    assert run.site.absorbed == {"add"}
+    assert first_build_problem(from_nodes(RowsCall, node.args, node.kwargs).kernels(CHIPS["sm_90"])) is None
 
 
 def test_the_format_needs_no_code():

@@ -13,8 +13,8 @@ from torch._inductor.utils import fresh_cache, run_and_get_code
 import fused_norm
 from fused_norm import compat
 from fused_norm.passes import freezing
-from fused_norm.patterns import costs, editing
-from fused_norm.patterns.gemm_chain import GemmChain
+from fused_norm.planning import costs, editing
+from fused_norm.planning.gemm_chain import GemmChain
 from fused_norm.tuning.stock import extract
 
 WHOLE = {"gemm", "add", "next_gemm", "activation"}

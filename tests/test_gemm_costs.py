@@ -12,7 +12,7 @@ import fused_norm
 from fused_norm.kernels.chips import CHIPS
 from fused_norm.kernels.gemm_config import MOST_ROWS, GemmSpec
 from fused_norm.ops.gemm_routes import from_numbers, router, to_numbers
-from fused_norm.patterns.costs import Costs, Stage, choose
+from fused_norm.planning.costs import Costs, Stage, choose
 
 bf16 = torch.bfloat16
 
@@ -46,7 +46,7 @@ def test_an_activation_that_inductor_fuses_onwards_is_left_to_it():
 
 def test_a_norm_that_shares_its_kernel_keeps_its_gemm_and_gives_up_its_activation():
     def squashed(a, w, r, gamma, w_gate, w_up):
-        return F.gelu(F.linear(rms(F.linear(a, w).tanh(), gamma), w_gate))
+        return F.gelu(F.linear(rms(F.linear(a, w).sin(), gamma), w_gate))
 
     site = site_of(squashed, 8192, depth=1024, width=1024, hidden=4096)
     assert (site.fused, site.absorbed) == (False, {"next_gemm", "activation"}) and "its input" in site.reason
@@ -54,8 +54,8 @@ def test_a_norm_that_shares_its_kernel_keeps_its_gemm_and_gives_up_its_activatio
 
 
 def test_a_residual_that_inductor_would_not_store_is_not_stored_for_us():
-    site = site_of(lambda a, w, r, gamma, *_: add_rms(F.linear(a, w), r.tanh(), gamma), 8192)
-    assert not site.fused and "tanh" in site.reason
+    site = site_of(lambda a, w, r, gamma, *_: add_rms(F.linear(a, w), r.sin(), gamma), 8192)
+    assert not site.fused and "sin" in site.reason
 
 
 def test_rows_that_inductor_padded_stay_fusible():

@@ -224,7 +224,7 @@ def test_the_two_backwards_of_a_sandwich_do_not_hold_each_other_back():
 @pytest.mark.parametrize(("frozen", "is_reported"), [((), True), ((0,), False)])
 def test_a_gradient_that_is_not_recognised_is_reported_if_there_is_one(frozen, is_reported):
     run, nodes = checked(lambda x, w: rms(x, w) * 0.5, rand(64, 64), rand(64), frozen=frozen, force=True)
-    assert not nodes and ("in its backward, the gradient is not recognised" in run.site.reason) == is_reported
+    assert not nodes and ("in its backward, the gradient is not recognised" in (run.site.reason or "")) == is_reported
 
 
 def test_the_layers_of_a_checkpointed_transformers_model_are_compiled():

@@ -11,13 +11,13 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 
 import fused_norm
 from fused_norm.kernels import cache
-from fused_norm.patterns import editing, row_fusion
+from fused_norm.planning import editing, row_fusion
 
 
 def assert_declined(run, reason):
     assert not run.site.fused
     assert reason in run.site.reason
-    assert "_row_norm" not in listing(run.graphs[0])
+    assert "_rows" not in listing(run.graphs[0])
 
 
 @pytest.mark.parametrize(
@@ -25,10 +25,10 @@ def assert_declined(run, reason):
     [
         (lambda: rand(8, 64, dtype=torch.float64), "float64"),
         (lambda: rand(64, 8).T, "not contiguous and evenly spaced"),
-        (lambda: rand(4, 8, 64)[:, :5], "not contiguous and evenly spaced"),
+        (lambda: rand(3, 4, 8, 64)[:, :3, :5], "not contiguous and evenly spaced"),
         (lambda: rand(1, 2**19), "KiB of shared memory"),
     ],
-    ids=["dtype", "column stride", "two row strides", "width"],
+    ids=["dtype", "column stride", "three row strides", "width"],
 )
 def test_inputs(make, reason):
     x = make()
@@ -48,11 +48,10 @@ def test_strided_weight():
 @pytest.mark.parametrize(
     ("block", "reason"),
     [
-        (lambda x, r, w: rms(x + r[:1], w), "broadcast"),
         (lambda x, r, w: rms(h := x + r, h.sum(0)), "computed from the sum"),
         (lambda x, r, w: rms(x + (r * 4).int(), w), "int32"),
     ],
-    ids=["broadcast", "cycle", "integer residual"],
+    ids=["cycle", "integer residual"],
 )
 def test_an_add_that_cannot_be_absorbed_falls_back_one_step(block, reason):
     site = checked(block, *row_inputs(8, 64), force=True).site

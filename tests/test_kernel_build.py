@@ -21,7 +21,7 @@ from kernel_cases import (
     backward_spec,
     spec,
 )
-from quantizers import every_step, quant_spec
+from quantizers import every_step, quant_spec, with_recipe
 
 from fused_norm.kernels.backward_config import choose_backward_config, exceeded_backward_limit
 from fused_norm.kernels.chips import CHIPS
@@ -31,9 +31,8 @@ from fused_norm.kernels.row_config import WARP, choose_config, exceeded_limit
 from fused_norm.ops.backward_launcher import BackwardPlan
 from fused_norm.ops.building import Kernel, first_build_problem
 from fused_norm.ops.gemm_norm_launcher import final_reduce_kernel
-from fused_norm.ops.quant_launcher import row_kernels
 from fused_norm.ops.rope_launcher import rope_kernel
-from fused_norm.ops.row_launcher import row_kernel
+from fused_norm.ops.row_launcher import row_kernels
 from fused_norm.patterns.terms import cast
 
 HOPPER = CHIPS["sm_90"]
@@ -42,7 +41,7 @@ HOPPER = CHIPS["sm_90"]
 @pytest.mark.parametrize("name", SPECS)
 def test_it_compiles_and_loads(name):
     assert exceeded_limit(SPECS[name], HOPPER) is None
-    assert callable(row_kernel(SPECS[name], HOPPER).load())
+    assert first_build_problem(row_kernels(SPECS[name], HOPPER)) is None
 
 
 def ptx_of(kernel, folder, chip=HOPPER):
@@ -55,9 +54,9 @@ def ptx_of(kernel, folder, chip=HOPPER):
 
 @pytest.mark.parametrize(("name", "uses_cluster"), [("whole block", False), ("fp32", False), ("cluster of 8", True)])
 def test_rows_move_128_bits_at_a_time_after_the_wait(name, uses_cluster, tmp_path):
-    from fused_norm.kernels.row_norm import RowNorm
+    from fused_norm.kernels.row_kernel import RowKernel
 
-    ptx = ptx_of(RowNorm(SPECS[name], choose_config(SPECS[name], HOPPER)), tmp_path)
+    ptx = ptx_of(RowKernel(SPECS[name], choose_config(SPECS[name], HOPPER)), tmp_path)
     assert all(re.search(r"v4\.[bf]32|v2\.b64|v8\.b16", load) for load in re.findall(r"ld\.global\S*", ptx))
     assert ptx.index("griddepcontrol.wait") < ptx.index("ld.global") < ptx.index("griddepcontrol.launch_dependents")
     assert ("st.async" in ptx) == uses_cluster
@@ -72,16 +71,16 @@ def test_quantizers_compile(case):
 
 @pytest.mark.parametrize(("name", "converts"), [("sm_89", False), ("sm_90", False), ("sm_100", True), ("sm_120", True)])
 def test_e2m1_is_converted_by_the_hardware_that_can(name, converts, tmp_path):
-    from fused_norm.kernels.row_norm import RowNorm
+    from fused_norm.kernels.row_kernel import RowKernel
 
     row, chip = quant_spec("nvfp4", spec(7168)), CHIPS[name]
-    assert ("e2m1x2" in ptx_of(RowNorm(row, choose_config(row, chip)), tmp_path, chip)) == converts
+    assert ("e2m1x2" in ptx_of(RowKernel(row, choose_config(row, chip)), tmp_path, chip)) == converts
 
 
 def test_every_step_that_the_rules_accept_compiles():
     total = functools.reduce(lambda a, b: ("add", "float32", a, b), (cast(each, "float32") for each in every_step()))
     row = quant_spec("per token", spec(64))
-    assert first_build_problem(row_kernels(replace(row, recipe=replace(row.recipe, factor=total)), HOPPER)) is None
+    assert first_build_problem(row_kernels(with_recipe(row, replace(row.recipe, factor=total)), HOPPER)) is None
 
 
 @settings(max_examples=2000)
@@ -186,7 +185,7 @@ def test_the_backward_can_stage_its_rows_by_tma(name, chip, tmp_path):
 def test_a_spread_of_kernels_compiles_for_every_other_chip(chip):
     rows = [SPECS[name] for name in ("part of a warp", "odd width", "cluster of 2", "sandwich")]
     rows += [spec(20480), quant_spec("int8 per token", spec(4096)), quant_spec("per 128", spec(7168))]
-    kernels = [row_kernel(row, chip) for row in rows if exceeded_limit(row, chip) is None]
+    kernels = [row_kernels(row, chip)[0] for row in rows if exceeded_limit(row, chip) is None]
     assert len(kernels) == len(rows) - (not chip.converts_fp8)
     for backward in (BACKWARD_SPECS[name] for name in ("heads", "two vectors a thread")):
         assert exceeded_backward_limit(backward, chip) is None

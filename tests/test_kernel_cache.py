@@ -8,7 +8,7 @@ from kernel_cases import spec
 
 from fused_norm.kernels import cache
 from fused_norm.kernels.chips import CHIPS
-from fused_norm.ops.row_launcher import row_kernel, row_launcher
+from fused_norm.ops.row_launcher import row_kernels, row_launcher
 
 
 @pytest.fixture(autouse=True)
@@ -22,7 +22,7 @@ def compiles(row=None):
     """Whether a process that starts now has to compile the kernel."""
     row, chip, before = row or spec(64), CHIPS["sm_90"], cache.counters.compiled
     cache.load_kernel.cache_clear()
-    assert callable(row_kernel(row, chip).load())
+    assert callable(row_kernels(row, chip)[0].load())
     return cache.counters.compiled > before
 
 
@@ -98,6 +98,6 @@ def test_a_cached_graph_whose_kernel_no_longer_builds_runs_the_reference(monkeyp
     monkeypatch.setattr(cache, "_compile", lambda *args: 1 / 0)
     x, y = rand(4, 64), torch.empty(4, 64, dtype=torch.bfloat16)
     launch = row_launcher(spec(64, residual=None, h=None, weight=None), "sm_90")
-    launch(x, None, None, None, y, None, None, None, 4, 64, 0, 1e-6, 1.0, 0.0)
+    launch([(x, 64)], [y], 4, 1, [1e-6])
     torch.testing.assert_close(y, torch.nn.functional.rms_norm(x, (64,), eps=1e-6))
     assert "ZeroDivisionError" in caplog.text

@@ -21,7 +21,8 @@ from helpers import (
 from torch.utils._pytree import tree_leaves
 
 from fused_norm.ops.definition import from_nodes
-from fused_norm.ops.row_norm import RowNormCall, row_norm
+from fused_norm.ops.rows import RowsCall
+from fused_norm.ops.rows import rows as rows_op
 
 
 def computing_ops(run):
@@ -101,7 +102,7 @@ def inputs(*leading, **kwargs):
 def test_each_is_one_pass(fn, leading, dynamic):
     run = checked(fn, *inputs(*leading), dynamic=dynamic)
     assert [site.absorbed for site in run.sites if site.fused] == FORMS[fn]
-    assert computing_ops(run) == [row_norm]
+    assert computing_ops(run) == [rows_op]
 
 
 @pytest.mark.slow
@@ -138,7 +139,7 @@ def test_transformers_gated_norms(family, name, sizes, norm_before_gate):
     x, z, module.weight.data, _ = inputs(2, 5)
     module.norm_before_gate = norm_before_gate
     run = checked(module, x, z)
-    assert run.count("activation") == 1 and computing_ops(run) == [row_norm]
+    assert run.count("activation") == 1 and computing_ops(run) == [rows_op]
 
 
 @pytest.mark.parametrize(("family", "with_add"), [("gemma3_text", 8), ("olmo2", 5)])
@@ -235,9 +236,9 @@ def test_under_batch_invariance_the_kernel_does_not_follow_the_row_stride():
     x, w = rand(4, 100)[:, :96], rand(96)
     graphs = [trace(rms, x[:rows], w, batch_invariant=True).graphs[0] for rows in (1, 4)]
     one, many = (
-        from_nodes(RowNormCall, node.args, node.kwargs).spec()
+        from_nodes(RowsCall, node.args, node.kwargs).spec()
         for graph in graphs
-        for node in graph.find_nodes(op="call_function", target=row_norm)
+        for node in graph.find_nodes(op="call_function", target=rows_op)
     )
     assert one == many
 

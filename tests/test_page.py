@@ -10,6 +10,7 @@ from dataclasses import replace
 
 import pytest
 import torch
+import torch.nn.functional as F
 from helpers import add_rms, block_inputs, decoder, mlp_block, rand, rms, row_inputs, tokens, trace
 
 import fused_norm
@@ -18,7 +19,7 @@ from fused_norm.page import changes
 from fused_norm.page.document import render_page
 from fused_norm.page.figures import in_units
 from fused_norm.passes.findings import Findings
-from fused_norm.patterns.add_norm import AddNorm
+from fused_norm.planning.row_fusion import RowFusion
 
 MARKUP = "\"'></title></text></svg><img src=x onerror=document&period;title=1><script>alert(1)</script>"
 
@@ -84,8 +85,12 @@ def test_repeated_layers_share_a_card_and_so_do_sites_in_one_launch(qwen3_figure
         [("layers.0.input_layernorm", "")],
         [("norm", "")],
     ]
-    assert "Inductor computes its input (embedding)" in page
-    assert "<b>12 of 13</b> norms fused" in page
+    assert "embedding + norm" in page and "<b>13 of 13</b> norms fused" in page
+
+
+def test_an_embedding_reads_only_its_rows_of_the_table():
+    (figure,) = figures_of(lambda ids, table, w: rms(F.embedding(ids, table), w), tokens(8), rand(5000, 64), rand(64))
+    assert titles(figure.after) == ["row kernel"] and figure.bytes_saved == 0
 
 
 def test_the_dump_has_the_page(tmp_path):
@@ -110,8 +115,8 @@ def test_a_bug_in_the_estimates_costs_only_the_drawings(monkeypatch, tmp_path, c
 
 @pytest.mark.plants_a_bug
 def test_a_pass_that_was_undone_is_drawn_unchanged(monkeypatch):
-    rewrite = AddNorm.rewrite
-    monkeypatch.setattr(AddNorm, "rewrite", lambda self: rewrite(self) and 1 / 0)
+    rewrite = RowFusion.rewrite
+    monkeypatch.setattr(RowFusion, "rewrite", lambda self: rewrite(self) and 1 / 0)
     (figure,) = figures_of(add_rms, *row_inputs(8, 64))
     assert figure.before == figure.after and titles(figure.before) == ["reduction"]
 

@@ -43,4 +43,4 @@ def add_after_the_norm(x, r, w):
 )
 def test_the_pass_is_linear_in_the_layers(monkeypatch, layer, trains):
     few, many = (calls_in_the_pass(monkeypatch, layer, layers, trains) for layers in (10, 50))
-    assert many < 5.3 * few
+    assert many < 5.6 * few

@@ -25,9 +25,10 @@ from quantizers import (
 )
 
 import fused_norm
-from fused_norm.kernels.recipe import Encoding, Recipe
-from fused_norm.ops.row_norm import row_quant
+from fused_norm.ops.rows import rows as rows_op
 from fused_norm.patterns.nodes import is_view, op_name, readers
+from fused_norm.program.ir import Program
+from fused_norm.program.recipe import Encoding, Recipe
 
 
 def kernels_left(graph):
@@ -41,7 +42,7 @@ def test_a_quantizer_is_absorbed_whole_and_gives_eagers_bits(name):
     x, residual, weight, scale = quant_inputs(2, 65, 384)
     run = trace(after_add_norm(QUANTIZERS[name]), x, residual, weight, scale)
     assert (run.site.absorbed, run.site.reason) == ({"add", "quant"}, None)
-    assert set(kernels_left(run.graphs[0])) == {"_row_quant"}
+    assert set(kernels_left(run.graphs[0])) == {"_rows"}
     assert_kept(run.output, QUANTIZERS[name], scale)
 
     # The CPU gives a NaN other bits than the GPU does, which shows in its e2m1 code. tests/gpu has those.
@@ -69,7 +70,7 @@ def test_one_row_whole_tiles_and_dynamic_shapes(name, shape, dynamic):
     inputs = quant_inputs(*shape)
     run = trace(after_add_norm(QUANTIZERS[name]), *inputs, dynamic=dynamic)
     assert run.site.absorbed == {"add", "quant"}
-    assert set(kernels_left(run.graphs[0])) == {"_row_quant"}
+    assert set(kernels_left(run.graphs[0])) == {"_rows"}
     assert_kept(run.output, QUANTIZERS[name], inputs[-1])
     assert recipes_in(run.graphs[0])[0].has_two_stages == ("tensor" in name and shape[0] > 1)
 
@@ -82,14 +83,12 @@ def test_the_recipe_is_data_and_nothing_else_is_stored():
     encoding = Encoding("float8_e4m3fn")
     assert recipe == Recipe("bfloat16", 256, ("reciprocal", "float32", scale), False, encoding, ((scale, "rows"),))
     assert_expected_inline(
-        listing(run.graphs[0]).replace(recipe.to_text(), "..."),
+        listing(run.graphs[0]),
         """\
 v0: bfloat16[8, 256]
 v1: bfloat16[256]
-v2 = _row_quant(v0, None, v1, None, y_dtype=None, eps=1e-06, recipe=...)
-v3 = reshape(v2[0], [8, 256])
-v4 = reshape(v2[1], [8, 1])
-return [v3, v4]""",
+v2 = _rows([v0, v1], text=quantized (norm(a, s0) * b), scalars=[1e-06])
+return [v2[0], v2[1]]""",
     )
 
 
@@ -186,7 +185,7 @@ def test_after_pytorchs_own_norm(name):
         return QUANTIZERS[name](F.rms_norm(x + residual, (256,), weight), scale)
 
     run = trace(fn, *quant_inputs(8, 256))
-    assert run.site.absorbed == {"add", "quant"} and set(kernels_left(run.graphs[0])) == {"_row_quant"}
+    assert run.site.absorbed == {"add", "quant"} and set(kernels_left(run.graphs[0])) == {"_rows"}
     # 2.11 drops a cast to bf16 and straight back.
     assert recipes_in(run.graphs[0])[0].precision == "bfloat16" or torch.__version__ < "2.13"
 
@@ -256,7 +255,7 @@ def test_equal_quantizers_run_once_and_their_outputs_do_not_alias(name):
 
     inputs = quant_inputs(8, 256)
     run = trace(after_add_norm(thrice), *inputs)
-    assert set(kernels_left(run.graphs[0])) == {"_row_quant", "clone"} and len(recipes_in(run.graphs[0])) == 1
+    assert set(kernels_left(run.graphs[0])) == {"_rows", "clone"} and len(recipes_in(run.graphs[0])) == 1
     assert len({tensor.data_ptr() for tensor in run.output}) == len(run.output)
     assert_kept(run.output, thrice, inputs[-1])
 
@@ -319,7 +318,7 @@ def test_an_activation_is_quantized_by_the_same_kernel(activation, form):
     gate, up = rand(2, 5, 512), rand(2, 5, 512)
     run = trace(lambda *inputs: per_group(activated(*inputs)), gate, up)
     assert (run.site.kind, run.site.fused, run.site.absorbed) == ("activation", True, {"activation", "quant"})
-    assert set(kernels_left(run.graphs[0])) == {"_row_quant"}
+    assert set(kernels_left(run.graphs[0])) == {"_rows"}
     truth = activated(gate.double(), up.double())
     assert error(dequantized(*run.output), truth) < 1.05 * error(dequantized(*per_group(activated(gate, up))), truth)
 
@@ -339,8 +338,8 @@ def test_a_second_stage_reads_the_stored_sum_unless_the_norm_reads_a_wider_one(s
         h = x.to(sum_dtype) + residual
         return *QUANTIZERS["torchao per tensor"](rms(h, weight).bfloat16(), None), h.bfloat16()
 
-    (node,) = trace(fn, *row_inputs(8, 256)).graphs[0].find_nodes(op="call_function", target=row_quant)
-    assert node.kwargs.get("rounds_sum", False) == (sum_dtype == torch.bfloat16)
+    (node,) = trace(fn, *row_inputs(8, 256)).graphs[0].find_nodes(op="call_function", target=rows_op)
+    assert (Program.from_text(node.kwargs["text"]).resumed() is not None) == (sum_dtype == torch.bfloat16)
 
 
 def test_an_activation_that_is_not_quantized_is_no_site():

@@ -78,7 +78,7 @@ def test_spellings(kind, norm, dynamic):
     run = checked(add_then_norm, *row_inputs(3, 5, N), force=True, dynamic=dynamic)
     assert (run.site.kind, run.site.absorbed) == (kind, {"add"})
     (returned,) = run.graphs[0].output_node().args
-    assert "_row_norm" in str(returned[0].args[0].target), "part of the norm was left behind"
+    assert "_rows" in str(returned[0].args[0].target), "part of the norm was left behind"
 
 
 NEAR_MISSES = {

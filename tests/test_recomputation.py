@@ -172,16 +172,17 @@ def test_checkpointing_costs_the_forward_no_launch_and_no_store():
     plain, checkpointed = (traced(llama, WAYS[way], force=True) for way in ("none", "whole"))
     assert [site.absorbed for site in checkpointed.sites] == [site.absorbed for site in plain.sites]
     forward, backward = checkpointed.graphs
-    assert launches(forward) == launches(plain.graphs[0]) == {"_row_norm": 1, "_gemm_norm": 5, "_norm_gemm": 3}
+    assert launches(forward) == launches(plain.graphs[0]) == {"_rows": 1, "_gemm_norm": 5, "_norm_gemm": 3}
     assert not any(node.kwargs.get("keeps_products") for node in forward.nodes)
-    recomputed = {"_row_norm": 3, "_gemm_norm": 3, "_norm_gemm": 3}
+    recomputed = {"_rows": 3, "_gemm_norm": 3, "_norm_gemm": 3}
     assert launches(backward) == launches(plain.graphs[1]) + Counter(recomputed)
 
 
 def test_a_selective_checkpoint_runs_no_saved_gemm_again():
     plain, selective = (traced(llama, WAYS[way], force=True) for way in ("none", "selective"))
-    assert launches(selective.graphs[1]) - launches(plain.graphs[1]) == {"_row_norm": 6}
-    assert selective.count("gemm", "add") == 5
+    assert launches(selective.graphs[1]) - launches(plain.graphs[1]) == {"_rows": 9}
+    assert [site.absorbed for site in selective.sites] == [site.absorbed for site in plain.sites]
+    assert launches(selective.graphs[0]) == launches(plain.graphs[0])
 
 
 @pytest.mark.parametrize("budget", [1.0, 0.5, 0.0])
@@ -190,7 +191,7 @@ def test_the_partitioners_own_recomputation(budget):
         run = traced(llama, plainly, force=True)
     assert (run.count("add"), run.count("gemm")) == (5, 5 if budget == 1 else 0)
     assert budget == 1 or "memory budget" in run.sites[-1].reason
-    assert budget or launches(run.graphs[1])["_row_norm"] == 6
+    assert budget or launches(run.graphs[1])["_rows"] == 6
 
 
 @pytest.mark.slow

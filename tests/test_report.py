@@ -21,9 +21,9 @@ def test_the_table_groups_repeated_layers():
     assert_expected_inline(
         re.sub(r"py:\d\d", "py:NN", table),
         """\
-fused-norm: 6 of 7 norms fused
+fused-norm: 7 of 7 norms fused
 count  module                             kind      fused                               source                reason
-1      layers.0.input_layernorm           rms_norm  only next_gemm                      modeling_llama.py:NN  not faster: Inductor computes its input (embedding) in the norm's kernel
+1      layers.0.input_layernorm           rms_norm  norm+next_gemm                      modeling_llama.py:NN
 3      layers.*.post_attention_layernorm  rms_norm  gemm+add+norm+next_gemm+activation  modeling_llama.py:NN
 2      layers.*.input_layernorm           rms_norm  gemm+add+norm+next_gemm             modeling_llama.py:NN
 1      norm                               rms_norm  gemm+add+norm                       modeling_llama.py:NN""",
@@ -100,7 +100,7 @@ def test_a_stored_report_opens_whole():
 def assert_dump(folder):
     assert "rsqrt" in (folder / "before.py").read_text()
     assert "aten.rsqrt" not in (folder / "after.py").read_text()
-    assert re.search(r"^\+.*_row_norm", (folder / "changes.diff").read_text(), re.M)
+    assert re.search(r"^\+.*_rows", (folder / "changes.diff").read_text(), re.M)
     assert Report.from_json((folder / "report.json").read_text()).sites[0].absorbed == {"add"}
 
 
@@ -126,7 +126,7 @@ def test_the_environment_variables(tmp_path):
     _, log = run_python(
         code, cwd=tmp_path, FUSED_NORM_DUMP="dumps", TORCH_LOGS="+fused_norm", TORCH_COMPILE_DEBUG=1, TORCH_TRACE=tmp_path / "trace"
     )  # fmt: skip
-    assert "AddNorm at rsqrt: rewriting" in log
+    assert "RowFusion at rsqrt: rewriting" in log
     assert "fused, absorbing ['add']" in log
     assert_dump(tmp_path / "dumps" / "graph_0")
     assert_dump(next((tmp_path / "torch_compile_debug").rglob("fused_norm/graph_0")))

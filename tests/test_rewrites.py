@@ -18,7 +18,7 @@ def test_add_and_rms_norm():
 v0: bfloat16[2, 8, 64]
 v1: bfloat16[2, 8, 64]
 v2: bfloat16[64]
-v3 = _row_norm(v0, v1, v2, None, y_dtype=bfloat16, eps=1e-06, h_dtype=bfloat16)
+v3 = _rows([v0, v1, v2], text=bfloat16 (norm((a + b), s0) * c); bfloat16 (a + b), scalars=[1e-06])
 return [v3[0], v3[1]]""",
     )
 
@@ -30,7 +30,7 @@ def test_a_sum_that_nothing_else_reads_is_not_stored():
 v0: bfloat16[8, 64]
 v1: bfloat16[8, 64]
 v2: bfloat16[64]
-v3 = _row_norm(v0, v1, v2, None, y_dtype=bfloat16, eps=1e-06)
+v3 = _rows([v0, v1, v2], text=bfloat16 (norm((a + b), s0) * c), scalars=[1e-06])
 return [v3[0]]""",
     )
 
@@ -42,7 +42,7 @@ def test_a_repeated_add_is_done_once():
 v0: bfloat16[8, 64]
 v1: bfloat16[8, 64]
 v2: bfloat16[64]
-v3 = _row_norm(v0, v1, v2, None, y_dtype=bfloat16, eps=1e-06, h_dtype=bfloat16)
+v3 = _rows([v0, v1, v2], text=bfloat16 (norm((a + b), s0) * c); bfloat16 (a + b), scalars=[1e-06])
 return [v3[0], v3[1]]""",
     )
 
@@ -56,7 +56,7 @@ def test_plain_norm_with_an_offset_weight():
         """\
 v0: bfloat16[8, 64]
 v1: bfloat16[64]
-v2 = _row_norm(v0, None, v1, None, y_dtype=bfloat16, eps=1e-06, weight_offset=1.0)
+v2 = _rows([v0, v1], text=bfloat16 (norm(a, s0) * (b + s1)), scalars=[1e-06, 1.0])
 return [v2[0]]""",
     )
 
@@ -73,7 +73,7 @@ v0: bfloat16[8, 64]
 v1: bfloat16[8, 64]
 v2: bfloat16[64]
 v3: bfloat16[64]
-v4 = _row_norm(v0, v1, v2, v3, y_dtype=bfloat16, eps=1e-05, h_dtype=bfloat16, centered=True, x_scale=0.25)
+v4 = _rows([v1, v0, v2, v3], text=bfloat16 ((layer_norm((a + (b * s0)), s1) * c) + d); bfloat16 (a + (b * s0)), scalars=[0.25, 1e-05])
 return [v4[0], v4[1]]""",
     )
 
@@ -95,9 +95,9 @@ v0: bfloat16[8, 64]
 v1: bfloat16[8, 64]
 v2: bfloat16[64]
 v3: bfloat16[64, 64]
-v4 = _row_norm(v0, v1, v2, None, y_dtype=bfloat16, eps=1e-06, h_dtype=bfloat16)
+v4 = _rows([v0, v1, v2], text=bfloat16 (norm((a + b), s0) * c); bfloat16 (a + b), scalars=[1e-06])
 v5 = mm(v4[0], v3)
-v6 = _row_norm(v5, v4[1], v2, None, y_dtype=bfloat16, eps=1e-06, h_dtype=bfloat16)
+v6 = _rows([v5, v4[1], v2], text=bfloat16 (norm((a + b), s0) * c); bfloat16 (a + b), scalars=[1e-06])
 return [v6[0], v6[1]]""",
     )
 
@@ -117,7 +117,7 @@ v1: float32[8, 64]
 v2: float32[64]
 v3: bfloat16[64, 16]
 v4: bfloat16[64, 16]
-v5 = _row_norm(v0, v1, v2, None, y_dtype=bfloat16, eps=1e-06, h_dtype=float32)
+v5 = _rows([v0, v1, v2], text=bfloat16 (norm((a + b), s0) * c); float32 (a + b), scalars=[1e-06])
 v6 = mm(v5[0], v3)
 v7 = mm(v5[0], v4)
 return [v6, v7, v5[1]]""",
@@ -135,9 +135,11 @@ def test_a_reshape_between_the_add_and_the_norm():
 v0: bfloat16[2, 8, 64]
 v1: bfloat16[2, 8, 64]
 v2: bfloat16[64]
-v3 = _row_norm(v0, v1, v2, None, y_dtype=bfloat16, eps=1e-06, h_dtype=bfloat16)
-v4 = reshape(v3[0], [-1, 64])
-return [v4, v3[1]]""",
+v3 = reshape(v0, [-1, 64])
+v4 = reshape(v1, [-1, 64])
+v5 = _rows([v3, v4, v2], text=bfloat16 (norm((a + b), s0) * c); bfloat16 (a + b), scalars=[1e-06])
+v6 = reshape(v5[1], [2, 8, 64])
+return [v5[0], v6]""",
     )
 
 
@@ -146,8 +148,8 @@ def test_dynamic_floats_reach_the_op_as_tensors():
         return rms(r + scale * x, w, eps)
 
     graph = checked(block, *row_inputs(8, 64), 0.25, 0.5, dynamic=True).graphs[0]
-    (fused,) = graph.find_nodes(op="call_function", target=torch.ops.fused_norm._row_norm.default)
-    assert (fused.kwargs["eps_factor"].op, fused.kwargs["x_scale_factor"].op) == ("placeholder", "placeholder")
+    (fused,) = graph.find_nodes(op="call_function", target=torch.ops.fused_norm._rows.default)
+    assert [factor.op for factor in fused.kwargs["factors"]] == ["placeholder", "placeholder"]
 
 
 def test_a_training_forward_saves_the_kernels_statistics():
@@ -163,14 +165,14 @@ def test_a_training_forward_saves_the_kernels_statistics():
 v0: float32[8, 64]
 v1: float32[8, 64]
 v2: float32[64]
-v3 = _row_norm(v0, v1, v2, None, y_dtype=float32, eps=1e-05, h_dtype=float32, centered=True, save_rstd=True, save_mean=True, rounds_sum=True)
-return [v3[0], v3[1], v2, v3[1], v3[2], v3[3]]""",
+v3 = _rows([v0, v1, v2], text=float32 round((a + b)); float32 (layer_norm(round((a + b)), s0) * c); float32 rstd(layer_norm(round((a + b)), s0)); float32 mean(layer_norm(round((a + b)), s0)), scalars=[1e-05])
+return [v3[1], v3[0], v2, v3[0], v3[2], v3[3]]""",
     )
 
 
 def test_a_declined_norm_keeps_its_nodes():
     def gated(x, r, w):
-        return rms(x + r, w).sigmoid()
+        return rms(x + r, w).atan()
 
     args = row_inputs(8, 64)
     declined, untouched = trace(gated, *args), trace(gated, *args, emulate=None)

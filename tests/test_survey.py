@@ -52,5 +52,5 @@ def test_failures_are_listed_and_their_norms_count_as_missed():
 
 def test_a_family_from_end_to_end():
     result = {key: value for finding in survey.findings("gpt2") for key, value in finding.items()}
-    assert [each["fused"] for each in found(result["ran"], result["explained"])].count(True) == 4
+    assert [each["fused"] for each in found(result["ran"], result["explained"])].count(True) == 5
     assert sum(result["ran"].values()) == 5 and "on_zeros" not in result

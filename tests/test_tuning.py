@@ -28,7 +28,7 @@ from fused_norm.kernels.backward_config import BackwardConfig
 from fused_norm.kernels.chips import CHIPS
 from fused_norm.kernels.row_config import WARP, RowConfig
 from fused_norm.ops import definition
-from fused_norm.ops.row_norm import row_norm
+from fused_norm.ops.rows import rows as rows_op
 from fused_norm.tuning import spaces, stock, table
 from fused_norm.tuning.table import Entry, Table
 from fused_norm.tuning.tuned_costs import measuring
@@ -58,7 +58,7 @@ def made_up_clock(monkeypatch, stock_time, *ours):
 
 
 def config_in(run):
-    return next(tuple(node.kwargs["config"]) for node in run.graphs[0].nodes if node.target is row_norm)
+    return next(tuple(node.kwargs["config"]) for node in run.graphs[0].nodes if node.target is rows_op)
 
 
 CONFIGS = [each.to_numbers() for each in spaces.row_configs(spec(512), CHIPS["sm_80"])]
@@ -93,7 +93,7 @@ def test_stock_can_win(monkeypatch, tuning):
 def test_a_wrong_result_is_rejected_however_fast(monkeypatch, tuning, caplog):
     def spoiled(op, call, chip, run=definition.run):
         outputs = run(op, call, chip)
-        outputs["y"][-1, -1] += tuple(call.config) == CONFIGS[0]
+        outputs["out0"][-1, -1] += tuple(call.config) == CONFIGS[0]
         return outputs
 
     monkeypatch.setattr(definition, "run", spoiled)
@@ -109,10 +109,15 @@ def test_gemms_follow_their_timings(monkeypatch, tuning, stock_time):
     assert site.absorbed == ({"gemm", "add", "next_gemm", "activation"} if stock_time > 10 else set())
 
 
-def test_a_table_of_version_1_opens_whole_and_decides(tmp_path):
+def test_a_table_of_version_1_opens_whole_and_keeps_the_entries_of_kernels_that_are_gone(tmp_path, monkeypatch):
     (tmp_path / "emulated-sm-80-108-sms.json").write_text(VERSION_1)
-    assert len(Table("emulated sm_80, 108 SMs").entries) == 2
-    assert config_in(checked(add_rms, *row_inputs(64, 512), emulate="sm_80")) == (8, 32, 4, 1, 0, 0)
+    before = list(Table("emulated sm_80, 108 SMs").entries.values())
+    assert len(before) == 2 and not trace(add_rms, *row_inputs(64, 512), emulate="sm_80").site.fused
+    made_up_clock(monkeypatch, 20.0)
+    with measuring(lambda *_: None):
+        assert trace(add_rms, *row_inputs(64, 512), emulate="sm_80").site.fused
+    after = list(Table("emulated sm_80, 108 SMs").entries.values())
+    assert len(after) == 3 and all(entry in after for entry in before)
 
 
 @pytest.mark.parametrize("text", ["", "[]", VERSION_1.replace('": 1,', '": 2,', 1), VERSION_1.replace("64,", "0,")])
@@ -132,15 +137,14 @@ def test_a_folder_that_cannot_be_entered_holds_no_table(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     "config", ["8, 33, 4, 1", "8, 24, 4, 1", "16, 32, 4, 1", "8, 32, 4, 2", "8, 32, 0, 1", "8, 1, 32, 1", "8"]
 )
-def test_a_config_that_the_kernel_does_not_have_is_not_launched(tmp_path, config):
-    (tmp_path / "emulated-sm-80-108-sms.json").write_text(VERSION_1.replace("8, 32, 4, 1", config))
+def test_a_config_that_the_kernel_does_not_have_is_not_launched(monkeypatch, config):
+    made_up_clock(monkeypatch, 20.0)
+    with measuring(lambda *_: None):
+        assert trace(add_rms, *row_inputs(64, 512), emulate="sm_80").site.fused
+    stored = Table("emulated sm_80, 108 SMs")
+    (entry,) = stored.entries.values()
+    stored.add(replace(entry, config=(*map(int, config.split(",")), 0, 0)))
     assert not trace(add_rms, *row_inputs(64, 512), emulate="sm_80").site.fused
-
-
-def test_a_stored_config_holds_however_far_it_is_from_the_heuristic(tmp_path):
-    assert RowConfig(8, 16, 16) not in spaces.row_configs(spec(512), CHIPS["sm_80"])
-    (tmp_path / "emulated-sm-80-108-sms.json").write_text(VERSION_1.replace("8, 32, 4, 1", "8, 16, 16, 1"))
-    assert config_in(trace(add_rms, *row_inputs(64, 512), emulate="sm_80")) == (8, 16, 16, 1, 0, 0)
 
 
 def test_processes_keep_each_others_entries():

@@ -12,7 +12,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 import fused_norm
 from fused_norm import fingerprint
 from fused_norm.eager import vllm_plugin
-from fused_norm.ops.row_norm import row_norm
+from fused_norm.ops.rows import rows as rows_op
 from fused_norm.tuning.table import Entry, Table
 
 ir = pytest.importorskip("vllm.ir")
@@ -61,7 +61,7 @@ def test_traced_as_vllm_lowers_it_it_is_one_launch_under_stock_inductor(op):
     traced = make_fx(lambda *args: op.impls["fused_norm"].func_impl_fn(*args, epsilon, None), tracing_mode="fake")(
         *tensors
     )
-    assert [node.target for node in traced.graph.nodes if isinstance(node.target, torch._ops.OpOverload)] == [row_norm]
+    assert [node.target for node in traced.graph.nodes if isinstance(node.target, torch._ops.OpOverload)] == [rows_op]
     compiled = torch.compile(traced)
     expected = op.impls["native"].impl_fn(*tensors, epsilon)
     torch.testing.assert_close(compiled(*tensors), expected, **op.get_tolerance(torch.bfloat16))
@@ -83,7 +83,7 @@ def test_dynamo_traces_vllms_dispatch(op, mark):
     with op.set_priority(["fused_norm", "native"]), ir.enable_torch_wrap(False):
         compiled = torch.compile(layer, backend=lambda gm, _: graphs.append(gm) or gm, fullgraph=True)
         torch.testing.assert_close(compiled(rows[0]), layer(rows[0]), **op.get_tolerance(torch.bfloat16))
-    assert len(graphs[0].graph.find_nodes(op="call_function", target=row_norm)) == 1
+    assert len(graphs[0].graph.find_nodes(op="call_function", target=rows_op)) == 1
 
 
 def cache_key(**compilation):

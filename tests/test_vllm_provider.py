@@ -9,7 +9,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 import fused_norm
 from fused_norm import fingerprint
 from fused_norm.eager import rows, vllm_plugin
-from fused_norm.ops.row_norm import row_norm
+from fused_norm.ops.rows import rows as rows_op
 
 
 def dispatch(x):
@@ -26,7 +26,7 @@ def test_dynamo_traces_them_on_cuda(capability, launches, monkeypatch, request):
     with FakeTensorMode():
         x = torch.empty(8, 64, device="cuda")
         torch.compile(lambda x: dispatch(x) + 1, backend=lambda gm, _: graphs.append(gm) or gm, fullgraph=True)(x)
-    assert len(graphs[0].graph.find_nodes(op="call_function", target=row_norm)) == launches
+    assert len(graphs[0].graph.find_nodes(op="call_function", target=rows_op)) == launches
 
 
 @fused_norm.config.patch(emulate="sm_90")

@@ -20,8 +20,9 @@ from fused_norm.kernels import cache
 from fused_norm.kernels.chips import CHIPS, Chip
 from fused_norm.kernels.row_config import RowSpec
 from fused_norm.ops.building import build_problem
-from fused_norm.ops.row_launcher import row_kernel
+from fused_norm.ops.row_launcher import row_kernels
 from fused_norm.ops.target import chip_name, dsl_problem, summarize
+from fused_norm.program.library import add_norm
 
 SUMMARY = "check what the kernels need, and say how to mend what is missing"
 
@@ -106,7 +107,7 @@ def check_gpu(driver: str | None) -> Finding:
 
 def check_build(chip: Chip) -> Finding:
     """Into an empty cache, or an earlier build would hide a broken compiler."""
-    kernel = row_kernel(RowSpec(_TRIAL_WIDTH, torch.bfloat16, torch.bfloat16), chip)
+    (kernel,) = row_kernels(RowSpec(_TRIAL_WIDTH, add_norm(torch.bfloat16, y=torch.bfloat16)), chip)
     with tempfile.TemporaryDirectory() as folder, mock.patch.dict(os.environ, FUSED_NORM_CACHE_DIR=folder):
         problem = build_problem(kernel)
     return Finding("FAIL" if problem else "ok", "trial build", problem or f"a row kernel for {chip.name}")

@@ -14,7 +14,7 @@ from fused_norm.ops.gemm_launcher import GemmOperands, gemm_kernel, gemm_launche
 from fused_norm.ops.gemm_norm_launcher import final_reduce_kernel, final_reduce_launcher
 from fused_norm.ops.row_launcher import Launcher
 from fused_norm.ops.target import Target
-from fused_norm.patterns.costs import Costs
+from fused_norm.planning.costs import Costs
 
 _MOST_PARTIALS = 256  # the final reduce is unrolled
 

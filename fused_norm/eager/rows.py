@@ -17,8 +17,9 @@ from fused_norm.kernels.backward_config import BackwardSpec, choose_backward_con
 from fused_norm.kernels.row_config import DTYPES, FULL_ALIGNMENT, RowSpec, exceeded_limit
 from fused_norm.ops.backward_launcher import BackwardPlan, backward_launcher
 from fused_norm.ops.building import Kernel, build_problem_for
-from fused_norm.ops.row_launcher import row_kernel, row_launcher
+from fused_norm.ops.row_launcher import row_kernels, row_launcher
 from fused_norm.ops.target import Target, find_target
+from fused_norm.program.library import add_norm
 
 log = logging.getLogger(__name__)
 
@@ -92,13 +93,21 @@ def forward(
     if prepared is None:
         return None
     launch, empty = prepared
-    weight = weight if weight is None or weight.is_contiguous() else weight.contiguous()
-    bias = bias if bias is None or bias.is_contiguous() else bias.contiguous()
-    y = empty(shape, strides, dtype)
-    h = None if residual is None else empty(shape, strides, dtype)
-    rstd = x.new_empty((*shape[:-1], 1), dtype=_FP32) if saves else None
-    mean = torch.empty_like(rstd) if rstd is not None and centered else None
-    launch(x, residual, weight, bias, y, h, rstd, mean, count // width, x_stride, residual_stride, eps, 1.0, 0.0)
+    inputs: list[tuple[Any, ...]] = [(x, x_stride)]
+    outputs = [y := empty(shape, strides, dtype)]
+    h = rstd = mean = None
+    if residual is not None:
+        inputs.append((residual, residual_stride))
+        outputs.append(h := empty(shape, strides, dtype))
+    if weight is not None:
+        inputs.append((weight if weight.is_contiguous() else weight.contiguous(),))
+    if bias is not None:
+        inputs.append((bias if bias.is_contiguous() else bias.contiguous(),))
+    if saves:
+        outputs.append(rstd := x.new_empty((*shape[:-1], 1), dtype=_FP32))
+        if centered:
+            outputs.append(mean := torch.empty_like(rstd))
+    launch(inputs, outputs, count // width, 1, (eps,))
     return y, h, rstd, mean
 
 
@@ -185,15 +194,15 @@ def _warn(problem: str) -> None:
 def forward_kernel(
     device: torch.device, emulate: str | None, width: int, alignment: int, centered: bool, saves: bool, *dtypes: Any
 ) -> tuple[Callable[..., None], Callable[..., Tensor]] | None:
-    x, residual, weight, bias = dtypes
+    x, residual, *_ = dtypes
     if not (target := _target(device, emulate)) or not set(filter(None, dtypes)) <= set(DTYPES):
         return None
-    operands = x, x, residual, residual and x, weight, bias
-    statistics: Any = {"save_rstd": saves, "save_mean": saves and centered}
-    spec = RowSpec(width, *operands, centered, alignment=math.gcd(alignment, width), **statistics)
+    statistics = ("rstd", "mean")[: saves * (1 + centered)]
+    program = add_norm(*dtypes, y=x, h=residual and x, centered=centered, saves=statistics)
+    spec = RowSpec(width, program, math.gcd(alignment, width))
     if exceeded_limit(spec, target.chip):
         return None
-    if not can_build(target, [row_kernel(spec, target.chip)]):
+    if not can_build(target, row_kernels(spec, target.chip)):
         return None
     return row_launcher(spec, target.chip_to_run), compat.allocator(device)
 

@@ -52,11 +52,13 @@ def _make(x: Tensor, residual: Any, weight: Any, bias: Any, centered: bool) -> C
 
     def shortcut(x: Tensor, residual: Any, weight: Any, bias: Any, eps: float) -> Any:
         operands = [x]
+        inputs: list[Any] = [(x, width)]
         for each in residual, weight, bias:
             if each is not None:
                 if each.is_nested:  # the guard would end the process
                     return None
                 operands.append(each)
+                inputs.append((each, width) if len(inputs) == 1 and residual is not None else (each,))
         if not are_alike(*operands) or (could_need_gradients and torch.is_grad_enabled()):
             return None
         if (x.data_ptr() | (0 if residual is None else residual.data_ptr())) % ACCESS_BYTES:
@@ -64,7 +66,7 @@ def _make(x: Tensor, residual: Any, weight: Any, bias: Any, centered: bool) -> C
         if index >= 0 and index != compat.current_device():
             return None
         y, h = empty(shape, strides, dtype), None if residual is None else empty(shape, strides, dtype)
-        launch(x, residual, weight, bias, y, h, None, None, count, width, width, eps, 1.0, 0.0)
+        launch(inputs, (y, h), count, 1, (eps,))
         return y, h
 
     return shortcut

@@ -16,8 +16,9 @@ from fused_norm.compat import flag
 from fused_norm.eager import rows
 from fused_norm.eager.norm import norm
 from fused_norm.kernels.row_config import DTYPES, WIDEST_IN_REGISTERS
-from fused_norm.ops.row_norm import row_norm
+from fused_norm.ops.rows import rows as rows_op
 from fused_norm.ops.shapes import same_shape
+from fused_norm.program.library import add_norm
 
 _NAME = "fused_norm"
 
@@ -74,8 +75,9 @@ def _run(x: Tensor, residual: Tensor | None, weight: Tensor | None, epsilon: flo
     """vLLM compiles without our pass, so where it traces this it gets the op that the pass would have left."""
     if not torch.compiler.is_compiling() and rows.are_plain(x, residual, weight):
         return norm(x, residual, weight, None, epsilon)
-    h_dtype = None if residual is None else x.dtype
-    return row_norm(x, residual, weight, None, x.dtype, epsilon, h_dtype, fingerprint=_source())
+    program = _program(x.dtype, None if residual is None else residual.dtype, None if weight is None else weight.dtype)
+    inputs = [each for each in (x, residual, weight) if each is not None]
+    return rows_op(inputs, program, [epsilon], [], [], fingerprint=_source())
 
 
 def supports_rms_norm(x: Tensor, weight: Tensor | None, epsilon: float, variance_size: int | None = None) -> bool:
@@ -103,6 +105,11 @@ def _widest_row(device: torch.device) -> int:
     """Dynamo cannot trace the questions to the driver and the DSL."""
     target = rows.target_of(device)
     return WIDEST_IN_REGISTERS * target.chip.max_cluster if target else 0
+
+
+@torch.compiler.assume_constant_result
+def _program(x: torch.dtype, residual: torch.dtype | None, weight: torch.dtype | None) -> str:
+    return add_norm(x, residual, weight, y=x, h=residual and x).to_text()
 
 
 @torch.compiler.assume_constant_result

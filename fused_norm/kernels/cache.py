@@ -16,6 +16,7 @@ from typing import Any
 
 log = logging.getLogger(__name__)
 
+_SOURCES = Path(__file__).parent, Path(__file__).parents[1] / "program"
 _SYMBOL = "fused_norm_kernel"
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
 
@@ -58,7 +59,7 @@ def load_kernel(kernel_class: str, parameters: tuple[Any, ...], arch: str) -> Ca
 
     The parameters' `repr` is part of the key, so it must tell different kernels apart.
     """
-    key = repr((kernel_class, parameters, arch, toolchain(), os.uname().machine, source_digest(Path(__file__).parent)))
+    key = repr((kernel_class, parameters, arch, toolchain(), os.uname().machine, *map(source_digest, _SOURCES)))
     path = cache_dir() / f"{hashlib.sha256(key.encode()).hexdigest()[:32]}.o"
     with _timed():
         if _is_intact(path):

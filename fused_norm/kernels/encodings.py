@@ -5,9 +5,9 @@ from collections.abc import Callable, Sequence
 import cutlass.cute as cute
 from cutlass import Float32, Int32
 
-from fused_norm.kernels.recipe import E4M3, E5M2, Encoding
 from fused_norm.kernels.scale_terms import rounded_vector
 from fused_norm.kernels.tracing import largest, ptx, scalars_of, select, smallest, vector_of
+from fused_norm.program.recipe import E4M3, E5M2, Encoding
 
 _UNITS = 2.0**23  # a sum with this is rounded to an integer, which lies in its lowest bits
 

@@ -7,7 +7,8 @@ from typing import Self
 import torch
 
 from fused_norm.kernels.chips import Chip
-from fused_norm.kernels.recipe import AMAX, FP8, Recipe
+from fused_norm.program.ir import Program
+from fused_norm.program.recipe import AMAX, FP8, Recipe, dtype_named
 
 DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 WARP = 32
@@ -25,59 +26,31 @@ _MOST_LANE_BYTES = 48  # with more, too few lanes share a narrow row for their s
 
 
 @dataclass(frozen=True)
-class BranchSpec:
-    """An RMSNorm that x goes through before the add."""
-
-    weight: torch.dtype | None
-    save_rstd: bool = False
-
-
-@dataclass(frozen=True)
 class RowSpec:
-    """All that is fixed when a row kernel is compiled. An operand whose dtype is `None` is absent."""
+    """All that is fixed when a row kernel is compiled."""
 
     width: int
-    x: torch.dtype
-    y: torch.dtype | None
-    residual: torch.dtype | None = None
-    h: torch.dtype | None = None
-    weight: torch.dtype | None = None
-    bias: torch.dtype | None = None
-    centered: bool = False
-    eps_is_floor: bool = False
-    save_rstd: bool = False
-    save_mean: bool = False
-    moment_scale: float | None = None  # in place of 1 / width
-    alignment: int = FULL_ALIGNMENT  # elements; divides the width, and every input's address and row stride
-    activation: str | None = None  # y = activation(x) * residual, in place of the add and the norm
-    recipe: Recipe | None = None
-    rounds_sum: bool = False  # normalises h as it is stored, so that a second stage can read it back
-    only_measures: bool = False  # the first of two stages, which stores each row's amax and no codes
-    gate: str | None = None  # an activation, through which the residual multiplies instead of being added
-    residual_is_late: bool = False  # it joins the norm's result, not its input
-    weight_is_early: bool = False  # it scales the norm's input, after h is stored
-    groups: int = 1  # consecutive rows that lie side by side in each input, with weights of their own
-    branch: BranchSpec | None = None
+    program: Program
+    alignment: int = FULL_ALIGNMENT  # elements; divides the width, and every operand's address and strides
+    only_measures: bool = False  # the first of a quantizer's two stages, which stores each row's amax and no codes
 
     @property
-    def branch_weight(self) -> torch.dtype | None:
-        return self.branch.weight if self.branch else None
-
-    @property
-    def centerings(self) -> int:
-        """In a row far from zero, the fp32 sum of fp32 values loses the digits that tell them apart.
-
-        The mean of what is left after one subtraction has those digits.
-        """
-        sources = (self.h,) if self.rounds_sum else (self.x, self.residual)
-        return self.centered * (2 if torch.float32 in sources else 1)
+    def recipe(self) -> Recipe | None:
+        return self.program.recipe
 
     @property
     def reductions(self) -> int:
-        recipe = self.recipe
+        program, recipe = self.program, self.recipe
         has_row_amax = recipe is not None and recipe.group == self.width and AMAX in recipe.leaves()
-        statistics = 0 if self.activation else 1 + self.centerings + bool(self.branch)
+        statistics = sum(1 + program.statistic(norm).centerings for norm in program.norms)
         return statistics + (self.only_measures or has_row_amax)
+
+
+def moved_item_sizes(program: Program) -> list[int]:
+    """Of each operand and store that has elements of its own for every row."""
+    dtypes = [operand.dtype for operand in program.operands if operand.is_streamed]
+    dtypes += [store.dtype for store in program.stores if not program.is_statistic(store.step)]
+    return [dtype_named(dtype).itemsize for dtype in dtypes] or [torch.float32.itemsize]
 
 
 @dataclass(frozen=True)
@@ -118,7 +91,7 @@ class RowConfig:
 
 def choose_config(spec: RowSpec, chip: Chip) -> RowConfig:
     """The row count plays no part, so a row's bits never depend on the batch around it."""
-    item_sizes = [dtype.itemsize for dtype in (spec.x, spec.residual, spec.y, spec.h) if dtype is not None]
+    item_sizes = moved_item_sizes(spec.program)
     full_vector = ACCESS_BYTES // max(item_sizes)
     vector = min(spec.alignment, full_vector)
 
@@ -137,15 +110,15 @@ def _threads_per_row(spec: RowSpec, share: int, vector: int, full_vector: int) -
     # Little work a thread gives the lowest latency, and small blocks hide each other's reductions.
     candidates = (ceil_div(share, accesses * full_vector) for accesses in (1, 2, 4))
     threads = next((count for count in candidates if count <= 256), 512)
-    if spec.y is not None and not spec.recipe:
+    if not spec.recipe:
         # A rounded sum is reduced in the order of its norm alone, so that the two give the same bits.
-        moved = (spec.h, spec.y) if spec.rounds_sum else (spec.x, spec.residual, spec.y, spec.h)
-        traffic = share * sum(dtype.itemsize for dtype in moved if dtype)
+        resumption = spec.program.resumed()
+        traffic = share * sum(moved_item_sizes(resumption.program if resumption else spec.program))
         if share <= _WIDEST_IN_A_WARP:
             lane_bytes = _MOST_LANE_BYTES if vector > 1 else _MOST_LANE_BYTES // 2
             threads = min(ceil_div(traffic, lane_bytes), share // vector, WARP)
         else:
-            threads = min(threads, traffic // (_FEWEST_LANE_BYTES * WARP) * WARP)
+            threads = min(threads, max(traffic // (_FEWEST_LANE_BYTES * WARP), 1) * WARP)
     return 1 << (threads - 1).bit_length() if threads < WARP else round_up(threads, WARP)
 
 

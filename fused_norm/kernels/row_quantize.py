@@ -10,12 +10,12 @@ from cutlass import Boolean, Float32, Float64, Int32, Int64
 
 from fused_norm.kernels import scale_terms
 from fused_norm.kernels.encodings import encode
-from fused_norm.kernels.recipe import AMAX, MOST_MAXIMA, TENSOR_AMAX, Recipe, Term
 from fused_norm.kernels.row_config import WARP
 from fused_norm.kernels.row_reduce import RowReducer
 from fused_norm.kernels.row_scales import ScaleWriter
 from fused_norm.kernels.row_tile import HeldRow, RowTile
 from fused_norm.kernels.tracing import either, in_memory, largest, over_lanes, ptx, scalars_of, select, vector_of
+from fused_norm.program.recipe import AMAX, MOST_MAXIMA, TENSOR_AMAX, Recipe, Term
 
 _STEPS_AT_ONCE = 4
 _ORDINARY = 2.0**60  # within this of 1, no step of the quick division overflows or loses bits

@@ -7,9 +7,9 @@ import cutlass.cute as cute
 from cutlass import Boolean, Int32, Int64, Uint32, Uint64
 
 from fused_norm.kernels import scale_terms
-from fused_norm.kernels.recipe import SWIZZLE_COLUMNS, Recipe, Term, swizzled_offset, swizzled_shape
 from fused_norm.kernels.row_tile import RowTile
 from fused_norm.kernels.tracing import in_memory, repeat, store_if, vector_of, when
+from fused_norm.program.recipe import SWIZZLE_COLUMNS, Recipe, Term, swizzled_offset, swizzled_shape
 
 
 class ScaleWriter:

@@ -13,8 +13,8 @@ import cutlass.cute as cute
 import torch
 from cutlass import Float32, Float64, Int32
 
-from fused_norm.kernels.recipe import COMPARISONS, E4M3, E8M0, INTEGERS, Term, operands
 from fused_norm.kernels.tracing import ELEMENT_TYPES, bf16_halves, largest, ptx, scalars_of, select, smallest, vector_of
+from fused_norm.program.recipe import COMPARISONS, E4M3, E8M0, INTEGERS, Term, operands
 
 
 def evaluate(term: Term, known: dict[Term, Any]) -> Any:

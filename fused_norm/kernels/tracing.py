@@ -140,3 +140,9 @@ def sum_over_lanes(value: Float32, lanes: int) -> Float32:
 
 def inverse_root(moment: Float32, eps: Float32, eps_is_floor: bool) -> Float32:
     return cute.math.rsqrt(largest(moment, eps) if eps_is_floor else moment + eps)
+
+
+def stop(message: str) -> None:
+    """Fails the launch, as a device-side assertion does."""
+    cute.printf(message)
+    llvm.inline_asm(None, [], "trap;", "", has_side_effects=True)

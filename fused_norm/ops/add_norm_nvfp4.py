@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 
 from fused_norm import support
-from fused_norm.kernels.recipe import AMAX, E4M3, Encoding, Recipe, Term, name_of, swizzled_shape
 from fused_norm.kernels.row_config import RowSpec, exceeded_limit
-from fused_norm.ops.quant_launcher import quant_launcher
-from fused_norm.ops.row_launcher import Launcher
+from fused_norm.ops.row_launcher import Launcher, row_launcher
 from fused_norm.ops.target import find_target
+from fused_norm.program.library import add_norm
+from fused_norm.program.recipe import AMAX, E4M3, Encoding, Recipe, Term, name_of, swizzled_shape
 
 log = logging.getLogger(__name__)
 
@@ -36,15 +36,15 @@ def _recipe(precision: str, has_global_scale: bool) -> Recipe:
 @functools.cache
 def _launcher(width: int, dtype: torch.dtype, centered: bool, has_global_scale: bool, device: torch.device) -> Launcher:
     recipe = _recipe(name_of(dtype), has_global_scale)
-    spec = RowSpec(width, dtype, None, residual=dtype, h=dtype, weight=dtype, centered=centered, recipe=recipe)
+    spec = RowSpec(width, add_norm(dtype, dtype, dtype, h=dtype, centered=centered, recipe=recipe))
     if support.problem:
         support.warn()
-        return quant_launcher(spec, None)
+        return row_launcher(spec, None)
     target = find_target(device, emulate=None)
     problem = target if isinstance(target, str) else exceeded_limit(spec, target.chip)
     if problem and device.type == "cuda":
         log.warning("fused_add_rms_norm_quant runs its much slower reference: %s", problem)
-    return quant_launcher(spec, None if problem or isinstance(target, str) else target.chip.name)
+    return row_launcher(spec, None if problem or isinstance(target, str) else target.chip.name)
 
 
 def _empty_outputs(x: Tensor, *_: Any) -> tuple[Tensor, Tensor, Tensor]:
@@ -60,12 +60,11 @@ def add_norm_nvfp4(
     h, codes, scales = _empty_outputs(x)
     x, residual, gamma = (each if each.stride(-1) == 1 else each.contiguous() for each in (x, residual, gamma))
     rows, width = x.shape
-    inputs = [] if global_scale is None else [global_scale]
+    inputs = [(x, x.stride(0)), (residual, residual.stride(0)), (gamma,)]
+    outputs = h, codes.view(torch.uint8), scales.view(torch.float8_e4m3fn)
     with torch.cuda.device_of(x):
-        _launcher(width, x.dtype, not is_rms, bool(inputs), x.device)(
-            *(inputs, codes.view(torch.uint8), scales.view(torch.float8_e4m3fn), None, None),
-            *(x, residual, gamma, None, None, h, None, None, rows, x.stride(0), residual.stride(0), eps, 1.0, 0.0),
-        )
+        launch = _launcher(width, x.dtype, not is_rms, global_scale is not None, x.device)
+        launch(inputs if global_scale is None else [*inputs, (global_scale,)], outputs, rows, 1, (eps,))
     return h, codes, scales
 
 

@@ -18,6 +18,8 @@ _SCHEMA_TYPES = {
     Tensor: "Tensor",
     Tensor | None: "Tensor?",
     Sequence[Tensor]: "Tensor[]",
+    Sequence[Tensor | None]: "Tensor?[]",
+    Sequence[float]: "float[]",
     torch.dtype | None: "ScalarType?",
     bool: "bool",
     int: "int",

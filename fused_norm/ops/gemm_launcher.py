@@ -13,8 +13,8 @@ from fused_norm.kernels.chips import Chip
 from fused_norm.kernels.gemm_config import MOST_WEIGHTS, VECTOR, GemmConfig, GemmSpec
 from fused_norm.kernels.row_config import ACCESS_BYTES
 from fused_norm.ops.building import Kernel
-from fused_norm.ops.row_launcher import ACTIVATIONS, reference_rstd
 from fused_norm.ops.target import multiprocessors
+from fused_norm.program.reference import ACTIVATIONS, reference_rstd
 
 
 class GemmOperands(NamedTuple):

@@ -1,7 +1,7 @@
 """`fused_norm::_gemm_norm`: GEMM -> [add ->] norm. It exists only between our pass and our lowering."""
 
 from collections.abc import Sequence
-from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -13,6 +13,7 @@ from fused_norm.ops.definition import define, times
 from fused_norm.ops.gemm_norm_launcher import GemmNormPlan, gemm_norm_launcher
 from fused_norm.ops.gemm_routes import from_numbers
 from fused_norm.ops.shapes import depth_is_contiguous, hint, row_stride
+from fused_norm.program.library import add_norm
 
 OUTPUTS = ("y", "h", "rstd", "mean", "partials")
 
@@ -109,21 +110,21 @@ class GemmNormCall(NamedTuple):
 
     def plan(self) -> GemmNormPlan:
         spec = self.spec()
-        norm = RowSpec(
-            self.width,
-            self.h_dtype or spec.dtype,
-            self.y_dtype,
+        saves = [name for name in ("rstd", "mean") if name in self.output_dtypes()]
+        norm = partial(
+            add_norm,
             weight=_dtype(self.gamma),
             bias=_dtype(self.norm_bias),
+            y=self.y_dtype,
             centered=self.centered,
             eps_is_floor=self.eps_is_floor,
-            save_rstd=self.save_rstd,
-            save_mean=self.save_mean,
             moment_scale=self.moment_scale,
+            saves=tuple(saves),
+            has_coefficients=True,
         )
-        h = spec.residual and self.h_dtype
-        add_norm = replace(norm, x=spec.dtype, residual=spec.residual, h=h, rounds_sum=self.rounds_sum)
-        return GemmNormPlan(spec, from_numbers(self.routes), add_norm, norm, self.reduces)
+        after_library = norm(spec.dtype, spec.residual, h=spec.residual and self.h_dtype, rounds_sum=self.rounds_sum)
+        rows = RowSpec(self.width, after_library), RowSpec(self.width, norm(self.h_dtype or spec.dtype))
+        return GemmNormPlan(spec, from_numbers(self.routes), *rows, self.reduces)
 
 
 def _dtype(tensor: Tensor | None) -> torch.dtype | None:

@@ -13,7 +13,9 @@ from fused_norm.kernels.row_config import RowSpec
 from fused_norm.ops.building import Kernel, usable_chip
 from fused_norm.ops.gemm_launcher import GemmOperands, gemm_launcher, library_gemm, packed
 from fused_norm.ops.gemm_routes import Routes, gemm_kernels, may_fall_back, router
-from fused_norm.ops.row_launcher import Launcher, reference_rstd, row_kernel, row_launcher
+from fused_norm.ops.row_launcher import Launcher, row_kernels, row_launcher
+from fused_norm.program.ir import Statistic
+from fused_norm.program.reference import reference_rstd
 
 
 @dataclass(frozen=True)
@@ -24,27 +26,32 @@ class GemmNormPlan:
     after_gemm: RowSpec  # runs unless the GEMM sums the squares itself
     reduces: bool
 
+    @property
+    def statistic(self) -> Statistic:
+        program = self.after_gemm.program
+        return program.statistic(*program.norms)
+
     def kernels(self, chip: Chip) -> Iterator[Kernel]:
         yield from gemm_kernels(self.gemm, self.routes, chip)
         if not self.gemm.sums_squares:
-            yield row_kernel(self.after_gemm, chip)
+            yield from row_kernels(self.after_gemm, chip)
         for config in (route.config for route in self.routes if route.config and self.reduces):
-            yield final_reduce_kernel(config.column_tiles(self.gemm)[0], self.after_gemm.eps_is_floor, chip)
+            yield final_reduce_kernel(config.column_tiles(self.gemm)[0], self.statistic.eps_is_floor, chip)
         if may_fall_back(self.routes):
-            yield row_kernel(self.after_library, chip)
+            yield from row_kernels(self.after_library, chip)
 
 
 def gemm_norm_launcher(plan: GemmNormPlan, chip_name: str | None) -> Launcher:
     chip = usable_chip(chip_name, plan.kernels)
-    spec, norm, name = plan.gemm, plan.after_gemm, chip.name if chip else None
-    width = norm.width
+    spec, norm, name = plan.gemm, plan.statistic, chip.name if chip else None
+    width = plan.after_gemm.width
 
     def launchers(spec: GemmSpec, config: GemmConfig) -> tuple[Launcher, Launcher | None]:
         reduce = final_reduce_launcher(config.column_tiles(spec)[0], norm.eps_is_floor, chip) if plan.reduces else None
         return gemm_launcher(spec, config, chip), reduce
 
     route_for = router(spec, plan.routes, launchers)
-    after_gemm = None if spec.sums_squares else row_launcher(norm, name)
+    after_gemm = None if spec.sums_squares else row_launcher(plan.after_gemm, name)
     after_library: Any = row_launcher(plan.after_library, name) if may_fall_back(plan.routes) else None
 
     def launch(
@@ -72,10 +79,10 @@ def gemm_norm_launcher(plan: GemmNormPlan, chip_name: str | None) -> Launcher:
             return
         if (ours := route_for(rows)) is None:
             x = library_gemm(a, weight, bias, alpha, beta, out=h if residual is None else None)
-            outputs = y, None if residual is None else h, rstd, mean
-            after_library(
-                x, residual, gamma, norm_bias, *outputs, rows, width, residual_stride, eps, x_scale, weight_offset
-            )
+            added = [] if residual is None else [(residual, residual_stride)]
+            inputs: list[Any] = [(x, width), *added, *[(each,) for each in (gamma, norm_bias) if each is not None]]
+            outputs = [each for each in (y, h if added else None, rstd, mean) if each is not None]
+            after_library(inputs, outputs, rows, 1, (eps, x_scale, weight_offset))
             return
         operands = GemmOperands(
             a,
@@ -95,9 +102,11 @@ def gemm_norm_launcher(plan: GemmNormPlan, chip_name: str | None) -> Launcher:
         gemm, final_reduce = ours
         gemm(operands)
         if after_gemm:
-            after_gemm(h, None, gamma, norm_bias, y, None, rstd, mean, rows, width, 0, eps, 1.0, weight_offset)
+            inputs = [(h, width), *[(each,) for each in (gamma, norm_bias) if each is not None]]
+            outputs = [each for each in (y, rstd, mean) if each is not None]
+            after_gemm(inputs, outputs, rows, 1, (eps, 1.0, weight_offset))
         if final_reduce:
-            final_reduce(partials, rstd, norm.moment_scale or 1 / width, eps)
+            final_reduce(partials, rstd, norm.scale or 1 / width, eps)
 
     return launch
 

@@ -14,7 +14,8 @@ from fused_norm.kernels.gemm_config import GemmSpec
 from fused_norm.ops.building import Kernel, usable_chip
 from fused_norm.ops.gemm_launcher import GemmOperands, gemm_launcher, library_gemm
 from fused_norm.ops.gemm_routes import Routes, gemm_kernels, may_fall_back, router
-from fused_norm.ops.row_launcher import ACTIVATIONS, Launcher
+from fused_norm.ops.row_launcher import Launcher
+from fused_norm.program.reference import ACTIVATIONS
 
 
 @dataclass(frozen=True)

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fused_norm.kernels import recipe as recipes
-from fused_norm.kernels.recipe import AMAX, E2M1_VALUES, LARGEST, TENSOR_AMAX, Encoding, Recipe, Term, dtype_named
+from fused_norm.program import recipe as recipes
+from fused_norm.program.recipe import AMAX, E2M1_VALUES, LARGEST, TENSOR_AMAX, Encoding, Recipe, Term, dtype_named
 
 
 def quantize(recipe: Recipe, y: Tensor, inputs: Sequence[Tensor]) -> tuple[Tensor, list[Tensor]]:

@@ -1,185 +1,129 @@
-"""What generated code calls to run a row kernel, with no dispatcher in between.
+"""What generated code calls to run a row kernel, with no dispatcher in between:
 
-A launcher takes the fields of `RowOperands`. It goes by addresses alone, and writes its outputs densely.
+    launch(inputs, outputs, rows, period, scalars)
+
+An input is a tensor followed by its strides. The recipe's inputs come after the program's operands, and the quantizer's
+outputs after the stores. A launcher goes by addresses alone, and writes its outputs densely.
 """
 
 import functools
+import struct
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from dataclasses import replace
+from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from fused_norm import compat
 from fused_norm.kernels.chips import Chip
 from fused_norm.kernels.row_config import ACCESS_BYTES, RowConfig, RowSpec, choose_config
+from fused_norm.ops import row_reference
 from fused_norm.ops.building import Kernel, usable_chip
-
-_NO_BRANCH = None, None, 0.0, 0.0
+from fused_norm.program.recipe import MOST_INPUTS, MOST_MAXIMA, MOST_SCALES, dtype_named
 
 Launcher = Callable[..., None]
-ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
-    "silu": F.silu,
-    "gelu": F.gelu,
-    "gelu_tanh": functools.partial(F.gelu, approximate="tanh"),
-}
+
+# Host time counts, so each program gets a function without loops. Copies keep the kernel, and so the bits.
+_SOURCE = """
+def launch(inputs, outputs, rows, period, scalars, *quantizer):
+    if rows == 0:
+        return
+    {inputs}, = inputs
+    {addresses}
+    if {misaligned}:
+        return launch(realigned(inputs, rows, period), outputs, rows, period, scalars, *quantizer)
+    kernel(rows, period, {arguments}, *scalars, *quantizer, current_stream(input0.get_device()))
+"""
 
 
-class RowOperands(NamedTuple):
-    """A buffer is `None` where it is absent."""
-
-    x: Tensor
-    residual: Any
-    weight: Tensor | None
-    bias: Tensor | None
-    y: Tensor | None
-    h: Any
-    rstd: Tensor | None
-    mean: Tensor | None
-    rows: int
-    x_stride: int
-    residual_stride: int
-    eps: float
-    x_scale: float
-    weight_offset: float
-    branch: Sequence[Any] = _NO_BRANCH  # its weight, rstd, eps and weight offset
-
-
-def row_kernel(spec: RowSpec, chip: Chip, config: RowConfig | None = None) -> Kernel:
-    return Kernel("row_norm.RowNorm", (spec, config or choose_config(spec, chip)), chip)
+def row_kernels(spec: RowSpec, chip: Chip, config: RowConfig | None = None) -> list[Kernel]:
+    """Two stages share a config, and so sum a row in the same order."""
+    return [Kernel("row_kernel.RowKernel", (each, config or choose_config(spec, chip)), chip) for each in _stages(spec)]
 
 
 def row_launcher(spec: RowSpec, chip_name: str | None, config: RowConfig | None = None) -> Launcher:
-    chip = usable_chip(chip_name, lambda chip: [row_kernel(spec, chip, config)])
+    chip = usable_chip(chip_name, lambda chip: row_kernels(spec, chip, config))
     if chip is None:
-        return functools.partial(run_reference, spec)
-    return kernel_launcher(spec, chip, config or choose_config(spec, chip))
+        return functools.partial(row_reference.run, spec)
+    stages = [_kernel_launcher(kernel) for kernel in row_kernels(spec, chip, config)]
+    return _quantizing_launcher(spec, *stages) if spec.program.quantize else stages[0]
 
 
-def kernel_launcher(spec: RowSpec, chip: Chip, config: RowConfig) -> Launcher:
-    kernel = row_kernel(spec, chip, config).load()
-    current_stream = compat.raw_stream_getter()
-    stride_mask = config.vector - 1
-    x_mask, residual_mask, weight_mask, bias_mask, branch_mask = (
-        min(ACCESS_BYTES, config.vector * dtype.itemsize) - 1 if dtype else 0
-        for dtype in (spec.x, spec.residual, spec.weight, spec.bias, spec.branch_weight)
+def _stages(spec: RowSpec) -> list[RowSpec]:
+    """A scale for the whole tensor takes two. The second computes the row again, from the stored sum where there
+    is one, which moves no more bytes than storing the row and reading it back."""
+    program = spec.program
+    if program.recipe is None or not program.recipe.has_two_stages:
+        return [spec]
+    rest = resumption.program if (resumption := program.resumed()) else program
+    return [replace(spec, only_measures=True), replace(spec, program=replace(rest, stores=()))]
+
+
+def _kernel_launcher(kernel: Kernel) -> Launcher:
+    spec, config = kernel.parameters
+    names, tests = [], {}
+    for number, operand in enumerate(spec.program.operands):
+        strides = [f"stride{number}_{each}" for each in range(operand.stride_count)]
+        names.append(strides)
+        if operand.has_columns:
+            size = min(ACCESS_BYTES, config.vector * dtype_named(operand.dtype).itemsize)
+            moving = strides[: 1 if operand.rows == "indexed" else None]
+            tests[number] = [f"address{number} % {size}", *(f"{each} % {config.vector}" for each in moving)]
+    stores = [f"outputs[{number}].data_ptr()" for number in range(len(spec.program.stores))]
+    source = _SOURCE.format(
+        inputs=", ".join(f"[{', '.join([f'input{number}', *each])}]" for number, each in enumerate(names)),
+        addresses="; ".join(f"address{number} = input{number}.data_ptr()" for number in range(len(names))),
+        misaligned=" or ".join(test for each in tests.values() for test in each) or "False",
+        arguments=", ".join([*(", ".join([f"address{number}", *each]) for number, each in enumerate(names)), *stores]),
     )
+    namespace: dict[str, Any] = {
+        "kernel": kernel.load(),
+        "current_stream": compat.raw_stream_getter(),
+        "realigned": functools.partial(_realigned, spec, config.vector),
+    }
+    exec(compile(source, "<fused_norm row launcher>", "exec"), namespace)
+    return namespace["launch"]
 
-    def launch(
-        x: Tensor,
-        residual: Tensor | None,
-        weight: Tensor | None,
-        bias: Tensor | None,
-        y: Tensor | None,
-        h: Tensor | None,
-        rstd: Tensor | None,
-        mean: Tensor | None,
-        rows: int,
-        x_stride: int,
-        residual_stride: int,
-        eps: float,
-        x_scale: float,
-        weight_offset: float,
-        branch: Sequence[Any] = _NO_BRANCH,
-        quantizer: tuple[int, ...] = (0,) * 7,
-    ) -> None:
-        if rows == 0:
-            return
-        x_at = x.data_ptr()
-        residual_at = 0 if residual is None else residual.data_ptr()
-        weight_at = 0 if weight is None else weight.data_ptr()
-        bias_at = 0 if bias is None else bias.data_ptr()
-        branch_weight, branch_rstd, branch_eps, branch_offset = branch
-        branch_at = 0 if branch_weight is None else branch_weight.data_ptr()
-        x_is_off = x_at & x_mask or x_stride & stride_mask
-        residual_is_off = residual_at & residual_mask or residual_stride & stride_mask
-        if x_is_off or residual_is_off or weight_at & weight_mask or bias_at & bias_mask or branch_at & branch_mask:
-            # Copies keep the kernel, and so the bits. Each is aligned, so this recurses once.
-            width, count = spec.width * spec.groups, rows // spec.groups
-            if x_is_off:
-                x, x_stride = _aligned_copy(x, count, width, x_stride), width
-            if residual_is_off:
-                residual, residual_stride = _aligned_copy(residual, count, width, residual_stride), width
-            weight = _aligned_copy(weight, 1, width, 0) if weight_at & weight_mask else weight
-            bias = _aligned_copy(bias, 1, width, 0) if bias_at & bias_mask else bias
-            branch = (_aligned_copy(branch_weight, 1, width, 0), *branch[1:]) if branch_at & branch_mask else branch
-            rest = eps, x_scale, weight_offset, branch, quantizer
-            return launch(x, residual, weight, bias, y, h, rstd, mean, rows, x_stride, residual_stride, *rest)
-        kernel(
-            x_at,
-            residual_at,
-            weight_at,
-            bias_at,
-            0 if y is None else y.data_ptr(),
-            0 if h is None else h.data_ptr(),
-            0 if rstd is None else rstd.data_ptr(),
-            0 if mean is None else mean.data_ptr(),
-            rows,
-            x_stride,
-            residual_stride,
-            eps,
-            x_scale,
-            weight_offset,
-            branch_at,
-            0 if branch_rstd is None else branch_rstd.data_ptr(),
-            branch_eps,
-            branch_offset,
-            *quantizer,
-            current_stream(x.get_device()),
-        )
+
+def _realigned(spec: RowSpec, vector: int, inputs: Sequence[Sequence[Any]], rows: int, period: int) -> list[Any]:
+    def aligned(operand: Any, tensor: Tensor, *strides: int) -> Sequence[Any]:
+        view = row_reference.stored_rows(operand, spec.width, rows, period, tensor, strides)
+        steps = view.data_ptr() // view.itemsize % min(vector, ACCESS_BYTES // view.itemsize)
+        if not operand.has_columns or not (steps or any(stride % vector for stride in view.stride()[:-1])):
+            return tensor, *strides
+        dense = compat.contiguous_strides(view.shape)
+        return view.new_empty(view.shape).copy_(view), *dense[:-1], *strides[view.ndim - 1 :]
+
+    return [aligned(operand, *each) for operand, each in zip(spec.program.operands, inputs, strict=True)]
+
+
+def _quantizing_launcher(spec: RowSpec, *stages: Launcher) -> Launcher:
+    program, recipe = spec.program, spec.program.recipe
+    assert recipe is not None
+    operand_count, store_count, scale_count = len(program.operands), len(program.stores), len(recipe.scales)
+    on_host = [leaf[2] for leaf in recipe.leaves() if leaf[0] == "host"]
+    resumption, absent_scales = program.resumed(), [0] * (MOST_SCALES - scale_count)
+
+    def launch(inputs: Sequence[Any], outputs: Sequence[Tensor], rows: int, period: int, scalars: Any) -> None:
+        words = [0] * MOST_INPUTS
+        for index, (tensor,) in enumerate(inputs[operand_count:]):
+            words[index] = _bits(tensor.item()) if index in on_host else tensor.data_ptr()
+        inputs, maxima_at, count = inputs[:operand_count], 0, 0
+        if len(stages) == 2:
+            maxima_at, count = outputs[-1].data_ptr(), rows
+            stages[0](inputs, outputs, rows, period, scalars, 0, 0, 0, maxima_at, 0, 0, 0)
+            if resumption:
+                inputs = [(outputs[resumption.source], spec.width), *(inputs[each] for each in resumption.operands)]
+            if count > MOST_MAXIMA:
+                flat = outputs[-1].as_strided((count + 1,), (1,))
+                torch.amax(flat[:count], 0, out=flat[count])
+                maxima_at, count = flat[count].data_ptr(), 1
+        results = map(Tensor.data_ptr, outputs[store_count : store_count + 1 + scale_count])
+        stages[-1](inputs, outputs, rows, period, scalars, *results, *absent_scales, maxima_at, count, *words)
 
     return launch
 
 
-def run_reference(spec: RowSpec, *operands: Any) -> None:
-    """The kernel's algebra and roundings in plain PyTorch."""
-    row, width = RowOperands(*operands), spec.width
-
-    def read(tensor: Tensor, stride: int = 0) -> Tensor:
-        shape = row.rows // spec.groups, spec.groups, width
-        return tensor.as_strided(shape, (stride, width, 1)).float().reshape(row.rows, width)
-
-    def write(tensor: Tensor | None, values: Tensor) -> None:
-        if tensor is not None:
-            tensor.as_strided(values.shape, (values.shape[1], 1)).copy_(values)
-
-    def weighted(values: Tensor, weight: Tensor | None, offset: float) -> Tensor:
-        return values if weight is None else values * (read(weight) + offset)
-
-    def joined(values: Tensor) -> Tensor:
-        residual = read(row.residual, row.residual_stride)
-        return values * ACTIVATIONS[spec.gate](residual) if spec.gate else residual.add(values, alpha=row.x_scale)
-
-    values = read(row.x, row.x_stride)
-    if spec.activation:
-        factor = 1.0 if row.residual is None else read(row.residual, row.residual_stride)
-        return write(row.y, ACTIVATIONS[spec.activation](values) * factor)
-    if spec.branch:
-        weight, saved, eps, offset = row.branch
-        write(saved, rstd := reference_rstd(values.square(), 1 / width, eps, eps_is_floor=False))
-        values = weighted(values * rstd, weight, offset)
-    if spec.residual and not spec.residual_is_late:
-        values = joined(values)
-    write(row.h, values)
-    values = values.to(spec.h).float() if spec.rounds_sum else values
-    early, late = (row.weight, None) if spec.weight_is_early else (None, row.weight)
-    values = weighted(values, early, row.weight_offset)
-    mean: Any = 0.0
-    for _ in range(spec.centerings):
-        term = values.mean(1, keepdim=True)
-        values, mean = values - term, mean + term
-    write(row.mean, mean)
-    write(row.rstd, rstd := reference_rstd(values.square(), spec.moment_scale or 1 / width, row.eps, spec.eps_is_floor))
-    values = weighted(values * rstd, late, row.weight_offset)
-    values = values if row.bias is None else values + read(row.bias)
-    write(row.y, joined(values) if spec.residual_is_late else values)
-
-
-def reference_rstd(squares: Tensor, scale: float, eps: float, eps_is_floor: bool) -> Tensor:
-    moment = squares.sum(-1, keepdim=True) * scale
-    return torch.rsqrt(moment.clamp_min(eps) if eps_is_floor else moment + eps)
-
-
-def _aligned_copy(tensor: Any, rows: int, width: int, stride: int) -> Tensor:
-    return tensor.as_strided((rows, width), (stride, 1)).clone(memory_format=torch.contiguous_format)
+def _bits(number: float) -> int:
+    return struct.unpack("q", struct.pack("d", number))[0]

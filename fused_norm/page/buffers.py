@@ -9,10 +9,10 @@ import torch
 from torch.fx import Node
 
 from fused_norm import compat
-from fused_norm.kernels.recipe import name_of
 from fused_norm.ops.shapes import example_count, hint
 from fused_norm.page.figures import Buffer
 from fused_norm.patterns.nodes import is_tensor, is_view, op_name, operand, strip, value
+from fused_norm.program.recipe import name_of
 
 _WEIGHT_ARGUMENTS = "mat2", "weight", "weights"
 _LOOKUPS = "embedding", "gather", "index"

@@ -14,7 +14,7 @@ from fused_norm.page.figures import Launch
 from fused_norm.page.our_launches import our_launches
 from fused_norm.page.partition import Partition
 from fused_norm.patterns.nodes import CAST, ancestors, holds_data, is_aside, is_ours, is_tensor, op_name, value
-from fused_norm.patterns.traffic import is_stored
+from fused_norm.planning.traffic import is_stored
 
 _REDUCTIONS = "mean", "sum", "var", "var_mean", "amax", "amin", "max", "min", "prod", "any", "argmax", "cumsum"
 

@@ -1,22 +1,24 @@
 """The launches behind each of our ops. An op that is not listed is drawn as one launch under its own name."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from typing import Any
 
 from torch.fx import Node
 
-from fused_norm.kernels.recipe import name_of
 from fused_norm.ops.definition import from_nodes
 from fused_norm.ops.gemm_norm import GemmNormCall, gemm_norm
 from fused_norm.ops.gemm_routes import from_numbers, router
 from fused_norm.ops.norm_gemm import NormGemmCall, norm_gemm
 from fused_norm.ops.norm_rope import norm_rope
-from fused_norm.ops.row_norm import RowNormCall, row_norm, row_quant
+from fused_norm.ops.rows import RowsCall, rows
 from fused_norm.ops.shapes import hint
 from fused_norm.page.buffers import buffer_of
 from fused_norm.page.figures import Buffer, Launch
-from fused_norm.patterns.nodes import operand
+from fused_norm.patterns.nodes import operand, value
+from fused_norm.program.ir import Program
+from fused_norm.program.pointwise import POINTWISE
+from fused_norm.program.recipe import name_of
 
 
 def our_launches(node: Node, whole: Launch) -> list[Launch]:
@@ -26,15 +28,29 @@ def our_launches(node: Node, whole: Launch) -> list[Launch]:
 
 
 def _row(node: Node, whole: Launch) -> list[Launch]:
-    call = from_nodes(RowNormCall, node.args, node.kwargs)
-    add = call.residual is not None and ("gate" if call.gate else "add")
-    steps = [call.activation, add] if call.activation else ["norm", add] if call.residual_is_late else [add, "norm"]
-    detail = _joined(call.branch_eps is not None and "norm", *steps, call.recipe and "quantize")
-    last = replace(whole, title="row kernel", detail=detail)
+    call = from_nodes(RowsCall, node.args, node.kwargs)
+    detail = _joined(*_outline(call.program), call.program.quantize and "quantize")
+    tables = (each for each, own in zip(operand(node), call.program.operands, strict=True) if own.rows == "indexed")
+    looked_up = {buffer_of(each).name: (hint(call.rows) or 0) * call.width * value(each).itemsize for each in tables}
+    reads = tuple(replace(each, moved=min(each.moved, looked_up.get(each.name, each.moved))) for each in whole.reads)
+    last = replace(whole, title="row kernel", detail=detail, reads=reads)
     if (maxima := _outputs(call, whole).get("maxima")) is None:
         return [last]
     first = replace(last, detail="the tensor's maximum", writes=(maxima,))
     return [first, replace(last, reads=(*last.reads, maxima), writes=_without(last.writes, [maxima]))]
+
+
+def _outline(program: Program) -> Iterator[str]:
+    """Its steps on whole rows, without those that only apply a weight, a bias or a number."""
+    is_whole: list[bool] = []
+    for op, arguments, parameter in program.steps:
+        sources = [is_whole[each] for each in arguments]
+        operand = program.operands[parameter] if op == "load" else None
+        is_whole.append(operand.has_columns and operand.rows != "none" if operand else any(sources))
+        if operand and operand.rows == "indexed":
+            yield "embedding"
+        elif op == "norm" or (op in POINTWISE and all(sources)):
+            yield "gate" if op == "mul" else op
 
 
 def _rope(node: Node, whole: Launch) -> list[Launch]:
@@ -91,8 +107,8 @@ def _takes_our_gemm(call: GemmNormCall | NormGemmCall, matrix: Any) -> bool:
 
 
 def _product(named_after: Node, matrix: Any, width: int) -> Buffer:
-    rows, dtype = hint(matrix.shape[0]) or 0, name_of(matrix.dtype)
-    return Buffer(f"{named_after.name}.product", dtype, (str(rows), str(width)), rows * width * matrix.itemsize)
+    count, dtype = hint(matrix.shape[0]) or 0, name_of(matrix.dtype)
+    return Buffer(f"{named_after.name}.product", dtype, (str(count), str(width)), count * width * matrix.itemsize)
 
 
 def _outputs(call: Any, whole: Launch) -> dict[str, Buffer]:
@@ -118,8 +134,7 @@ def _counted(count: int, noun: str) -> str:
 
 
 _SPLITS: dict[Any, Callable[[Node, Launch], list[Launch]]] = {
-    row_norm: _row,
-    row_quant: _row,
+    rows: _row,
     norm_rope: _rope,
     gemm_norm: _gemm_norm,
     norm_gemm: _norm_gemm,

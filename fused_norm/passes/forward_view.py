@@ -20,7 +20,7 @@ from fused_norm.patterns.nodes import (
     readers_through_views,
 )
 from fused_norm.patterns.norm import root_power
-from fused_norm.patterns.traffic import needs_memory
+from fused_norm.planning.traffic import needs_memory
 
 
 @contextlib.contextmanager

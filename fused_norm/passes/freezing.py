@@ -12,11 +12,11 @@ import torch
 from torch.fx import GraphModule, Node
 
 from fused_norm import compat
-from fused_norm.patterns import editing
-from fused_norm.patterns.gemm_chain import GemmChain
 from fused_norm.patterns.nodes import MUL, RESHAPE_LIKE, is_cast, is_op, is_tensor, strip
 from fused_norm.patterns.norm import Norm, recognise, root_power
-from fused_norm.patterns.rule import Context
+from fused_norm.planning import editing
+from fused_norm.planning.gemm_chain import GemmChain
+from fused_norm.planning.rule import Context
 
 _WIDEST = 16  # times the norm's width. Beyond it, as for a vocabulary, the store is not worth a copy of the weights.
 _COLUMNS_AT_ONCE = 2048
@@ -34,7 +34,7 @@ def fold_norm_weights(gm: GraphModule, context_of: Callable[[Norm], Context | st
 
 
 def _fold(gm: GraphModule, norm: Norm, chain: GemmChain) -> None:
-    site = chain.producer.rows.site
+    site = chain.producer.rows.region.site
     linears = [linear for projection in chain.readers.projections for linear in projection.linears]
     weights = [_frozen(gm, linear.weight) for linear in linears]
     if any(weight is None for weight in weights) or not (found := _product_with_gamma(norm, site)):

@@ -22,15 +22,15 @@ from fused_norm.passes.freezing import fold_norm_weights
 from fused_norm.passes.origins import Origins
 from fused_norm.passes.padded_splits import cut_before_splitting
 from fused_norm.passes.snapshot import Snapshot, undone_on_error
-from fused_norm.patterns import L2_RULES, RULES, STATISTIC_RULES, editing
+from fused_norm.patterns.activated import Activated
 from fused_norm.patterns.activation import is_gate
-from fused_norm.patterns.costs import Costs
-from fused_norm.patterns.nodes import CAST, is_aside, readers, value
+from fused_norm.patterns.nodes import has_bytes, is_aside, readers, value
 from fused_norm.patterns.norm import NearMiss, Norm, recognise, recognise_l2, recognise_statistic, root_power
-from fused_norm.patterns.norm_add import add_after
-from fused_norm.patterns.row_quant import Activated, ActivationQuant
-from fused_norm.patterns.rule import Context, Outcome, Rule, apply, taken_along, with_backward
-from fused_norm.patterns.traffic import Traffic
+from fused_norm.patterns.sums import add_after
+from fused_norm.planning import ACTIVATION_RULES, L2_RULES, RULES, STATISTIC_RULES, editing
+from fused_norm.planning.costs import Costs
+from fused_norm.planning.rule import Context, Outcome, Plans, apply, taken_along, with_backward
+from fused_norm.planning.traffic import Traffic
 from fused_norm.report import Report, Site
 from fused_norm.tuning import table
 from fused_norm.tuning.tuned_costs import EveryCandidate, TunedCosts, UntimedCosts, progress
@@ -114,7 +114,7 @@ class FusionPass(compat.CustomGraphPass):
         # Folding copies weights, so memory can run out.
         warning = "norm weights could not be folded, and are applied as without freezing"
         with failed_builds.watching(gm.graph), undone_on_error(gm.graph, warning):
-            traffic = Traffic.unless_skipped(gm.graph)
+            traffic = Traffic(gm.graph)
             fold_norm_weights(gm, lambda norm: self.context(norm.input, traffic, may_measure=False))
         compat.drop_unread_frozen(gm)
 
@@ -149,7 +149,7 @@ class FusionPass(compat.CustomGraphPass):
                 return {}
 
     def _decide_all(self, graph: Graph, veto: str | None, changes: Changes | None = None) -> dict[str, Decision]:
-        traffic = None if veto else Traffic.unless_skipped(graph)
+        traffic = Traffic(graph)
         editing.count_mutations(graph)
         origins = {root: self.origins.number(root) for root in anchors(graph)}
         outcomes = {}
@@ -161,19 +161,22 @@ class FusionPass(compat.CustomGraphPass):
                 outcomes[root] = self._decide(root, found, traffic, veto)
                 if changes:
                     changes.credit(root)
+        for root, earlier in outcomes.items():  # a later site may have taken along one that was declined
+            if outcome := taken_along(root):
+                outcomes[root] = outcome._replace(absorbed=sorted({*outcome.absorbed, *earlier.absorbed}))
         decided = [root for root in origins if root in outcomes]
         decisions = {root.name: (origins[root], with_backward(outcomes[root], root)) for root in decided}
         if any(outcome.fused or outcome.absorbed for _, outcome in decisions.values()):
             graph.lint()
         return decisions
 
-    def _decide(self, root: Node, found: Norm | NearMiss, traffic: Traffic | None, veto: str | None) -> Outcome:
-        def by(rules: Iterable[type[Rule]], norm: Norm) -> Outcome:
+    def _decide(self, root: Node, found: Norm | NearMiss, traffic: Traffic, veto: str | None) -> Outcome:
+        def by(rules: Iterable[Plans], norm: Norm) -> Outcome:
             context = veto or self.context(norm.input, traffic)
             return Outcome(norm.kind, reason=context) if isinstance(context, str) else apply(rules, norm, context)
 
         if isinstance(found, Norm):
-            return by([ActivationQuant] if isinstance(found, Activated) else RULES, found)
+            return by(ACTIVATION_RULES if isinstance(found, Activated) else RULES, found)
         outcome = by(L2_RULES, l2) if (l2 := recognise_l2(root)) else Outcome("near_miss", reason=found.difference)
         statistic = None if veto or outcome.fused else recognise_statistic(root)
         if statistic and not isinstance(context := self.context(statistic.input, traffic), str):
@@ -185,7 +188,7 @@ class FusionPass(compat.CustomGraphPass):
                 )
         return outcome
 
-    def context(self, node: Node, traffic: Traffic | None, may_measure: bool = True) -> Context | str:
+    def context(self, node: Node, traffic: Traffic, may_measure: bool = True) -> Context | str:
         device, settings = value(node).device, compat.inductor_config
         target = find_target(device, config.emulate)
         if isinstance(target, str):
@@ -193,6 +196,8 @@ class FusionPass(compat.CustomGraphPass):
         return Context(
             target,
             traffic,
+            # Profit depends on the row count, and so under `batch_invariant` no decision may depend on it.
+            not (config.force or config.batch_invariant),
             self._costs(target, may_measure),
             self.dynamic_symbols,
             self.changing_symbols,
@@ -217,7 +222,7 @@ class FusionPass(compat.CustomGraphPass):
 
 def anchors(graph: Graph) -> list[Node]:
     """The roots of norms and, where anything is quantized, the gates of activations, that are yet to be decided."""
-    quantizes = any(value(cast).itemsize == 1 for cast in graph.find_nodes(op="call_function", target=CAST))
+    quantizes = has_bytes(graph)
     found = (node for node in graph.nodes if root_power(node) or (quantizes and is_gate(node)))
     return [node for node in found if not is_aside(node) and _SEEN not in node.meta]
 

@@ -9,7 +9,7 @@ import torch
 
 from fused_norm import compat
 from fused_norm.compat import V, ir
-from fused_norm.ops import gemm_norm, norm_backward, norm_gemm, row_norm
+from fused_norm.ops import gemm_norm, norm_backward, norm_gemm
 from fused_norm.ops.activation_gradient import ActivationGradientCall, activation_gradient, activation_gradient_launcher
 from fused_norm.ops.backward_launcher import backward_launcher
 from fused_norm.ops.definition import from_nodes
@@ -19,13 +19,12 @@ from fused_norm.ops.norm_backward import NormBackwardCall
 from fused_norm.ops.norm_gemm import NormGemmCall
 from fused_norm.ops.norm_gemm_launcher import norm_gemm_launcher
 from fused_norm.ops.norm_rope import NormRopeCall, norm_rope
-from fused_norm.ops.quant_launcher import quant_launcher
 from fused_norm.ops.rope_launcher import rope_launcher
 from fused_norm.ops.row_launcher import row_launcher
-from fused_norm.ops.row_norm import RowNormCall
+from fused_norm.ops.rows import RowsCall, rows
 from fused_norm.ops.target import chip_name
 from fused_norm.passes.launch import Launch, expression
-from fused_norm.patterns.editing import AS_TRACED
+from fused_norm.planning.editing import AS_TRACED
 
 Describe = Callable[[Any, Any], tuple[Any, list[Any]]]
 
@@ -99,21 +98,9 @@ def _are_settled(weights: Sequence[Any], a: Any) -> bool:
     return all(map(compat.is_untouched_input, weights)) and not compat.is_input(a)
 
 
-@_lowers(row_norm.row_quant, RowNormCall, quant_launcher)
-def _row_quant(call: RowNormCall, buffers: RowNormCall) -> tuple[Any, list[Any]]:
-    spec, row = _row_norm(call, buffers)
-    return spec, [buffers.inputs, *row_norm.QUANT_OUTPUTS, *row]
-
-
-@_lowers(row_norm.row_norm, RowNormCall, row_launcher)
-def _row_norm(call: RowNormCall, buffers: RowNormCall) -> tuple[Any, list[Any]]:
-    sizes = map(expression, (call.rows, *call.row_strides()))
-    scalars = (call.eps, buffers.eps_factor), (call.x_scale, buffers.x_scale_factor), call.weight_offset
-    arguments = [*buffers[:4], *row_norm.OUTPUTS, *sizes, *scalars]
-    if call.branch_eps is not None:
-        eps = call.branch_eps, buffers.branch_eps_factor
-        arguments.append([buffers.branch_weight, "branch_rstd", eps, call.branch_weight_offset])
-    return call.spec(), arguments
+@_lowers(rows, RowsCall, row_launcher)
+def _rows(call: RowsCall, buffers: RowsCall) -> tuple[Any, list[Any]]:
+    return call.spec(), call.launch_arguments(buffers, list(call.output_dtypes()), expression, lambda *product: product)
 
 
 @_lowers(norm_rope, NormRopeCall, rope_launcher)

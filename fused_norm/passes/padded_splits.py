@@ -5,9 +5,9 @@ Under `freezing`, Inductor joins the products of one padded input. Each part of 
 
 from torch.fx import Graph
 
-from fused_norm.patterns import editing
-from fused_norm.patterns.linear import PRODUCTS
 from fused_norm.patterns.nodes import SPLITS, aten, is_op, operand, pads_rows, sole_reader
+from fused_norm.planning import editing
+from fused_norm.planning.linear import PRODUCTS
 
 
 def cut_before_splitting(graph: Graph) -> None:

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from torch.fx import Graph, Node
 
 from fused_norm.ops.norm_gemm import norm_gemm
-from fused_norm.patterns import checkpoints, editing
 from fused_norm.patterns.nodes import aten, is_ours, is_view, operand, value
+from fused_norm.planning import checkpoints, editing
 
 _COPY = "fused_norm_copy_to_save"
 
@@ -39,7 +39,7 @@ def drop_what_only_the_backward_needs(forward: Graph) -> None:
 
 
 def _drop_repeat(op: Node) -> None:
-    h = operand(op)
+    h = operand(op)[0]
     for result in list(op.users):
         result.args = operand(h), op.meta[checkpoints.REPEATS][operand(result, 1)]
     editing.erase_unused([op, h])

@@ -20,16 +20,16 @@ from fused_norm.passes.forward_view import forward_alone
 from fused_norm.passes.fusion import Decided, FusionPass, anchors
 from fused_norm.passes.recomputation import drop_what_only_the_backward_needs, save_what_later_checkpoints_read
 from fused_norm.passes.snapshot import undone_on_error
-from fused_norm.patterns import editing
 from fused_norm.patterns.activation import is_gate
-from fused_norm.patterns.activation_backward import ActivationBackward
 from fused_norm.patterns.gradient import has_input_gradient, is_backward
 from fused_norm.patterns.moment import match_moment
 from fused_norm.patterns.nodes import aten, is_op, operand
 from fused_norm.patterns.norm import Norm, recognise, root_power
-from fused_norm.patterns.norm_backward import NormBackward
-from fused_norm.patterns.rule import Context, Outcome, apply, note_backward
-from fused_norm.patterns.traffic import Traffic
+from fused_norm.planning import editing
+from fused_norm.planning.activation_backward import ActivationBackward
+from fused_norm.planning.norm_backward import NormBackward
+from fused_norm.planning.rule import Context, Outcome, apply, note_backward
+from fused_norm.planning.traffic import Traffic
 
 log = logging.getLogger(__name__)
 
@@ -124,7 +124,7 @@ def _spell_reshapes_as_views(graph: Graph) -> None:
 
 
 def _fuse_gradient(norm: Norm, context: Context) -> Outcome:
-    outcome = apply([NormBackward], norm, context)
+    outcome = apply([NormBackward.plans], norm, context)
     if outcome.fused or outcome.reason:
         return outcome
     is_missed = (moment := match_moment(operand(norm.root))) and has_input_gradient(norm, moment)
@@ -132,8 +132,8 @@ def _fuse_gradient(norm: Norm, context: Context) -> Outcome:
 
 
 @contextlib.contextmanager
-def _rewriting(graph: Graph) -> Iterator[Traffic | None]:
+def _rewriting(graph: Graph) -> Iterator[Traffic]:
     with undone_on_error(graph, "a bug in fused-norm leaves this backward graph to Inductor; please report it"):
         editing.count_mutations(graph)
-        yield Traffic.unless_skipped(graph)
+        yield Traffic(graph)
         graph.lint()

@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 
 from fused_norm import compat
-from fused_norm.kernels.recipe import AMAX, E2M1_VALUES, LARGEST, Encoding, Term, operands
 from fused_norm.ops.quant_reference import encode, evaluate
+from fused_norm.program.recipe import AMAX, E2M1_VALUES, LARGEST, Encoding, Term, operands
 
 SCALED = AMAX  # the one leaf of such a chain: like an amax, it varies from element to element
 

@@ -5,12 +5,12 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any, TypeGuard
 
 import torch
-from torch.fx import Node
+from torch.fx import Graph, Node
 
 from fused_norm.compat import OpOverload, mutates
-from fused_norm.kernels.recipe import name_of
 from fused_norm.kernels.row_config import DTYPES
 from fused_norm.ops.shapes import equal, same_shape
+from fused_norm.program.recipe import name_of
 
 aten = torch.ops.aten
 
@@ -72,6 +72,11 @@ def is_widening(arg: Any) -> TypeGuard[Node]:
 def is_float_cast(arg: Any) -> TypeGuard[Node]:
     floats = (*DTYPES, torch.float64)
     return is_op(arg, CAST) and value(arg).dtype in floats and value(operand(arg)).dtype in floats
+
+
+def has_bytes(graph: Graph) -> bool:
+    """Whether it casts anything to a byte, as every quantizer does."""
+    return any(value(cast).itemsize == 1 for cast in graph.find_nodes(op="call_function", target=CAST))
 
 
 def holds_data(node: Node) -> bool:

@@ -20,6 +20,7 @@ from fused_norm.patterns.nodes import ADD, DIV, MUL, aten, is_cast, is_op, is_te
 from fused_norm.patterns.scalars import Scalar, constant
 
 _LONGEST_CHAIN = 16
+_AFTER_A_ROOT = *MUL, *DIV, aten.reciprocal.default, aten.expand.default, aten.unsqueeze.default
 
 
 @dataclass(frozen=True)
@@ -81,15 +82,38 @@ def recognise(root: Node) -> Norm | NearMiss | None:
 
 
 def norm_ending_at(node: Node) -> Norm | None:
-    """The norm without a bias whose output `node` is, up to casts."""
-    return next((norm for norm in norms_among_factors(node) if list(map(strip, norm.outputs)) == [strip(node)]), None)
+    """The norm whose output `node` is, up to casts."""
+    last = strip(node)
+    before_a_bias = last.all_input_nodes if is_op(last, *ADD) else [node]
+    norms = (norm for each in before_a_bias for norm in norms_among_factors(each))
+    return next((norm for norm in norms if set(map(strip, norm.outputs)) == {last}), None)
+
+
+def norms_of(x: Node, through: Node) -> Iterator[Norm]:
+    """Those whose statistic or result is computed by way of `through`, which reads `x`."""
+    pending, seen = [through], {through}
+    for _ in range(_LONGEST_CHAIN):
+        for root in filter(root_power, pending):
+            if isinstance(norm := recognise(root), Norm) and strip(norm.input, _is_form) is x:
+                yield norm
+        steps = (each for each in pending if nodes.is_pointwise(each) or nodes.is_view(each) or _reduces(each))
+        pending = list(dict.fromkeys(reader for step in steps for reader in readers(step) if reader not in seen))
+        seen.update(pending)
+
+
+def _is_form(node: Node) -> bool:
+    return is_cast(node) or is_op(node, *nodes.RESHAPE)
+
+
+def _reduces(node: Node) -> bool:
+    return nodes.op_name(node) in ("mean", "sum", "var", "var_mean")
 
 
 def norms_among_factors(node: Node) -> Iterator[Norm]:
     pending = [node]
     for _ in range(_LONGEST_CHAIN):
         yield from (norm for root in filter(root_power, pending) if isinstance(norm := recognise(root), Norm))
-        steps = (each for each in pending if is_cast(each) or is_op(each, *MUL, *DIV, aten.reciprocal.default))
+        steps = (each for each in pending if is_cast(each) or is_op(each, *_AFTER_A_ROOT) or lower_clamp(each))
         pending = list(dict.fromkeys(source for step in steps for source in step.all_input_nodes))
 
 

@@ -8,7 +8,6 @@ from typing import Any
 
 from torch.fx import Node
 
-from fused_norm.kernels.recipe import AMAX, FP8, TENSOR_AMAX, Recipe, Term, leaves, missing_operation
 from fused_norm.ops.shapes import Size, example_count, hint
 from fused_norm.patterns import encoding
 from fused_norm.patterns.nodes import (
@@ -29,6 +28,7 @@ from fused_norm.patterns.nodes import (
 )
 from fused_norm.patterns.scalars import is_python_float
 from fused_norm.patterns.terms import Unreadable, cast, keeps_order, read_factor, read_step
+from fused_norm.program.recipe import AMAX, FP8, TENSOR_AMAX, Recipe, Term, leaves, missing_operation
 
 _MOST_NODES = 600
 _REDUCTIONS: dict[Any, str] = {

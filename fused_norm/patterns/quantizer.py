@@ -6,17 +6,7 @@ from typing import NamedTuple
 
 from torch.fx import Node
 
-from fused_norm.kernels.recipe import (
-    AMAX,
-    MOST_INPUTS,
-    MOST_SCALES,
-    TENSOR_AMAX,
-    Recipe,
-    Term,
-    leaves,
-    missing_operation,
-)
-from fused_norm.ops.row_norm import SCALES
+from fused_norm.ops.rows import SCALES
 from fused_norm.ops.shapes import Size, equal, example_count, hint, is_row_major, symbols
 from fused_norm.patterns.nodes import (
     ancestors,
@@ -32,6 +22,16 @@ from fused_norm.patterns.nodes import (
 from fused_norm.patterns.quant_reader import RecipeReader, Values
 from fused_norm.patterns.scale_layout import laid_out
 from fused_norm.patterns.terms import Unreadable, read_step, substituted, varies
+from fused_norm.program.recipe import (
+    AMAX,
+    MOST_INPUTS,
+    MOST_SCALES,
+    TENSOR_AMAX,
+    Recipe,
+    Term,
+    leaves,
+    missing_operation,
+)
 
 
 @dataclass(frozen=True)

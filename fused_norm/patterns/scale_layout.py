@@ -8,10 +8,10 @@ import torch
 from torch.fx import Node
 
 from fused_norm import compat
-from fused_norm.kernels.recipe import SWIZZLE_ROWS, swizzled_offset, swizzled_shape
 from fused_norm.ops.shapes import equal, hint, is_dense, is_row_major, same_shape, symbols
 from fused_norm.patterns.nodes import argument, aten, is_op, is_view, operand, sole_reader, strip, value
 from fused_norm.patterns.terms import keeps_order
+from fused_norm.program.recipe import SWIZZLE_ROWS, swizzled_offset, swizzled_shape
 
 Move = tuple[tuple[int, ...], tuple[int, ...]]  # the sizes of the trailing dimensions that it permutes, and their order
 

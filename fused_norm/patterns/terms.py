@@ -1,4 +1,4 @@
-"""Turns one pointwise node into a term of `kernels/recipe.py`, with PyTorch's type promotion written out as casts."""
+"""Turns one pointwise node into a term of `program/recipe.py`, with PyTorch's type promotion written out as casts."""
 
 import functools
 import math
@@ -10,7 +10,6 @@ import torch
 from torch.fx import Node
 
 from fused_norm import compat
-from fused_norm.kernels.recipe import COMPARISONS, LEAVES, Term, leaves, name_of, operands
 from fused_norm.ops.shapes import hint, is_row_major
 from fused_norm.patterns.nodes import (
     CAST,
@@ -25,6 +24,7 @@ from fused_norm.patterns.nodes import (
     value,
 )
 from fused_norm.patterns.scalars import constant
+from fused_norm.program.recipe import COMPARISONS, LEAVES, Term, leaves, name_of, operands
 
 Read = Callable[[Node], Term]
 

@@ -1,6 +1,5 @@
 """The launch configs worth timing for a kernel: the heuristic's own first, then its neighbours that fit the chip."""
 
-from collections.abc import Sequence
 from dataclasses import replace
 
 from fused_norm.kernels.backward_config import (
@@ -31,16 +30,6 @@ def row_configs(spec: RowSpec, chip: Chip) -> list[RowConfig]:
     if usual.steps(spec.width) * usual.vector >= _MOST_HELD // 2:
         configs.append(replace(usual, row_in_shared=not usual.row_in_shared))
     return [each for each in dict.fromkeys(configs) if _fits(each, spec, chip)]
-
-
-def is_row_config(numbers: Sequence[int], spec: RowSpec, chip: Chip) -> bool:
-    """Whether the kernel can run it. A table outlives the heuristic whose neighbours were timed for it."""
-    usual = choose_config(spec, chip)
-    if len(numbers) != len(usual.to_numbers()) or min(numbers[:4]) < 1:
-        return False
-    config = RowConfig.from_numbers(numbers)
-    is_alike = (config.vector, config.converts_e2m1) == (usual.vector, usual.converts_e2m1)
-    return is_alike and (config == usual or (_can_launch(config, chip, usual) and _fits(config, spec, chip)))
 
 
 def backward_configs(spec: BackwardSpec, chip: Chip) -> list[BackwardConfig]:

@@ -15,6 +15,7 @@ from typing import Any
 
 from fused_norm.kernels import cache
 from fused_norm.printable import printable
+from fused_norm.program.ir import Program
 from fused_norm.records import TEXT, Schema, read_records
 
 log = logging.getLogger(__name__)
@@ -33,6 +34,8 @@ class Entry:
 
 def describe(thing: Any) -> str:
     """For `Entry.site`. Defaults are left out, so that a field added later changes no text."""
+    if isinstance(thing, Program):
+        return thing.to_text()
     if not dataclasses.is_dataclass(thing):
         return str(thing).replace("torch.", "")
     fields = ((field, getattr(thing, field.name)) for field in dataclasses.fields(thing) if field.compare)

@@ -19,11 +19,11 @@ from fused_norm.kernels.gemm_config import GemmConfig
 from fused_norm.ops import building
 from fused_norm.ops.building import Kernel
 from fused_norm.ops.norm_backward import NormBackwardCall
-from fused_norm.ops.row_norm import RowNormCall
+from fused_norm.ops.rows import RowsCall
 from fused_norm.ops.shapes import hint
 from fused_norm.ops.target import Target
-from fused_norm.patterns import cost_rule
-from fused_norm.patterns.costs import Costs, Stage
+from fused_norm.planning import cost_rule
+from fused_norm.planning.costs import Costs, Stage
 from fused_norm.tuning import candidates, spaces, stock, table
 from fused_norm.tuning.candidates import Candidate
 from fused_norm.tuning.table import Entry, Table, describe
@@ -79,10 +79,7 @@ class TunedCosts(Costs):
         if self.has_timings and rows:
             spec, configs = _space(call, target.chip)
             ours = partial(candidates.for_op, op, call, configs, target)
-            can_run: Callable[[Any], bool] = configs.__contains__
-            if isinstance(call, RowNormCall):
-                can_run = partial(spaces.is_row_config, spec=spec, chip=target.chip)
-            if entry := self._entry(describe(spec), rows, _NEAR, can_run, replaced, ours):
+            if entry := self._entry(describe(spec), rows, _NEAR, configs.__contains__, replaced, ours):
                 if entry.config is None or entry.microseconds is None:
                     return "none of its kernels ran and gave the right result on this GPU"
                 if entry.microseconds <= _TIE * entry.stock_microseconds:
@@ -158,7 +155,7 @@ class EveryCandidate(Costs):
 
 
 def _space(call: Any, chip: Chip) -> tuple[Any, list[tuple[int, ...]]]:
-    if isinstance(call, RowNormCall):
+    if isinstance(call, RowsCall):
         return call.spec(), [each.to_numbers() for each in spaces.row_configs(call.spec(), chip)]
     if isinstance(call, NormBackwardCall):
         spec = call.plan().spec

@@ -13,7 +13,7 @@ from fused_norm.ops.gemm_launcher import GemmOperands, gemm_launcher, run_refere
 from fused_norm.ops.gemm_norm_launcher import final_reduce_launcher
 from fused_norm.ops.gemm_samples import sample_operands, written
 from fused_norm.ops.norm_gemm_launcher import activation_launcher
-from fused_norm.ops.row_launcher import ACTIVATIONS
+from fused_norm.program.reference import ACTIVATIONS
 
 HOPPER = CHIPS["sm_90"]
 MARGIN = 64

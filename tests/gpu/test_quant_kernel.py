@@ -4,15 +4,15 @@ from dataclasses import replace
 
 import pytest
 import torch
-import torch.nn.functional as F
 from helpers import error, rand
 from kernel_cases import QUANT_SPECS, spec
-from quantizers import QUANTIZERS, assert_same_bits, edge_weights, every_step, quant_spec, recipe_of
+from quantizers import QUANTIZERS, assert_same_bits, edge_weights, every_step, quant_spec, recipe_of, with_recipe
 
-from fused_norm.kernels.recipe import dtype_named, swizzled_shape
 from fused_norm.ops import quant_reference
-from fused_norm.ops.quant_launcher import quant_launcher
+from fused_norm.ops.row_launcher import row_launcher
 from fused_norm.patterns.terms import cast
+from fused_norm.program.recipe import dtype_named, swizzled_shape
+from fused_norm.program.reference import evaluate
 
 MARGIN, POISON = 64, 0xA5
 
@@ -31,16 +31,14 @@ def run(row, x, residual, weight, scale):
     outputs = [
         buffer[MARGIN:-MARGIN].view(dtype_named(dtype)) for buffer, (dtype, _) in zip(buffers, sizes, strict=True)
     ]
-    y, maxima = x.new_empty((rows, width), dtype=row.y), x.new_empty(rows + 1, dtype=torch.float32)
-    h = row.h and x.new_empty((rows, width), dtype=row.h)
-    inputs = [scale] * any(leaf[0] == "input" for leaf in recipe.leaves())
-    strides = x.stride(0), 0 if residual is None else residual.stride(0)
-    quant_launcher(row, "sm_90")(
-        *(inputs, *[*outputs, None, None][:3], maxima),
-        *(x, residual, weight, weight if row.bias else None, y, h, None, None, rows, *strides, 0.0, 1.0, 0.0),
-    )
+    stores = [x.new_empty((rows, width), dtype=dtype_named(store.dtype)) for store in row.program.stores]
+    maxima = [x.new_empty(rows + 1, dtype=torch.float32)] * recipe.has_two_stages
+    matrices = ((each, each.stride(0)) for each in (x, residual))
+    inputs = [(weight,) if operand.rows == "none" else next(matrices) for operand in row.program.operands]
+    inputs += [(scale,)] * any(leaf[0] == "input" for leaf in recipe.leaves())
+    row_launcher(row, "sm_90")(inputs, [*stores, *outputs, *maxima], rows, 1, [0.0])
     assert all((buffer[:MARGIN] == POISON).all() and (buffer[-MARGIN:] == POISON).all() for buffer in buffers)
-    return y, outputs
+    return stores[0], outputs
 
 
 def in_memory_order(tensor):
@@ -73,16 +71,15 @@ def test_bits_equal_eagers(name):
 def test_every_launch_config(name, case):
     row, scale = quant_spec(name, QUANT_SPECS[case][0]), torch.tensor(0.0123, device="cuda")
     for rows in 1, 3, 128, 2**19 // max(row.width, 1024) + 1:
-        x, residual = (rand(rows, row.width + 8, dtype=row.x, device="cuda")[:, : row.width] for _ in range(2))
-        weight = row.weight and rand(row.width, dtype=row.weight, device="cuda")
-        y, outputs = run(row, x, row.residual and residual, weight, scale)
+        dtype = dtype_named(row.program.operands[0].dtype)
+        x, residual = (rand(rows, row.width + 8, dtype=dtype, device="cuda")[:, : row.width] for _ in range(2))
+        y, outputs = run(row, x, residual, rand(row.width, dtype=dtype, device="cuda"), scale)
         codes, scales = quant_reference.quantize(row.recipe, y, [scale])
         for ours, expected in zip(outputs, (codes, *scales), strict=True):
             assert_same_bits(ours, expected)
-        if row.activation:
-            gelu = F.gelu(x.double(), approximate="tanh" if row.activation == "gelu_tanh" else "none")
-            exact = F.silu(x.double()) if row.activation == "silu" else gelu
-            assert error(y, exact * (residual.double() if row.residual else 1)) < torch.finfo(row.y).eps / 2
+        if not row.program.norms:
+            exact = evaluate(row.program, row.width, [x, residual], [0.0], torch.float64)[-1]
+            assert error(y, exact) < torch.finfo(dtype).eps / 2
 
 
 @pytest.mark.parametrize("part", range(4))
@@ -91,7 +88,7 @@ def test_every_step_of_a_scale_gives_eagers_bits(part):
     x, weight = rand(64, 1536, device="cuda"), torch.cat([each[:128] for each in edge_weights(1536, "cuda")[-12:]])
     static, scale = quant_spec("static", spec(1536, residual=None, h=None)), torch.ones((), device="cuda")
     for pair in zip(steps[::2], steps[1::2] + steps[:1], strict=False):
-        row = replace(static, recipe=replace(static.recipe, group=8, scales=tuple((step, "rows") for step in pair)))
+        row = with_recipe(static, replace(static.recipe, group=8, scales=tuple((step, "rows") for step in pair)))
         y, (_, *scales) = run(row, x, None, weight, scale)
         for step, ours, theirs in zip(pair, scales, quant_reference.quantize(row.recipe, y, [scale])[1], strict=True):
             assert_same_bits(ours, theirs, step)
@@ -112,7 +109,7 @@ def test_the_quick_division_is_exact():
 
 def test_more_than_two_billion_codes():
     row, rows = quant_spec("nvfp4", spec(8192, residual=None, h=None)), 2**19 + 128
-    x = torch.empty(rows, row.width, dtype=row.x, device="cuda").normal_()
+    x = torch.empty(rows, row.width, dtype=torch.bfloat16, device="cuda").normal_()
     scale = torch.tensor(0.0123, device="cuda")
     y, (codes, scales) = run(row, x, None, rand(row.width, device="cuda"), scale)
     for ours, expected in zip((codes, scales), QUANTIZERS["nvfp4"](y[-128:], scale), strict=True):

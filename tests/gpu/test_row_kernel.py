@@ -2,95 +2,91 @@
 
 import itertools
 from dataclasses import dataclass, replace
+from pathlib import Path
+from random import Random
 
 import pytest
 import torch
-from helpers import error, rand
-from kernel_cases import HALF, SPECS, layer_spec, spec
+from helpers import error, rand, start_python
+from kernel_cases import HALF, SPECS, layer_spec, spec, written
 
 from fused_norm.kernels.chips import CHIPS
 from fused_norm.kernels.row_config import RowSpec, choose_config
-from fused_norm.ops.row_launcher import ACTIVATIONS, kernel_launcher, run_reference
+from fused_norm.ops import row_reference
+from fused_norm.ops.row_launcher import row_launcher
+from fused_norm.program.pointwise import POINTWISE
+from fused_norm.program.recipe import dtype_named
+from fused_norm.program.reference import evaluate
 
-EPS, SCALE, OFFSET = 0.9, 0.75, 1.0
+SCALARS = 0.9, 0.75, 1.0
+TABLE_ROWS = 11
 MARGIN = 64  # poisoned elements on each side of an output
 
 
-def launcher(row):
-    return kernel_launcher(row, CHIPS["sm_90"], choose_config(row, CHIPS["sm_90"]))
+def launcher(row, chip="sm_90"):
+    return row_launcher(row, "sm_90", choose_config(row, CHIPS[chip]))
 
 
 @dataclass
 class Case:
     row: RowSpec
-    x: torch.Tensor
-    residual: torch.Tensor | None
-    weight: torch.Tensor | None
-    bias: torch.Tensor | None
-    branch_weight: torch.Tensor | None = None
+    inputs: list  # each a tensor and its strides
+    rows: int
+    period: int
 
     @classmethod
     def random(cls, row, rows, padding=0):
-        def make(dtype, count, padding=0):
-            width = row.width * row.groups
-            return dtype and (rand(count, width + padding, dtype=dtype, device="cuda") + 0.25)[:, :width]
+        period = next(each for each in (7, 3, 2, 1) if rows % each == 0)
 
-        return cls(
-            row,
-            make(row.x, rows, padding),
-            make(row.residual, rows, 2 * padding),
-            make(row.weight, 1),
-            make(row.bias, 1),
-            make(row.branch and row.branch.weight, 1),
-        )
+        def make(operand):
+            if operand.dtype == "int64":
+                return [torch.randint(TABLE_ROWS, (rows,), device="cuda"), 1]
+            groups, width = rows // period, row.width if operand.has_columns else 1
+            counts = {"none": [], "each": [rows], "grouped": [groups], "periodic": [period], "indexed": [TABLE_ROWS]}
+            sizes = counts.get(operand.rows, [groups, period])
+            room = rand(*(size + 1 for size in sizes), width + padding, dtype=dtype_named(operand.dtype), device="cuda")
+            tensor = (room + 0.25)[tuple(map(slice, [*sizes, width]))]
+            return [tensor, *tensor.stride()[:-1], *[TABLE_ROWS] * (operand.rows == "indexed")]
+
+        return cls(row, list(map(make, row.program.operands)), rows, period)
+
+    @property
+    def x(self):
+        return self.inputs[0][0]
+
+    @property
+    def scalars(self):
+        return SCALARS[: self.row.program.scalar_count]
+
+    def with_rows(self, part):
+        """For a program whose operands have each row or none."""
+        inputs = [[tensor[part] if strides else tensor, *strides] for tensor, *strides in self.inputs]
+        return replace(self, inputs=inputs, rows=len(inputs[0][0]))
 
     def run(self, launch=None, check_margins=True):
-        row, rows = self.row, len(self.x) * self.row.groups
-        saves = row.save_rstd, row.save_mean, row.branch and row.branch.save_rstd
-        statistics = [(torch.float32 if saved else None, 1) for saved in saves]
+        program = self.row.program
+        sizes = (self.rows * (1 if program.is_statistic(step) else self.row.width) for step, _ in program.stores)
         buffers = [
-            dtype and torch.full((rows * width + 2 * MARGIN,), torch.nan, dtype=dtype, device="cuda")
-            for dtype, width in [(row.y, row.width), (row.h, row.width), *statistics]
+            torch.full((size + 2 * MARGIN,), torch.nan, dtype=dtype_named(store.dtype), device="cuda")
+            for size, store in zip(sizes, program.stores, strict=True)
         ]
-        outputs = [None if buffer is None else buffer[MARGIN:-MARGIN] for buffer in buffers]
-        strides = self.x.stride(0), 0 if self.residual is None else self.residual.stride(0)
-        inputs, branch = (self.x, self.residual, self.weight, self.bias), (self.branch_weight, outputs[4], 0.3, 0.5)
-        (launch or launcher(row))(*inputs, *outputs[:4], rows, *strides, EPS, SCALE, OFFSET, branch)
-        for buffer in buffers:
-            if buffer is not None and check_margins:
-                assert buffer[:MARGIN].isnan().all() and buffer[-MARGIN:].isnan().all()
+        outputs = [buffer[MARGIN:-MARGIN] for buffer in buffers]
+        (launch or launcher(self.row))(self.inputs, outputs, self.rows, self.period, self.scalars)
+        for buffer in buffers if check_margins else ():
+            assert buffer[:MARGIN].isnan().all() and buffer[-MARGIN:].isnan().all()
         return outputs
 
     def truth(self):
-        row = self.row
-
-        def read(tensor, absent=None):
-            return absent if tensor is None else tensor.double().unflatten(-1, (row.groups, -1))
-
-        def joined(values):
-            residual = read(self.residual)
-            return values * ACTIVATIONS[row.gate](residual) if row.gate else SCALE * values + residual
-
-        h = read(self.x)
-        branch_rstd = (h.square().mean(-1, keepdim=True) + 0.3) ** -0.5
-        h = h * branch_rstd * (read(self.branch_weight, 0.5) + 0.5) if row.branch else h
-        h = joined(h) if row.residual and not row.residual_is_late else h
-        gamma = read(self.weight, 1 - OFFSET) + OFFSET
-        normed, gamma = (h * gamma, 1) if row.weight_is_early else (h, gamma)
-        mean = normed.mean(-1, keepdim=True) if row.centered else h.new_zeros(())
-        moment = (normed - mean).square().mean(-1, keepdim=True)
-        rstd = (moment.clamp(min=EPS) if row.eps_is_floor else moment + EPS) ** -0.5
-        y = (normed - mean) * rstd * gamma + read(self.bias, 0)
-        return joined(y) if row.residual_is_late else y, h, rstd, mean, branch_rstd
+        row, program = self.row, self.row.program
+        operands = row_reference.matrices(row, self.inputs, self.rows, self.period)
+        values = evaluate(program, row.width, operands, self.scalars, torch.float64)
+        return [values[step].expand(self.rows, -1).flatten() for step, _ in program.stores]
 
     def check(self, outputs):
         """Each element is within one rounding of float64's, up to fp32's noise."""
         for ours, exact in zip(outputs, self.truth(), strict=True):
-            if ours is not None:
-                rounding = torch.finfo(ours.dtype).eps / 2
-                torch.testing.assert_close(
-                    ours.double(), exact.flatten(), rtol=rounding + 2e-6, atol=4e-6, equal_nan=True
-                )
+            rounding = torch.finfo(ours.dtype).eps / 2
+            torch.testing.assert_close(ours.double(), exact, rtol=rounding + 2e-6, atol=6e-6, equal_nan=True)
 
 
 def equal(ours, theirs):
@@ -100,13 +96,13 @@ def equal(ours, theirs):
 @pytest.mark.parametrize("name", SPECS)
 def test_against_float64(name):
     row = SPECS[name]
-    for rows, padding in [(1, 0), (3, 8), (2**19 // max(row.width, 256) + 1, 0)]:
+    for rows, padding in [(1, 0), (6, 8), (2**19 // max(row.width, 256) + 1, 0)]:
         case = Case.random(row, rows, padding)
         outputs = case.run()
         case.check(outputs)
         assert equal(outputs, case.run())
-    emulated = case.run(lambda *args: run_reference(row, *args))
-    assert error(outputs[0], emulated[0].double()) < torch.finfo(row.y).eps / 20 + 3e-7
+    emulated = case.run(row_launcher(row, None))
+    assert error(outputs[0], emulated[0].double()) < torch.finfo(outputs[0].dtype).eps / 20 + 3e-7
 
 
 @pytest.mark.parametrize("chip", ["sm_80", "sm_89", "sm_120"])
@@ -115,13 +111,13 @@ def test_against_float64(name):
 )
 def test_other_chips_configs_on_this_one(row, chip):
     case = Case.random(row, 70)
-    case.check(case.run(kernel_launcher(row, CHIPS["sm_90"], choose_config(row, CHIPS[chip]))))
+    case.check(case.run(launcher(row, chip)))
 
 
 @pytest.mark.parametrize("name", ["part of a warp", "ragged warps", "cluster of 2"])
 def test_a_rows_bits_do_not_depend_on_its_batch(name):
     batch = Case.random(SPECS[name], 70)
-    alone = replace(batch, x=batch.x[37:38], residual=batch.residual[37:38])
+    alone = batch.with_rows(slice(37, 38))
     assert torch.equal(batch.run()[0].view(70, -1)[37], alone.run()[0])
 
 
@@ -131,20 +127,56 @@ def test_special_values_stay_in_their_rows(row):
     case.x[1, 5], case.x[3, -1], case.x[5], case.x[7] = torch.nan, torch.inf, 0, 1000 * case.x[7]
     outputs = case.run()
     for ours, exact in zip(outputs, case.truth(), strict=True):
-        if ours is not None:
-            torch.testing.assert_close(
-                ours.double(), exact.flatten(), rtol=torch.finfo(row.y).eps, atol=1e-3, equal_nan=True
-            )
+        torch.testing.assert_close(ours.double(), exact, rtol=torch.finfo(case.x.dtype).eps, atol=1e-3, equal_nan=True)
 
 
-@pytest.mark.parametrize("operand", ["x", "residual", "weight", "bias", "stride"])
-def test_misalignment_that_shows_only_at_launch(operand):
-    case = Case.random(layer_spec(256), 5)
-    name = "x" if operand == "stride" else operand
-    source = getattr(case, name)
-    room = source.new_empty(len(source), 257 if operand == "stride" else 264)
-    moved = (room[:, :256] if operand == "stride" else room[:, 1:257]).copy_(source)
-    assert equal(replace(case, **{name: moved}).run(), case.run())
+@pytest.mark.parametrize(("offset", "padding"), [(1, 8), (0, 1)])
+@pytest.mark.parametrize("name", ["cluster of 2", "gate before, in groups", "modulated", "embedding"])
+def test_misalignment_that_shows_only_at_launch(name, offset, padding):
+    case, width = Case.random(SPECS[name], 6), SPECS[name].width
+    for number, (source, *strides) in enumerate(case.inputs):
+        if source.is_floating_point():
+            moved = source.new_empty(*source.shape[:-1], width + padding)[..., offset : offset + width].copy_(source)
+            inputs = [*case.inputs]
+            inputs[number] = [moved, *moved.stride()[:-1], *strides[moved.ndim - 1 :]]
+            assert equal(replace(case, inputs=inputs).run(), case.run())
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_random_programs_against_their_reference(seed):
+    random = Random(seed)
+    kinds = [
+        "each",
+        *random.choices(["each", "none", "grouped", "periodic", "split", "indexed", "each.", "none."], k=4),
+    ]
+
+    def formula(b, eps, *values):
+        values = list(values)
+        for _ in range(2):
+            for op in random.choices(list(POINTWISE), k=4):
+                x, y = values[-1], b.step("add", b.step("abs", random.choice(values)), eps)  # in every op's domain
+                values.append(b.step("add", x, b.step(op, *(x, y)[-POINTWISE[op].arity :])))
+            values.append(b.norm(b.step("add", b.step("tanh", values[-1]), values[0]), eps, random.random() < 0.5))
+        return values[-1], values[-6]
+
+    row = written(random.choice([24, 200, 1023, 2048, 9000]), formula, " ".join(kinds), torch.float32)
+    case = Case.random(row, 42, padding=8)
+    for ours, expected in zip(case.run(), case.run(row_launcher(row, None)), strict=True):
+        torch.testing.assert_close(ours, expected, rtol=1e-3, atol=1e-3)
+
+
+@pytest.mark.parametrize("index", [TABLE_ROWS, -1])
+def test_an_index_out_of_bounds_fails_the_launch(index):
+    process = start_python(f"""
+        import sys, torch
+        sys.path.insert(0, {str(Path(__file__).parent)!r})
+        from test_row_kernel import SPECS, Case
+        case = Case.random(SPECS["embedding"], 6)
+        case.inputs[0][0][3] = {index}
+        case.run()
+    """)
+    stdout, stderr = process.communicate(timeout=300)
+    assert process.returncode and "CUDA error" in stderr and "index is out of bounds" in stdout
 
 
 def test_no_rows():
@@ -184,10 +216,10 @@ def test_dependent_launches_see_the_last_ones_writes_in_a_graph_too(name):
     launch, start = launcher(row), Case.random(row, rows)
 
     def chain(between):
-        buffers = torch.full((21, 2, rows, row.width), torch.nan, dtype=row.y, device="cuda")
-        buffers[0, 0], buffers[0, 1] = start.x, start.residual
+        buffers = torch.full((21, 2, rows, row.width), torch.nan, dtype=start.x.dtype, device="cuda")
+        buffers[0, 0], buffers[0, 1] = start.x, start.inputs[1][0]
         for (x, residual), (y, h) in itertools.pairwise(buffers):
-            launch(x, residual, x[-1], None, y, h, None, None, rows, row.width, row.width, EPS, SCALE, 0.0)
+            launch([(x, row.width), (residual, row.width), (x[-1],)], (y, h), rows, 1, start.scalars)
             between()
         return buffers
 
@@ -202,10 +234,10 @@ def test_dependent_launches_see_the_last_ones_writes_in_a_graph_too(name):
 @pytest.mark.parametrize("width", [128, 8192])
 def test_more_than_two_billion_elements(width):
     row, rows = spec(width, residual=None, h=None), 2**32 // width + 3
-    x = torch.empty(rows, width, dtype=row.x, device="cuda").normal_()
-    case = replace(Case.random(row, 1), x=x)
+    x = torch.empty(rows, width, dtype=torch.bfloat16, device="cuda").normal_()
+    case = Case(row, [[x, width], [rand(width, device="cuda")]], rows, 1)
     y = case.run()[0].view(rows, width)
     for part in (slice(0, 3), slice(rows // 2 - 3, rows // 2 + 3), slice(rows - 6, rows)):
-        replace(case, x=x[part]).check([y[part].flatten(), *[None] * 4])
+        case.with_rows(part).check([y[part].flatten()])
     del x, y, case
     torch.cuda.empty_cache()

@@ -1,0 +1,41 @@
+"""The table of pointwise ops, on a thread's vectors and on single numbers."""
+
+from collections.abc import Callable
+from typing import Any
+
+import cutlass.cute as cute
+from cutlass import Float32
+
+from fused_norm.kernels.activations import activate
+from fused_norm.kernels.tracing import largest, scalars_of, smallest, vector_of
+from fused_norm.program.pointwise import ACTIVATIONS, POINTWISE
+
+
+def apply_pointwise(op: str, *arguments: Any) -> Any:
+    """The result is a vector if any argument is."""
+    vector = next((each for each in arguments if isinstance(each, cute.TensorSSA)), None)
+    if vector is None:
+        return apply_pointwise(op, vector_of([arguments[0]]), *arguments[1:])[0]
+    return POINTWISE[op].formula(_Vectors(), *(spread(each, cute.size(vector.shape)) for each in arguments))
+
+
+def spread(value: Any, count: int) -> cute.TensorSSA:
+    return value if isinstance(value, cute.TensorSSA) else vector_of([Float32(value)] * count)
+
+
+class _Vectors:
+    def call(self, function: str, x: cute.TensorSSA) -> cute.TensorSSA:
+        if function in ACTIVATIONS:
+            return activate(function, x)
+        return _each(cute.math.absf if function == "abs" else getattr(cute.math, function), x)
+
+    def maximum(self, a: cute.TensorSSA, b: Any) -> cute.TensorSSA:
+        return _each(largest, a, b)
+
+    def minimum(self, a: cute.TensorSSA, b: Any) -> cute.TensorSSA:
+        return _each(smallest, a, b)
+
+
+def _each(function: Callable[..., Any], first: cute.TensorSSA, *others: Any) -> cute.TensorSSA:
+    columns = (scalars_of(spread(each, cute.size(first.shape))) for each in (first, *others))
+    return vector_of([Float32(function(*elements)) for elements in zip(*columns, strict=True)])

@@ -1,0 +1,70 @@
+"""Reads a graph's pointwise op as rows of the table of ops."""
+
+from typing import Any, NamedTuple
+
+from torch.fx import Node
+
+from fused_norm.kernels.row_config import DTYPES
+from fused_norm.patterns.nodes import argument, aten, is_cast, is_op, is_pointwise, is_tensor, op_name, value
+from fused_norm.patterns.scalars import Scalar, constant, scalar
+from fused_norm.program.pointwise import POINTWISE
+
+_SYNONYMS = {"true_divide": "div", "clamp_min": "maximum", "clamp_max": "minimum"}
+_ROOTS = {0.5: "sqrt", -0.5: "rsqrt", -1.0: "reciprocal"}
+
+
+class Apply(NamedTuple):
+    op: str
+    arguments: tuple["Formula", ...]
+
+
+Formula = Node | Scalar | Apply
+
+
+def formula_of(node: Node) -> Formula | None:
+    """In terms of its operands. `None` if the table lacks the op, or the op is not in floats."""
+    if not is_tensor(node) or value(node).dtype not in DTYPES or not is_pointwise(node):
+        return None
+    if is_cast(node) or is_op(node, aten.clone.default):
+        return node.all_input_nodes[0]
+    if getattr(node.target, "namespace", None) != "aten":
+        return None
+    formula = _read(_SYNONYMS.get(op_name(node), op_name(node)), node)
+    return formula if formula is not None and None not in leaves(formula) else None
+
+
+def leaves(formula: Any) -> list[Any]:
+    return [leaf for each in formula.arguments for leaf in leaves(each)] if isinstance(formula, Apply) else [formula]
+
+
+def _read(name: str, node: Node) -> Any:
+    def apply(op: str, *arguments: Any) -> Apply:
+        return Apply(op, tuple(each if isinstance(each, Apply) else _leaf(each, node) for each in arguments))
+
+    x: Any
+    x, *others = node.args
+    options = {key: option for key, option in node.kwargs.items() if option is not None}
+    number = constant(others[0]) if others else None
+    if name == "clamp":
+        bounds = ("maximum", argument(node, 1, "min")), ("minimum", argument(node, 2, "max"))
+        for op, bound in bounds:
+            x = x if bound is None else apply(op, x, bound)
+        return x
+    if name in ("add", "sub") and options.keys() == {"alpha"}:
+        return apply(name, x, apply("mul", others[0], options["alpha"]))
+    if options:
+        return None
+    if name == "pow" and number in (2, 3):
+        return apply("mul", x, x if number == 2 else apply("mul", x, x))
+    if name == "pow":
+        return apply(_ROOTS[number], x) if number in _ROOTS else None
+    if name == "div" and number:
+        return apply("mul", x, 1 / number)
+    return apply(name, *node.args) if name in POINTWISE and POINTWISE[name].arity == len(node.args) else None
+
+
+def _leaf(arg: Any, reader: Node) -> Any:
+    """`None` for an operand that no program takes."""
+    if (number := scalar(arg)) is not None:
+        return number
+    return arg if is_tensor(arg) and value(arg).dtype in DTYPES and value(arg).device == value(reader).device else None

@@ -1,0 +1,134 @@
+"""Weighs our GEMM against what stock Inductor would run in its place, and picks its tiling."""
+
+import functools
+import itertools
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+from fused_norm.kernels.gemm_config import MOST_ROWS, SKINNY_ROWS, TILE_ROWS, GemmConfig, GemmSpec, configs_for
+from fused_norm.ops.gemm_routes import Route, Routes, only
+from fused_norm.ops.shapes import Size, hint, symbols
+from fused_norm.planning import cost_rule
+
+_USUAL_ROWS = 8192  # a dynamic graph is tiled for at least this many
+_DYNAMIC_SKINNY_ROWS = SKINNY_ROWS[1:]  # each is a kernel to build, and 16 rows take hardly longer than 8
+_SETTLED_ROWS = 32768  # from here on, a last partial wave of tiles no longer decides
+
+Configs = tuple[GemmConfig, ...]  # one a stage
+
+
+@dataclass(frozen=True)
+class Stage:
+    """One launch of our GEMM. A pass is a kernel that only moves memory, given in bytes a row."""
+
+    spec: GemmSpec
+    library_widths: tuple[int, ...]  # of stock's cuBLAS calls
+    stock_pass: int = 0
+    own_pass: int = 0
+    replaced: Collection[Node] = field(default=(), compare=False)
+
+
+class Costs:
+    """Microseconds by the fitted rule. The large tiles' are padded, so that a near tie goes to stock."""
+
+    @property
+    def has_timings(self) -> bool:
+        """From this very GPU."""
+        return False
+
+    def launch_config(self, op: Any, call: Any, replaced: Collection[Node]) -> tuple[int, ...] | str:
+        """For one of our ops that has no GEMM: its `config`, or why it should not run."""
+        return ()
+
+    def best(self, stage: Stage, rows: int) -> tuple[GemmConfig, float]:
+        """With its gain."""
+        config = self.fastest(stage.spec, rows)
+        return config, self.gain(stage, config, rows)
+
+    def stock(self, stage: Stage, rows: int) -> float:
+        time = cost_rule.skinny_library_time if rows <= SKINNY_ROWS[-1] else cost_rule.library_time
+        products = sum(time(rows, stage.spec.depth, width) for width in stage.library_widths)
+        return products + _pass_time(stage.stock_pass, rows)
+
+    def kernel(self, spec: GemmSpec, config: GemmConfig, rows: int) -> float:
+        if config.is_skinny:
+            return cost_rule.skinny_time(spec, config, rows)
+        return cost_rule.kernel_time(spec, config, rows) * 1.03 + 2 if rows >= cost_rule.FEWEST_ROWS else float("inf")
+
+    def fastest(self, spec: GemmSpec, rows: int) -> GemmConfig:
+        return min(configs_for(spec, rows), key=lambda config: self.kernel(spec, config, rows))
+
+    def gain(self, stage: Stage, config: GemmConfig, rows: int) -> float:
+        return self.stock(stage, rows) - self.kernel(stage.spec, config, rows) - self.own_pass(stage, rows)
+
+    def own_pass(self, stage: Stage, rows: int) -> float:
+        return _pass_time(stage.own_pass, rows)
+
+
+class Choice(NamedTuple):
+    routes: tuple[Routes, ...]  # for each stage; all change at the same row counts
+    gain: float  # microseconds, at the row counts that they were tiled for
+
+
+def tiled_for(rows: Size) -> int:
+    return max(hint(rows) or 0, _USUAL_ROWS) if symbols(rows) else int(hint(rows))
+
+
+def choose(stages: Sequence[Stage], rows: Size, costs: Costs, forced: bool, batch_invariant: bool) -> Choice:
+    """The stages run together or not at all."""
+
+    def configs_at(count: int) -> Configs:
+        configs = (costs.fastest(stage.spec, count) for stage in stages)
+        # A depth that is summed in one run gives the same bits under any tiling.
+        return tuple(replace(each, cluster=1) if batch_invariant and each.is_skinny else each for each in configs)
+
+    configs = configs_at(tiled_for(rows))
+    if not symbols(rows) and forced:
+        return Choice(tuple(map(only, configs)), 0.0)
+    if not symbols(rows):
+        best = [costs.best(stage, tiled_for(rows)) for stage in stages]
+        return Choice(tuple(only(config) for config, _ in best), sum(gain for _, gain in best))
+
+    starts = 0, *(count + 1 for count in _DYNAMIC_SKINNY_ROWS)
+    taken: dict[int, Configs | None] = {}
+    gains = [_gain(stages, configs, tiled_for(rows))]  # stock can be timed only at the sizes of this call
+    for start, count in zip(starts, _DYNAMIC_SKINNY_ROWS, strict=False):
+        is_reached = not statically_known_true(rows > count)
+        gains.append(_gain(stages, configs_at(count), count) if is_reached else 0.0)
+        taken[start] = configs_at(count) if is_reached and (forced or gains[-1] > 0) else None
+    without_nodes = tuple(replace(stage, replaced=()) for stage in stages)  # the cache must not keep graphs alive
+    changes = (starts[-1], MOST_ROWS) if forced else _winning_rows(without_nodes, configs)
+    taken |= {starts[-1]: None} | dict(zip(changes, itertools.cycle([configs, None])))
+    routes = (
+        tuple(Route(at, each[index] if each else None) for at, each in taken.items()) for index in range(len(stages))
+    )
+    return Choice(tuple(routes), max(gains[0], 0) + max(gains[1], 0))
+
+
+def not_faster(rows: Size) -> str:
+    at = "" if symbols(rows) else f" at {hint(rows)} row{'s' * (hint(rows) != 1)}"
+    return f"not faster: our GEMM would not beat cuBLAS{at}"
+
+
+def _gain(stages: Sequence[Stage], configs: Configs, rows: int) -> float:
+    return sum(Costs().gain(stage, config, rows) for stage, config in zip(stages, configs, strict=True))
+
+
+@functools.cache
+def _winning_rows(stages: tuple[Stage, ...], configs: Configs) -> tuple[int, ...]:
+    """The row counts at which the large tiles take over from cuBLAS and hand back, in turn.
+
+    Our time steps up with each row of tiles and cuBLAS's is taken as smooth, so a step is judged at its start.
+    """
+    starts = range(1 + TILE_ROWS, _SETTLED_ROWS, TILE_ROWS)
+    wins = (_gain(stages, configs, rows) > 0 for rows in starts)
+    changes = [rows for rows, (was, now) in zip(starts, itertools.pairwise([False, *wins]), strict=True) if was != now]
+    return (*changes, MOST_ROWS) if len(changes) % 2 else tuple(changes)
+
+
+def _pass_time(bytes_per_row: int, rows: int) -> float:
+    return max(cost_rule.pass_time(bytes_per_row * rows), cost_rule.SHORTEST_PASS) if bytes_per_row else 0.0

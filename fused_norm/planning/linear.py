@@ -1,0 +1,194 @@
+"""A matrix product with the bias and the scalars that follow it, and whether our GEMM can take it."""
+
+from dataclasses import dataclass, replace
+from typing import Any, Self, TypeGuard
+
+import torch
+from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import guard_int
+
+from fused_norm.kernels.gemm_config import GEMM_DTYPES, MOST_ROWS, VECTOR
+from fused_norm.ops.shapes import alignment, depth_is_contiguous, equal, hint, same_shape, symbols
+from fused_norm.patterns.nodes import (
+    RESHAPE,
+    aten,
+    dtype_name,
+    is_op,
+    is_tensor,
+    keeps_rows,
+    operand,
+    pads_rows,
+    sole_reader,
+    value,
+)
+from fused_norm.patterns.scalars import constant, match_scaled
+from fused_norm.planning import cost_rule
+from fused_norm.planning.rule import DYNAMIC_WIDTH, Context
+
+PRODUCTS = aten.mm.default, aten.addmm.default
+
+
+@dataclass(frozen=True)
+class Linear:
+    """`alpha * a @ weight + beta * bias`."""
+
+    a: Node
+    weight: Node
+    bias: Node | None  # a vector, or addmm's matrix
+    alpha: float
+    beta: float
+    steps: tuple[Node, ...]  # from the product to the result; each but the last is read only by the next
+    padding: Node | None = None  # of `a`, with rows that the second step cuts off again
+
+    @property
+    def nodes(self) -> list[Node]:
+        return [node for node in (self.padding, *self.steps) if node]
+
+    @property
+    def current_a(self) -> Node:
+        """Rewriting the norm that `a` comes from may have replaced it."""
+        return operand(self.padding) if self.padding else operand(self.steps[0], -2)
+
+    @property
+    def result(self) -> Node:
+        return self.steps[-1]
+
+    @property
+    def coefficients(self) -> tuple[float, float]:
+        """alpha and beta. With no bias beta means nothing, so it is 1."""
+        return self.alpha, self.beta if self.bias else 1.0
+
+    @property
+    def operands(self) -> list[Node]:
+        return [node for node in (self.a, self.weight, self.bias) if node]
+
+    @classmethod
+    def ending_at(cls, node: Any) -> Self | None:
+        if is_op(node, aten.mm.default):
+            return cls(operand(node, 0), operand(node, 1), None, 1.0, 1.0, (node,))
+        if is_op(node, aten.addmm.default):
+            alpha, beta = (constant(node.kwargs.get(name, 1)) for name in ("alpha", "beta"))
+            if not alpha or beta is None:  # cuBLAS skips a term whose coefficient is zero, NaNs and all
+                return None
+            return cls(operand(node, 1), operand(node, 2), operand(node, 0) if beta else None, alpha, beta, (node,))
+        if is_op(node, aten.slice.Tensor):
+            return cls._unpadded(node)
+        if is_op(node, aten.add.Tensor) and not node.kwargs:
+            for term, bias in (node.args, node.args[::-1]):
+                if _is_bias(bias, node) and (inner := cls._feeding(term, node)) and inner.bias is None:
+                    return replace(inner, bias=bias, beta=1.0)
+        if (scaled := match_scaled(node)) and (scale := scaled[1]) and scale.factor is None:
+            inner = cls._feeding(scaled[0], node)
+            return inner and replace(inner, alpha=inner.alpha * scale.number, beta=inner.beta * scale.number)
+        return None
+
+    @classmethod
+    def starting_at(cls, product: Node) -> Self | None:
+        """With a bias that is added afterwards, but with no scalar."""
+        cut = sole_reader(product)
+        linear = (is_op(cut, aten.slice.Tensor) and cls._unpadded(cut)) or cls.ending_at(product)
+        add = linear and sole_reader(last_reshape(linear.result))
+        with_bias = cls.ending_at(add) if is_op(add, aten.add.Tensor) else None
+        return with_bias if with_bias and with_bias.steps[0] is product else linear
+
+    @classmethod
+    def _unpadded(cls, cut: Node) -> Self | None:
+        product = operand(cut)
+        padded = cls.ending_at(product) if is_op(product, *PRODUCTS) and sole_reader(product) is cut else None
+        if not padded or not pads_rows(padded.a) or (padded.bias and value(padded.bias).ndim != 1):
+            return None
+        a, kept = operand(padded.a), value(cut)
+        if not same_shape(kept.shape, (value(a).shape[0], value(product).shape[1])):
+            return None
+        is_prefix = equal(kept.storage_offset(), 0) and same_shape(kept.stride(), value(product).stride())
+        return replace(padded, a=a, steps=(product, cut), padding=padded.a) if is_prefix else None
+
+    @classmethod
+    def _feeding(cls, term: Any, reader: Node) -> Self | None:
+        """The product that reaches `reader`, and nothing else, as its operand `term`."""
+        if not is_tensor(term) or value(term).dtype != value(reader).dtype:
+            return None
+        if not same_shape(value(term).shape, value(reader).shape):
+            return None
+        between = [term, reader]
+        while sole_reader(between[0]) is between[1] and keeps_rows(between[0]):
+            between.insert(0, operand(between[0]))
+        inner = cls.ending_at(between[0]) if sole_reader(between[0]) is between[1] else None
+        return inner and replace(inner, steps=(*inner.steps, *between[1:]))
+
+    def check(self, context: Context, called: str = "its GEMM") -> str | None:
+        reason = self._check_sizes(context) or self._check_layout() or self._check_chip(context)
+        return reason and reason.format(gemm=called)
+
+    def _check_sizes(self, context: Context) -> str | None:
+        a, weight = value(self.a), value(self.weight)
+        if a.dtype not in GEMM_DTYPES:
+            return f"{{gemm}} is in {dtype_name(self.a)}, and ours takes float16 and bfloat16"
+        sizes = symbols(weight.numel())
+        if any(hint(size) is None for size in weight.shape) or sizes & context.dynamic_symbols:
+            return DYNAMIC_WIDTH
+        if sizes & context.changing_symbols:
+            return "{gemm}'s second operand has sizes that vary, and a kernel is built for one weight shape"
+        if 0 in (*map(hint, weight.shape), hint(a.shape[0])) or (hint(a.shape[0]) or 0) >= MOST_ROWS:
+            return f"{{gemm}} is empty, or has {MOST_ROWS} rows or more"
+        if alignment(weight.shape) < VECTOR:
+            depth, width = map(hint, weight.shape)
+            return f"{{gemm}}'s weight is {width} x {depth}, and TMA needs multiples of {VECTOR}"
+        return None
+
+    def _check_layout(self) -> str | None:
+        weight, product = value(self.weight), value(self.steps[0])
+        contiguous_axes = {"input": (value(self.a), 1), "weight": (weight, 0 if depth_is_contiguous(weight) else 1)}
+        if self.bias:
+            if not any(same_shape(value(self.bias).shape, product.shape[dim:]) for dim in (0, 1)):
+                return "{gemm}'s bias is broadcast, or has more dimensions than it needs"
+            contiguous_axes["bias"] = value(self.bias), -1
+        for name, (tensor, axis) in contiguous_axes.items():
+            if not _is_aligned(tensor, axis):
+                return f"{{gemm}}'s {name} lacks the contiguous rows on 16-byte boundaries that TMA needs"
+        return None
+
+    def _check_chip(self, context: Context) -> str | None:
+        if context.gemm_veto:
+            return f"{{gemm}} stays with cuBLAS {context.gemm_veto}"
+        if not context.target.chip.has_wgmma:
+            return f"{{gemm}} stays with cuBLAS on {context.target.chip.name}, since ours is for Hopper"
+        is_measured = context.costs.has_timings and not symbols(value(self.a).shape[0])
+        if context.traffic is None or is_measured or context.target.multiprocessors == cost_rule.MULTIPROCESSORS:
+            return None
+        return (
+            f"not known to be faster: the GEMM's costs were fitted on {cost_rule.MULTIPROCESSORS} SMs and this GPU has "
+            f"{context.target.multiprocessors}; with static shapes, the autotuner measures them"
+        )
+
+    def specialize(self) -> None:
+        for size in value(self.weight).shape:
+            guard_int(size)
+
+
+def last_reshape(node: Node) -> Node:
+    """Follows the reshapes of leading dimensions for as long as they are the only readers."""
+    while keeps_rows(following := sole_reader(node)):
+        node = following
+    return node
+
+
+def leading_sizes(node: Node) -> list[Any] | None:
+    """As arguments of a reshape, for a node that is computed from a product's rows. `None` if it is still a matrix."""
+    while not is_op(node, *PRODUCTS):
+        if is_op(node, *RESHAPE):
+            return list(operand(node, 1)[:-1])
+        node = max(node.all_input_nodes, key=lambda each: getattr(value(each), "ndim", 0))
+    return None
+
+
+def _is_bias(arg: Any, add: Node) -> TypeGuard[Node]:
+    is_vector = is_tensor(arg) and value(arg).dtype == value(add).dtype and value(add).ndim > 1
+    return is_vector and same_shape(value(arg).shape, value(add).shape[-1:])
+
+
+def _is_aligned(tensor: torch.Tensor, contiguous_axis: int) -> bool:
+    axis = contiguous_axis % tensor.ndim
+    steps = [tensor.stride(dim) for dim in range(tensor.ndim) if dim != axis and not equal(tensor.shape[dim], 1)]
+    overlaps = any((hint(step) or 0) < hint(tensor.shape[axis]) for step in steps)
+    return equal(tensor.stride(axis), 1) and not overlaps and alignment([tensor.storage_offset(), *steps]) == VECTOR

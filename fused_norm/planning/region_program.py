@@ -1,0 +1,226 @@
+"""Turns a region into a program, with the nodes that its operands and stores stand for."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch.fx import Node
+
+from fused_norm.kernels.row_config import DTYPES
+from fused_norm.ops.addressing import address_of
+from fused_norm.ops.shapes import Size, equal, hint, is_dense, is_row_major, row_order, row_stride, same_shape
+from fused_norm.patterns.activation import activation_through, is_gate
+from fused_norm.patterns.nodes import ADD, RESHAPE, SUB, aten, dtype_name, is_cast, is_op, operand, strip, value
+from fused_norm.patterns.norm import Norm
+from fused_norm.patterns.pointwise import Apply, Formula, formula_of
+from fused_norm.patterns.scalars import Scalar
+from fused_norm.planning.region import Region
+from fused_norm.program.builder import Builder
+from fused_norm.program.ir import Operand
+
+_UNEVEN = "the rows of its input are not contiguous and evenly spaced in memory"
+
+
+class Unfit(Exception):
+    """Says why no program computes the region."""
+
+
+class Input(NamedTuple):
+    node: Node
+    sizes: tuple[Size, ...] | None = None  # to view it with, where it does not broadcast against the region as it is
+
+    @property
+    def tensor(self) -> torch.Tensor:
+        tensor = value(self.node)
+        if self.sizes is None:
+            return tensor
+        return tensor.as_strided(self.sizes, _viewed_strides(tensor, self.sizes), tensor.storage_offset())
+
+
+class RegionProgram:
+    def __init__(self, region: Region, rounds_sum: bool) -> None:
+        """With `rounds_sum` the anchor normalises its input as that is stored. Raises `Unfit`."""
+        self._region, self._builder = region, Builder()
+        self.order = row_order(value(region.anchor.input), region.dims)
+        self.inputs: list[Input] = []
+        self.scalars: list[Scalar] = []
+        self.replaced: list[list[Node]] = []  # for each store
+        self.stored_sum: Node | None = None
+        self._period: Size | None = None
+        self._steps: dict[Any, int] = {}
+        found = (activation_through(node) for node in region.members if is_gate(node))
+        self._activations = {
+            each.output: (x, each) for x, each in filter(None, found) if each.nodes <= region.members.keys()
+        }
+
+        self.activation_nodes = {node for _, each in self._activations.values() for node in each.nodes}
+
+        if rounds_sum:
+            self._round_sum()
+        for node in region.results:
+            self._store(self._step(node, region.shape), value(node).dtype, node)
+            self._check_layout(node)
+        for node, (name, norm) in region.statistics.items():
+            self._store(self._builder.step(name, self._norm(norm)), torch.float32, node)
+        if region.quantizer and region.quantized:
+            self.program = self._builder.finish(self._step(region.quantized, region.shape), region.quantizer.recipe)
+        else:
+            self.program = self._builder.finish()
+
+    @property
+    def is_permuted(self) -> bool:
+        return self.order != sorted(self.order)
+
+    def _round_sum(self) -> None:
+        region = self._region
+        total = strip(
+            region.anchor.input, lambda node: node in region.members and (is_cast(node) or is_op(node, *RESHAPE))
+        )
+        stored_as = {value(node).dtype for node in region.results if strip(node) is total}
+        is_worth_storing = stored_as or is_op(total, *ADD, *SUB)
+        if total in region.members and is_worth_storing and stored_as <= {dtype := value(total).dtype}:
+            self._steps[total] = self._builder.rounded(self._step(total, region.shape), dtype)
+            self._store(self._steps[total], dtype)
+            self.stored_sum = total
+
+    def _store(self, step: int, dtype: torch.dtype, *replaced: Node) -> None:
+        if (number := self._builder.store(step, dtype)) == len(self.replaced):
+            self.replaced.append([])
+        self.replaced[number] += replaced
+
+    def _step(self, formula: Formula, seen_as: Sequence[Size]) -> int:
+        """`seen_as` is the shape of the whole node that reads it."""
+        if isinstance(formula, Apply):
+            return self._builder.step(formula.op, *(self._step(each, seen_as) for each in formula.arguments))
+        is_broadcast = isinstance(formula, Node) and not self._region.is_whole(formula)
+        key = (formula, tuple(map(str, seen_as))) if is_broadcast else formula
+        if key not in self._steps:
+            self._steps[key] = self._scalar(formula) if isinstance(formula, Scalar) else self._node(formula, seen_as)
+        return self._steps[key]
+
+    def _scalar(self, scalar: Scalar) -> int:
+        self.scalars.append(scalar)
+        return self._builder.scalar()
+
+    def _node(self, node: Node, seen_as: Sequence[Size]) -> int:
+        region = self._region
+        seen_as = value(node).shape if region.is_whole(node) else seen_as
+        if node in region.norms:
+            return self._affine(region.norms[node])
+        if node not in region.members:
+            return self._builder.step("load", parameter=self._operand(node, seen_as))
+        if node in self._activations:
+            x, activation = self._activations[node]
+            activated = Apply(
+                activation.name, (x if x in region.members or x in region.operands else self._source_of(x),)
+            )
+            return self._step(
+                Apply("mul", (activated, self._source_of(activation.factor))) if activation.factor else activated,
+                seen_as,
+            )
+        if is_op(node, aten.embedding.default):
+            return self._embedding(node, seen_as)
+        if is_op(node, *RESHAPE) and self.is_permuted:
+            raise Unfit("the sum is permuted and then reshaped")
+        formula: Any = operand(node) if is_op(node, *RESHAPE) else formula_of(node)
+        return self._step(formula, seen_as)
+
+    def _source_of(self, node: Node) -> Node:
+        """The region's form of a value that a recogniser gave without its casts."""
+        region = self._region
+        known = (each for each in (*region.operands, *region.norms, *region.members) if strip(each) is strip(node))
+        return next(known, node)
+
+    def _norm(self, norm: Norm) -> int:
+        x, eps = (self._step(each, self._region.shape) for each in (norm.input, norm.eps))
+        return self._builder.norm(x, eps, norm.centered, norm.eps_is_floor, norm.moment_scale)
+
+    def _affine(self, norm: Norm) -> int:
+        step = self._norm(norm)
+        if norm.weight:
+            weight, offset = self._vector(norm.weight), Scalar(norm.weight_offset)
+            weight = self._builder.step("add", weight, self._step(offset, ())) if offset else weight
+            step = self._builder.step("mul", step, weight)
+        return self._builder.step("add", step, self._vector(norm.bias)) if norm.bias else step
+
+    def _vector(self, node: Node) -> int:
+        """A weight or a bias, which may have any shape."""
+        row = self._region.shape[-self._region.dims :]
+        is_shaped = same_shape(value(node).shape[-len(row) :], row) and value(node).ndim <= len(self._region.shape)
+        if node in self._region.members and is_shaped:
+            return self._step(node, self._region.shape)
+        if not is_row_major(value(node)):
+            raise Unfit("its weight or bias is not contiguous")
+        if ("vector", node) not in self._steps:
+            self.inputs.append(Input(node, None if is_shaped else tuple(row)))
+            self._steps["vector", node] = self._builder.load(Operand(dtype_name(node), "none"))
+        return self._steps["vector", node]
+
+    def _embedding(self, node: Node, seen_as: Sequence[Size]) -> int:
+        table, indices = operand(node), operand(node, 1)
+        if not same_shape(seen_as, self._region.shape) or not equal(value(table).stride(1), 1):
+            raise Unfit(_UNEVEN)
+        index = self._add_input(Input(indices), missing=1)
+        self.inputs.append(Input(table))
+        return self._builder.load(Operand(dtype_name(table), "indexed", indexed_by=index))
+
+    def _operand(self, node: Node, seen_as: Sequence[Size]) -> int:
+        if value(node).dtype not in DTYPES:
+            raise Unfit(f"its input is {dtype_name(node)}, and the kernels take float16, bfloat16 and float32")
+        shape, tensor = self._region.shape, value(node)
+        if same_shape(seen_as, shape) or equal(tensor.numel(), 1):
+            return self._add_input(Input(node, () if tensor.ndim > len(shape) else None))
+        # A reshape lies between the anchor and its reader.
+        tails = (shape[start:] for start in range(len(shape)))
+        fitting = (tail for tail in tails if equal(math.prod(tail), tensor.numel()))
+        sizes = shape if self._region.is_whole(node) else next(fitting, None)
+        is_trailing = same_shape(
+            [each for each in tensor.shape if not equal(each, 1)],
+            [each for each in seen_as[-tensor.ndim :] if not equal(each, 1)],
+        )
+        if self.is_permuted or sizes is None or not is_trailing or _viewed_strides(tensor, sizes) is None:
+            raise Unfit(_UNEVEN)
+        return self._add_input(Input(node, tuple(sizes)))
+
+    def _add_input(self, added: Input, missing: int = 0) -> int:
+        address = address_of(added.tensor, self._region.shape, self.order, missing)
+        if address is None:
+            raise Unfit(_UNEVEN)
+        if address.period is not None:
+            if self._period is not None and not equal(self._period, address.period):
+                raise Unfit("its operands are broadcast over different dimensions")
+            self._period = address.period
+        self.inputs.append(added)
+        is_vector = added.tensor.ndim + missing <= self._region.dims < len(self._region.shape)
+        return self._builder.operand(
+            Operand(dtype_name(added.node), "none" if is_vector else address.rows, address.has_columns)
+        )
+
+    def _check_layout(self, result: Node) -> None:
+        shape, tensor = self._region.shape, value(result)
+        if same_shape(tensor.shape, shape):
+            fits = is_dense(tensor, [*self.order, *range(len(self.order), len(shape))])
+        else:
+            fits = not self.is_permuted and is_row_major(tensor)
+        if not fits:
+            raise Unfit("its output is laid out differently from its input")
+
+
+def _viewed_strides(tensor: torch.Tensor, sizes: Sequence[Size]) -> Any:
+    """Of a view with these sizes. `None` where the tensor's rows do not lie as the view needs them to."""
+    stride = row_stride(tensor, range(tensor.ndim - 1)) if tensor.ndim else 1
+    width = tensor.shape[-1] if tensor.ndim else 1
+    if stride is None:
+        return None
+    strides: list[Size] = []
+    step: Size = 1
+    has_left_the_row = equal(stride, width)
+    for size in reversed(sizes):
+        if not has_left_the_row and equal(step, width):
+            step, has_left_the_row = stride, True
+        strides.insert(0, step)
+        step = step * size
+        if not has_left_the_row and (hint(step) is None or hint(step) > hint(width)):
+            return None
+    return strides

@@ -1,0 +1,104 @@
+"""Whether taking a region out of Inductor's hands would cost time."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from torch.fx import Node
+
+from fused_norm.kernels.row_config import choose_config, moved_item_sizes
+from fused_norm.ops.rows import SCALES
+from fused_norm.ops.shapes import hint
+from fused_norm.patterns import nodes
+from fused_norm.patterns.activated import Activated
+from fused_norm.patterns.nodes import RESHAPE, is_cast, is_op, readers, value
+from fused_norm.program.pointwise import POINTWISE
+from fused_norm.program.recipe import AMAX, TENSOR_AMAX
+
+if TYPE_CHECKING:
+    from fused_norm.planning.row_fusion import RowFusion
+
+_SLOW_UNALIGNED_WIDTHS = range(9, 513)
+_FEWEST_BANDWIDTH_BOUND = 2**20  # elements; with fewer, our quicker launch decides
+_INSTRUCTIONS_PER_BYTE = 8  # that an H100 runs while it moves the byte
+
+
+def check_profit(fusion: "RowFusion") -> str | None:
+    reason = lost_fusion(fusion) or lost_time(fusion)
+    in_training = " (training graph)" if "partitioner_tag" in fusion.region.anchor.root.meta else ""
+    return reason and f"not faster: {reason}{in_training}"
+
+
+def lost_fusion(
+    fusion: "RowFusion", product_steps: Sequence[Node] = (), absorbed_readers: Sequence[Node] = ()
+) -> str | None:
+    """`product_steps` lead from a GEMM to one of the region's operands, where they are absorbed too."""
+    if (traffic := fusion.context.traffic) is None:
+        return None
+    region = fusion.region
+    operands = [product_steps[0] if node in product_steps else node for node in region.operands]
+    vectors = [node for norm in region.distinct_norms for node in (norm.weight, norm.bias) if node in operands]
+    site = region.site | dict.fromkeys([*product_steps[1:], *absorbed_readers])
+    broadcast = [node for node in (*operands, *region.members) if not region.is_whole(node)]
+    # An embedding's indices are few, and come once in a model.
+    rows = [node for node in operands if node not in vectors and value(node).is_floating_point()]
+    return traffic.lost_fusion(site, rows, vectors, _results(fusion), [*broadcast, *_group_scales(fusion)])
+
+
+def lost_time(fusion: "RowFusion") -> str | None:
+    if (traffic := fusion.context.traffic) is None:
+        return None
+    if fusion.region.anchor.outputs and not any(map(traffic.must_be_stored, _results(fusion))):
+        return "Inductor never stores this norm's output"
+    if _needs_an_intermediate(fusion):
+        return "the graph also needs one of the norm's intermediate values"
+    return _slower_kernel(fusion)
+
+
+def _results(fusion: "RowFusion") -> list[Node]:
+    """Those that come after the anchor."""
+    region = fusion.region
+    stored = (node for node in region.results if node not in region.leading)
+    return [*fusion.replaced.get("codes", ()), *stored] or list(region.anchor.results)
+
+
+def _group_scales(fusion: "RowFusion") -> list[Node]:
+    """Inductor needs a second pass over the rows for them, so what follows them is worth a launch of its own."""
+    recipe = fusion.spec.recipe
+    has_groups = recipe and recipe.group < fusion.spec.width
+    return [node for name in SCALES for node in fusion.replaced.get(name, ())] if has_groups else []
+
+
+def _needs_an_intermediate(fusion: "RowFusion") -> bool:
+    """Whether Inductor would have to repeat part of the site for a reader outside it."""
+    region, site = fusion.region, fusion.region.site
+    stored = {node for replaced in fusion.replaced.values() for node in replaced}
+
+    def is_repeated(node: Node) -> bool:
+        if node in stored or all(reader in site or reader in stored for reader in readers(node)):
+            return False
+        source = nodes.strip(node, lambda each: each not in stored and (is_cast(each) or is_op(each, *RESHAPE)))
+        if source in stored or source not in site:
+            return False
+        steps = nodes.ancestors([source], lambda each: each not in site)
+        return any(region.is_whole(each) for step in steps for each in step.all_input_nodes)
+
+    return any(map(is_repeated, site))
+
+
+def _slower_kernel(fusion: "RowFusion") -> str | None:
+    spec, program, rows = fusion.spec, fusion.spec.program, hint(fusion.call.rows) or 0
+    if choose_config(spec, fusion.context.target.chip).row_in_shared and rows < 64:
+        return "Inductor spreads a few very wide rows over more of the GPU"
+    if isinstance(fusion.region.anchor, Activated) and len(program.operands) == len(fusion.replaced["codes"]) == 1:
+        assert program.recipe is not None
+        if not program.recipe.leaves() & {AMAX, TENSOR_AMAX}:
+            return "with a static scale and no gate, Inductor needs only one pointwise kernel"
+    if rows * spec.width < _FEWEST_BANDWIDTH_BOUND:
+        return None
+    if spec.width <= 2 or (spec.alignment == 1 and spec.width in _SLOW_UNALIGNED_WIDTHS):
+        return "our kernel would move many narrow rows an element or two at a time"
+    steps = (step.op for number, step in enumerate(program.steps) if program.has_columns(number))
+    instructions = sum(POINTWISE[op].instructions for op in steps if op in POINTWISE)
+    if program.norms and instructions > _INSTRUCTIONS_PER_BYTE * sum(moved_item_sizes(program)):
+        return "its pointwise steps take longer than its memory traffic"
+    return None

@@ -1,0 +1,149 @@
+"""Whether a fused op would cost Inductor a fusion of its own.
+
+Inductor folds pointwise work into a norm's kernel for free, and cannot fold anything into ours. So a fusion pays, or
+ties, only where its inputs already lie in memory, its output has to, and nothing else would have shared the kernel.
+"""
+
+import operator
+from collections.abc import Callable, Collection, Iterable, Iterator
+
+from torch.fx import Graph, Node
+
+from fused_norm import compat
+from fused_norm.ops.norm_backward import norm_backward
+from fused_norm.ops.rows import rows as rows_op
+from fused_norm.patterns.nodes import (
+    CAST,
+    has_bytes,
+    is_pointwise,
+    is_view,
+    op_name,
+    operand,
+    pads_rows,
+    readers,
+    readers_through_views,
+    strip,
+)
+
+_LIBRARY_CALLS = {
+    "mm",
+    "addmm",
+    "bmm",
+    "baddbmm",
+    "_int_mm",
+    "_scaled_mm",
+    "_scaled_mm_v2",
+    "_grouped_mm",
+    "convolution",
+}
+_SCATTERS = "index_put", "scatter"  # these always write their result to memory
+
+
+class Traffic:
+    """A node's stage counts the opaque kernels on the longest path to it. Only nodes of one stage share a kernel."""
+
+    def __init__(self, graph: Graph) -> None:
+        self._stages: dict[Node, int] = {}
+        for node in graph.nodes:
+            self.stage(node)
+        self.has_bytes = has_bytes(graph)
+
+    def stage(self, node: Node) -> int:
+        if node not in self._stages:
+            earlier = max(map(self.stage, node.all_input_nodes), default=0)
+            self._stages[node] = earlier + (_is_opaque(node) and node.target not in (rows_op, norm_backward))
+        return self._stages[node]
+
+    def lost_fusion(
+        self,
+        site: Collection[Node],
+        rows: Iterable[Node],
+        vectors: Iterable[Node],
+        outputs: Collection[Node],
+        cheap: Collection[Node],
+    ) -> str | None:
+        """What replacing `site`, which reads `rows` and `vectors` and computes `outputs`, would lose.
+
+        What follows the nodes in `cheap` is worth a launch of its own.
+        """
+        stage = max(map(self.stage, outputs))
+        rows = list(rows)
+        needed = [node for node in rows if is_stored(node) or not self.is_read_earlier(node, stage, site)]
+        if reason := self.computed_input(needed, vectors):
+            return reason
+        for node in (*outputs, *site, *rows):
+            if node not in cheap and (neighbour := next(self.neighbours(node, site, stage), None)):
+                return f"Inductor computes what follows ({op_name(neighbour)}) in the norm's kernel"
+        return None
+
+    def computed_input(self, rows: Iterable[Node], vectors: Iterable[Node]) -> str | None:
+        for called, inputs in ("input", rows), ("weight or bias", vectors):
+            if computed := next((node for node in inputs if not is_stored(node)), None):
+                return f"Inductor computes its {called} ({_producer_name(computed)}) in the norm's kernel"
+        return None
+
+    def must_be_stored(self, node: Node) -> bool:
+        following = readers_through_views(node)
+        return any(self.must_be_stored(each) if pads_rows(each) else needs_memory(each) for each in following)
+
+    def is_read_earlier(self, node: Node, stage: int, site: Collection[Node] = ()) -> bool:
+        """The start of a residual stream, such as an embedding: the kernel that read it before can also store it."""
+        node = strip(node, is_view)
+        return self.stage(node) < stage and any(
+            reader not in site and (needs_memory(reader) or self._is_computed_before(reader, stage))
+            for reader in readers_through_views(node)
+        )
+
+    def neighbours(self, node: Node, site: Collection[Node], stage: int) -> Iterator[Node]:
+        """The readers outside the site that Inductor has to compute at this stage, not inline into a later one."""
+
+        def is_outside_at_stage(each: Node) -> bool:
+            return each not in site and self.stage(each) == stage
+
+        following = (reader for reader in readers_through_views(node) if not needs_memory(reader))
+        return (reader for reader in following if _cannot_wait(reader, is_outside_at_stage))
+
+    def _is_computed_before(self, node: Node, stage: int) -> bool:
+        return _cannot_wait(node, lambda each: self.stage(each) < stage)
+
+
+def _cannot_wait(node: Node, is_within: Callable[[Node], bool]) -> bool:
+    """Whether it leads to a reduction or to memory, by way of pointwise nodes that are all within."""
+    pending, seen = [node], set()
+    while pending:
+        if (current := pending.pop()) in seen or not is_within(current):
+            continue
+        seen.add(current)
+        following = list(readers_through_views(current))
+        if not is_pointwise(current) or any(map(needs_memory, following)):
+            return True
+        pending += following
+    return False
+
+
+def _is_opaque(node: Node) -> bool:
+    """A kernel that Inductor launches but does not write."""
+    op = node.target
+    if not isinstance(op, compat.OpOverload):
+        return isinstance(op, compat.HigherOrderOperator)
+    if op.is_view or not readers(node):
+        return False
+    return op.namespace not in ("aten", "prims") or op_name(node) in _LIBRARY_CALLS or compat.is_fallback(op)
+
+
+def is_stored(node: Node) -> bool:
+    node = strip(node, is_view)
+    producer = operand(node) if node.target is operator.getitem else node
+    if producer.op in ("placeholder", "get_attr") or op_name(producer).startswith(_SCATTERS):
+        return True
+    # On a GPU, Inductor adds a convolution's bias in the kernel that reads it.
+    return _is_opaque(producer) and not (op_name(producer) == "convolution" and operand(producer, 2) is not None)
+
+
+def _producer_name(node: Node) -> str:
+    source = strip(node, lambda each: is_view(each) or each.target is CAST)
+    return op_name(strip(node, is_view) if is_stored(source) else source)
+
+
+def needs_memory(reader: Node) -> bool:
+    return reader.op == "output" or _is_opaque(reader)

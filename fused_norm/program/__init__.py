@@ -1,0 +1,1 @@
+"""What a kernel does around its reductions, as data. Nothing here knows of graphs or of the CuTe DSL."""

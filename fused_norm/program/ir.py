@@ -1,0 +1,189 @@
+"""A program: fp32 steps over the rows of some operands, and what is stored of them.
+
+A step's value has one number for each column of a row, or one for the whole row. Only stores and "round" round.
+
+| Step | Arguments | Parameter |
+|---|---|---|
+| "load" | | the operand's number |
+| "scalar" | | the number of a float that is given at launch |
+| a row of `POINTWISE` | its operands | |
+| "round" | x | a dtype's name |
+| "norm" | x, eps | the fields of a `Statistic` |
+| "rstd", "mean" | a norm | |
+"""
+
+import ast
+import functools
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple, Self
+
+from fused_norm.program.pointwise import POINTWISE
+from fused_norm.program.recipe import Recipe
+
+Rows = Literal["none", "each", "grouped", "periodic", "split", "indexed"]
+
+# How many numbers a launch gives with each kind of operand.
+_STRIDES = {"none": 0, "each": 1, "grouped": 1, "periodic": 1, "split": 2, "indexed": 2}
+
+
+class Operand(NamedTuple):
+    """Its `rows` say where row r starts, given its strides and the launch's period n:
+
+    none      0, as for a weight
+    each      r * stride
+    grouped   r // n * stride, as for a gate of each sample
+    periodic  r % n * stride, as for a table of positions
+    split     r // n * outer stride + r % n * inner stride
+    indexed   index[r] * stride, as for an embedding. Its second number is how many rows it has
+    """
+
+    dtype: str
+    rows: Rows = "each"
+    has_columns: bool = True  # which are contiguous
+    indexed_by: int | None = None  # the number of another operand
+
+    @property
+    def stride_count(self) -> int:
+        return _STRIDES[self.rows]
+
+    @property
+    def is_streamed(self) -> bool:
+        """Whether every row of the program has its own elements to read."""
+        return self.has_columns and self.rows in ("each", "split", "indexed")
+
+
+class Step(NamedTuple):
+    op: str
+    arguments: tuple[int, ...] = ()  # earlier steps
+    parameter: Any = None
+
+
+class Statistic(NamedTuple):
+    """The norm is (x - mean) * rstd, where rstd = rsqrt(scale * sum((x - mean)^2) + eps)."""
+
+    centerings: int = 0  # 0 takes the mean for zero. 2 also subtracts the mean of what the first one left
+    eps_is_floor: bool = False  # under the root, in place of being added
+    scale: float | None = None  # in place of 1 / width
+
+
+class Store(NamedTuple):
+    step: int
+    dtype: str
+
+
+class Quantize(NamedTuple):
+    step: int
+    recipe: Recipe
+
+
+class Resumption(NamedTuple):
+    """The rest of a program, from a value that it has stored. That value is its first operand."""
+
+    program: "Program"
+    source: int  # the store that holds the value
+    operands: tuple[int, ...]  # for each of its other operands, the number in the whole program
+    stores: tuple[int, ...]  # likewise
+
+
+@dataclass(frozen=True, repr=False)
+class Program:
+    operands: tuple[Operand, ...]
+    steps: tuple[Step, ...]
+    stores: tuple[Store, ...]  # dense, in this order
+    scalar_count: int = 0
+    quantize: Quantize | None = None
+
+    def __repr__(self) -> str:
+        return f"Program.from_text({self.to_text()!r})"
+
+    def to_text(self) -> str:
+        """For an op's argument, and for the keys of the kernel cache and the tuning table."""
+        lists = ([tuple(each) for each in part] for part in (self.steps, self.operands, self.stores))
+        quantize = self.quantize and (self.quantize.step, ast.literal_eval(self.quantize.recipe.to_text()))
+        return repr((*lists, self.scalar_count, quantize))
+
+    @classmethod
+    @functools.cache
+    def from_text(cls, text: str) -> Self:
+        steps, operands, stores, scalar_count, quantize = ast.literal_eval(text)
+        return cls(
+            tuple(map(Operand._make, operands)),
+            tuple(map(Step._make, steps)),
+            tuple(map(Store._make, stores)),
+            scalar_count,
+            quantize and Quantize(quantize[0], Recipe.from_text(repr(quantize[1]))),
+        )
+
+    @property
+    def recipe(self) -> Recipe | None:
+        return self.quantize.recipe if self.quantize else None
+
+    @property
+    def norms(self) -> list[int]:
+        return [number for number, step in enumerate(self.steps) if step.op == "norm"]
+
+    def statistic(self, norm: int) -> Statistic:
+        return Statistic(*self.steps[norm].parameter)
+
+    def is_statistic(self, step: int) -> bool:
+        """Such a step is stored as one number a row, and any other as a whole row."""
+        return self.steps[step].op in ("rstd", "mean")
+
+    def has_columns(self, step: int) -> bool:
+        return self._with_columns[step]
+
+    def needed_for(self, steps: Iterable[int], given: int | None = None) -> list[int]:
+        """The steps and all that they are computed from, in order. `given` needs nothing."""
+        needed = set(steps)
+        for number in reversed(range(len(self.steps))):
+            if number in needed and number != given:
+                needed.update(self.steps[number].arguments)
+        return sorted(needed)
+
+    def operands_for(self, steps: Iterable[int]) -> list[int]:
+        """Those that these steps load, and their indices."""
+        loaded = {self.steps[number].parameter for number in steps if self.steps[number].op == "load"}
+        return sorted(loaded | {index for number in loaded if (index := self.operands[number].indexed_by) is not None})
+
+    def resumed(self) -> Resumption | None:
+        """From the last norm's input that is stored with the very bits that the norm reads, if there is one."""
+        inputs = (self.steps[norm].arguments[0] for norm in reversed(self.norms))
+        exact = (Store(x, self.steps[x].parameter) for x in inputs if self.steps[x].op == "round")
+        if (source := next((store for store in exact if store in self.stores), None)) is None:
+            return None
+
+        def follows(step: int) -> bool:
+            return step != source.step and source.step in self.needed_for([step])
+
+        stores = [number for number, store in enumerate(self.stores) if follows(store.step)]
+        ends = [self.stores[number].step for number in stores] + ([self.quantize.step] if self.quantize else [])
+        kept = self.needed_for(ends, given=source.step)
+        operands = self.operands_for(kept)
+        places = {old: new for new, old in enumerate(operands, 1)}
+
+        def moved(number: int) -> Step:
+            op, arguments, parameter = self.steps[number]
+            if number == source.step or op == "load":
+                return Step("load", (), 0 if number == source.step else places[parameter])
+            return Step(op, tuple(map(kept.index, arguments)), parameter)
+
+        others = (self.operands[number] for number in operands)
+        program = Program(
+            (Operand(source.dtype), *(each._replace(indexed_by=places.get(each.indexed_by)) for each in others)),  # type: ignore[arg-type]
+            tuple(map(moved, kept)),
+            tuple(Store(kept.index(self.stores[number].step), self.stores[number].dtype) for number in stores),
+            self.scalar_count,
+            self.quantize and self.quantize._replace(step=kept.index(self.quantize.step)),
+        )
+        return Resumption(program, self.stores.index(source), tuple(operands), tuple(stores))
+
+    @functools.cached_property
+    def _with_columns(self) -> list[bool]:
+        found: list[bool] = []
+        for op, arguments, parameter in self.steps:
+            if op == "load":
+                found.append(self.operands[parameter].has_columns)
+            else:
+                found.append(op in ("norm", "round") or (op in POINTWISE and any(found[each] for each in arguments)))
+        return found

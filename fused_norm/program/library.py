@@ -1,0 +1,60 @@
+"""Programs for callers that have no graph to read one from."""
+
+import functools
+
+import torch
+
+from fused_norm.program.builder import Builder
+from fused_norm.program.ir import Operand, Program
+from fused_norm.program.recipe import Recipe, name_of
+
+Dtype = torch.dtype | None  # `None` for what is absent
+
+
+@functools.cache
+def add_norm(
+    x: torch.dtype,
+    residual: Dtype = None,
+    weight: Dtype = None,
+    bias: Dtype = None,
+    *,
+    y: Dtype = None,
+    h: Dtype = None,
+    centered: bool = False,
+    eps_is_floor: bool = False,
+    moment_scale: float | None = None,
+    saves: tuple[str, ...] = (),
+    rounds_sum: bool = False,
+    has_coefficients: bool = False,
+    recipe: Recipe | None = None,
+) -> Program:
+    """h = x_scale * x + residual; y = norm(h) * (weight + offset) + bias.
+
+    The operands are those of x, residual, weight and bias that are present. The stores are y and h, and then `saves`:
+    "rstd", "mean" or both. The scalars are eps and, with `has_coefficients`, x_scale and offset.
+    """
+    builder = Builder()
+    value = builder.load(Operand(name_of(x)))
+    eps, *coefficients = (builder.scalar() for _ in range(3 if has_coefficients else 1))
+    if residual:
+        value = builder.step("mul", value, coefficients[0]) if coefficients else value
+        value = builder.step("add", value, builder.load(Operand(name_of(residual))))
+    total = builder.rounded(value, h) if rounds_sum and h else value
+    value = norm = builder.norm(total, eps, centered, eps_is_floor, moment_scale)
+    if weight:
+        factor = builder.load(Operand(name_of(weight), "none"))
+        value = builder.step("mul", value, builder.step("add", factor, coefficients[1]) if coefficients else factor)
+    if bias:
+        value = builder.step("add", value, builder.load(Operand(name_of(bias), "none")))
+    for step, dtype in (value, y), (total, h), *((builder.step(name, norm), torch.float32) for name in saves):
+        if dtype:
+            builder.store(step, dtype)
+    return builder.finish(value, recipe)
+
+
+def activation(name: str, dtype: torch.dtype, gated: bool) -> Program:
+    """name(x), times a second operand if it is gated."""
+    builder = Builder()
+    value = builder.step(name, builder.load(Operand(name_of(dtype))))
+    builder.store(builder.step("mul", value, builder.load(Operand(name_of(dtype)))) if gated else value, dtype)
+    return builder.finish()

@@ -1,0 +1,55 @@
+"""The table of pointwise ops. One formula serves the reference and the kernels, and a graph's op finds its row by name.
+
+A formula takes a `Math` and fp32 values, which have Python's arithmetic operators.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple, Protocol
+
+ACTIVATIONS = "silu", "gelu", "gelu_tanh"
+COMMUTATIVE = "add", "mul"
+
+
+class Math(Protocol):
+    """What each evaluator provides."""
+
+    def call(self, function: str, x: Any) -> Any:
+        """abs, erf, exp, rsqrt, sqrt, tanh, or one of `ACTIVATIONS`."""
+
+    def maximum(self, a: Any, b: Any) -> Any:
+        """NaN if either is."""
+
+    def minimum(self, a: Any, b: Any) -> Any: ...
+
+
+class Pointwise(NamedTuple):
+    arity: int
+    instructions: int  # for an element, roughly
+    formula: Callable[..., Any]
+
+
+def _function(name: str, instructions: int) -> Pointwise:
+    return Pointwise(1, instructions, lambda math, x: math.call(name, x))
+
+
+POINTWISE = {
+    "add": Pointwise(2, 1, lambda _, a, b: a + b),
+    "sub": Pointwise(2, 1, lambda _, a, b: a - b),
+    "mul": Pointwise(2, 1, lambda _, a, b: a * b),
+    "div": Pointwise(2, 10, lambda _, a, b: a / b),
+    "neg": Pointwise(1, 0, lambda _, x: x * -1.0),
+    "reciprocal": Pointwise(1, 10, lambda _, x: 1.0 / x),
+    "maximum": Pointwise(2, 1, lambda math, a, b: math.maximum(a, b)),
+    "minimum": Pointwise(2, 1, lambda math, a, b: math.minimum(a, b)),
+    "relu": Pointwise(1, 1, lambda math, x: math.maximum(x, 0.0)),
+    "sigmoid": Pointwise(1, 20, lambda math, x: 1.0 / (1.0 + math.call("exp", x * -1.0))),
+    "abs": _function("abs", 0),
+    "erf": _function("erf", 20),
+    "exp": _function("exp", 9),
+    "rsqrt": _function("rsqrt", 4),
+    "sqrt": _function("sqrt", 9),
+    "tanh": _function("tanh", 16),
+    "silu": _function("silu", 6),
+    "gelu": _function("gelu", 23),
+    "gelu_tanh": _function("gelu_tanh", 8),
+}

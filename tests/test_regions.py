@@ -1,0 +1,228 @@
+"""Whatever pointwise work stands around a norm rides along in its kernel, in any combination."""
+
+import itertools
+from random import Random
+
+import pytest
+import torch
+import torch.nn.functional as F
+from helpers import DEVICE, assert_contract, checked, compile_and_run, decoder, in_float64, rand, rms, tokens, trace
+from quantizers import QUANTIZERS
+
+import fused_norm
+from fused_norm.ops.rows import rows
+from fused_norm.program.builder import Builder
+from fused_norm.program.ir import Operand
+from fused_norm.program.pointwise import POINTWISE
+
+N = 64
+
+
+def kernels(run):
+    return [node.target for node in run.graphs[0].nodes if not getattr(node.target, "is_view", True)]
+
+
+def inputs(batch=3, length=5, **options):
+    """x, the residual, a weight, and a gate for each sample that is a slice of a wider tensor."""
+    x, residual = (rand(batch, length, N, **options) for _ in range(2))
+    return x, residual, rand(N, **options), rand(batch, 3 * N, **options)[:, None, N : 2 * N]
+
+
+BEFORE = {
+    "layer scale": lambda x, r, w, gate: r + x * w,
+    "three terms": lambda x, r, w, gate: r + x + r,
+    "gate of each sample": lambda x, r, w, gate: r + gate * x,
+    "table of positions": lambda x, r, w, gate: x + r[:1],
+    "gate of each row": lambda x, r, w, gate: r + x * r[..., :1].sigmoid(),
+    "one number": lambda x, r, w, gate: r * w[0] + x,
+    "flattened": lambda x, r, w, gate: (x.flatten(0, 1) + r.flatten(0, 1) * w).view_as(x),
+    "some of each sample's rows": lambda x, r, w, gate: x[:, 1:] + r[:, :-1],
+    "squared ReLU": lambda x, r, w, gate: r + x.relu().square(),
+    "a norm by way of F.normalize": lambda x, r, w, gate: r + 0.5 * (F.normalize(x, dim=-1) * N**0.5 * w),
+    "another norm": lambda x, r, w, gate: r + F.layer_norm(x, (N,), w, w) * gate,
+}
+AFTER = {
+    "rms": lambda h, w, gate: rms(h, w),
+    "modulated": lambda h, w, gate: F.layer_norm(h, (N,)) * (1 + gate) + gate,
+    "activated": lambda h, w, gate: F.gelu(F.layer_norm(h, (N,), w, w)),
+    "two dtypes": lambda h, w, gate: ((y := rms(h, w)), y.to(torch.promote_types(y.dtype, torch.float32))),
+    "a norm of the norm": lambda h, w, gate: ((y := F.layer_norm(h, (N,), w, w)), F.layer_norm(y, (N,), w, w)),
+    "two norms": lambda h, w, gate: (rms(h, w), F.layer_norm(h, (N,), w)),
+}
+
+
+def block(before, after):
+    def fn(x, r, w, gate):
+        h = BEFORE[before](x, r, w, gate)
+        return AFTER[after](h, w, gate), h
+
+    return fn
+
+
+@pytest.mark.parametrize(("before", "after"), list(itertools.product(BEFORE, AFTER)))
+def test_any_combination_is_one_pass(before, after):
+    run = checked(block(before, after), *inputs())
+    assert all(site.fused and "add" in site.absorbed for site in run.sites) and kernels(run) == [rows]
+
+
+@pytest.mark.parametrize(("before", "after"), list(zip(BEFORE, itertools.cycle(AFTER))))
+def test_with_dynamic_shapes(before, after):
+    assert kernels(checked(block(before, after), *inputs(), dynamic=True)) == [rows]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("before", "after"), list(zip(BEFORE, itertools.cycle(reversed(AFTER))))[:: 1 if DEVICE == "cuda" else 3]
+)
+def test_compiled_with_changing_shapes_and_gradients(before, after):
+    def with_gradients(fn, args):
+        leaves = [each.detach().requires_grad_() for each in args]
+        with torch.enable_grad():
+            outputs = torch.utils._pytree.tree_leaves(fn(*leaves))
+            seeds = [torch.linspace(-1, 1, N, device=DEVICE).bfloat16().to(each).expand_as(each) for each in outputs]
+            gradients = torch.autograd.grad(outputs, leaves, seeds, materialize_grads=True)
+        return outputs, torch.cat([each.flatten() for each in gradients])
+
+    fn = block(before, after)
+    compiled = torch.compile(fn, backend="fused_norm", dynamic=True)
+    for shape in (3, 50), (4, 33):
+        args = inputs(*shape, device=DEVICE)
+        with fused_norm.config.patch(emulate="sm_90", force=True):
+            ours = with_gradients(compiled, args)
+        assert_contract(ours, with_gradients(fn, args), with_gradients(fn, in_float64(args)))
+
+
+SPELLINGS = {
+    "silu": F.silu,
+    "gelu": F.gelu,
+    "gelu_tanh": lambda x: F.gelu(x, approximate="tanh"),
+}
+OTHER_SPELLINGS = [
+    lambda x, y: x.clamp(-0.5, 0.7),
+    lambda x, y: x.clamp(min=y),
+    lambda x, y: 2 - x / 3,
+    lambda x, y: torch.sub(x, y, alpha=0.3),
+    lambda x, y: x**3 + y**-0.5,
+    lambda x, y: y**0.5 + y**-1,
+]
+
+
+def spelled(name):
+    function = SPELLINGS.get(name) or getattr(torch, name)
+    return (lambda x, y: function(x, y)) if POINTWISE[name].arity == 2 else (lambda x, y: function(y - 0.9 * x.tanh()))
+
+
+@pytest.mark.parametrize("step", [*map(spelled, POINTWISE), *OTHER_SPELLINGS], ids=[*POINTWISE, *"abcdef"])
+def test_every_op_of_the_table_means_what_pytorch_does(step):
+    x, r, w, _ = inputs(dtype=torch.float32)
+    assert kernels(checked(lambda x, y, w: rms(step(x, y) + x, w), x, r.abs() + 1, w)) == [rows]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(12))
+def test_random_regions_keep_their_meaning(seed):
+    random = Random(seed)
+    steps = [(spelled(random.choice(list(POINTWISE))), random.randrange(6), random.random()) for _ in range(6)]
+
+    def fn(x, r, w, gate):
+        values, kept = [x, r, w, gate, r[:1], r[..., :1]], []
+        for step, other, chance in steps:
+            x = x + step(x, values[other].abs() + 1).tanh()
+            x = rms(x, w) if chance > 0.6 else x
+            kept += [x] * (chance < 0.2)
+            values.append(x)
+        return F.layer_norm(x, (N,)), kept
+
+    args = inputs(dtype=torch.float32, device=DEVICE)
+    runner = compile_and_run if DEVICE == "cuda" else trace
+    torch.testing.assert_close(runner(fn, *args, force=seed % 2 == 0).output, fn(*args), rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_embeddings_join_the_first_norm(dynamic):
+    def fn(ids, positions, words, places, w):
+        h = F.embedding(ids, words) * 3.0 + F.embedding(positions, places)
+        return rms(h, w), h
+
+    run = checked(fn, tokens(3, 5), tokens(1, 5).int(), rand(100, N), rand(120, 2 * N)[:, N:], rand(N), dynamic=dynamic)
+    assert kernels(run) == [rows]
+
+
+@pytest.mark.parametrize("before", ["gate of each sample", "squared ReLU", "another norm"])
+@pytest.mark.parametrize("name", ["per token", "torchao per tensor"])
+def test_a_quantizer_follows_any_region(before, name):
+    def fn(x, r, w, gate):
+        y = AFTER["modulated"](BEFORE[before](x, r, w, gate), w, gate)
+        return y, QUANTIZERS[name](y, None)
+
+    run = trace(fn, *inputs())
+    y, quantized = run.output
+    assert run.count("quant") == 1 and kernels(run) == [rows]
+    assert all(
+        torch.equal(ours.float(), own.float()) for ours, own in zip(quantized, QUANTIZERS[name](y, None), strict=True)
+    )
+
+
+def test_the_gemms_after_a_modulated_norm_take_their_activation():
+    def fn(x, r, w, gate, up):
+        return F.gelu(AFTER["modulated"](x + r, w, gate) @ up)
+
+    assert checked(fn, *inputs(), rand(N, N), force=True).site.absorbed == {"add", "next_gemm", "activation"}
+
+
+def test_work_that_would_outlast_the_memory_traffic_stays_with_inductor():
+    def fn(x, w):
+        return rms(x.erf().tanh().sigmoid(), w)
+
+    (site,) = fused_norm.explain(fn, *(torch.empty(*shape, 1024).bfloat16() for shape in ([4096], []))).sites
+    assert not site.fused and "take longer than its memory traffic" in site.reason
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["llama", "cohere", "gpt_neox", "phi", "gemma3_text"])
+def test_every_norm_of_a_decoder_fuses_by_default(family):
+    run = checked(decoder(family), tokens(2, 9))
+    assert run.count() == len(run.sites)
+
+
+def test_rows_that_turn_out_to_be_evenly_spaced_keep_their_programs_form():
+    """A guard that comes after the rewrite can show that two symbolic strides are one."""
+    builder = Builder()
+    builder.store(builder.load(Operand("bfloat16", "split")), torch.bfloat16)
+    x = rand(3, 5, N)
+    assert torch.equal(rows([x], builder.finish().to_text(), [], [], [])[0], x)
+
+
+@pytest.mark.parametrize("on_the_vector", [False, True])
+def test_steps_that_each_read_the_last_twice_are_planned_quickly(on_the_vector):
+    def repeated(x):
+        for _ in range(28):
+            x = x + x.tanh()
+        return x
+
+    def fn(x, w):
+        return F.layer_norm(x + repeated(w) if on_the_vector else repeated(x), (N,))
+
+    assert kernels(checked(fn, rand(3, N), rand(N))) == [rows]
+
+
+@pytest.mark.parametrize("sizes", [(-1, 2, N), (-1, 2 * N)])
+def test_a_reshape_that_divides_a_dynamic_size_is_no_broadcast(sizes):
+    def fn(x, r):
+        h = x + r
+        return F.layer_norm(h.view(sizes), sizes[-1:]), h
+
+    assert checked(fn, rand(6, N), rand(6, N), dynamic=True).count("add") == 1
+
+
+def test_a_table_of_positions_for_what_turns_out_to_be_one_sample():
+    builder = Builder()
+    loads = (builder.load(Operand("float32", kind)) for kind in ("each", "periodic"))
+    builder.store(builder.step("add", *loads), torch.float32)
+    x, table = torch.randn(1, 5, N), torch.randn(5, N)
+    assert torch.equal(rows([x, table], builder.finish().to_text(), [], [], [])[0], x + table)
+
+
+def test_a_dynamic_width_that_only_the_weight_spells_out():
+    run = checked(lambda x, w: rms(x.view(-1, N), w), rand(1, 6, N // 2), rand(N), dynamic=True)
+    assert run.site.fused
