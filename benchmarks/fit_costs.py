@@ -9,8 +9,8 @@ import torch
 
 from fused_norm.cli.timing import microseconds
 from fused_norm.kernels.chips import CHIPS
-from fused_norm.kernels.gemm_config import GemmSpec, configs_for, skinny_config
-from fused_norm.kernels.row_config import RowSpec
+from fused_norm.kernels.gemm.config import GemmSpec, configs_for, skinny_config
+from fused_norm.kernels.rows.config import RowSpec
 from fused_norm.ops.building import build_problem
 from fused_norm.ops.gemm_launcher import GemmOperands, gemm_kernel, gemm_launcher
 from fused_norm.ops.gemm_samples import sample_operands
@@ -56,7 +56,7 @@ def main() -> None:
         for rows in SKINNY_ROWS:
             _measure_skinny(spec, rows, samples)
         for rows in ROWS:
-            if 2 * rows * spec.depth * sum(spec.widths) * spec.weights_per_output < MOST_FLOPS:
+            if 2 * rows * spec.k * sum(spec.ns) * spec.weights_per_output < MOST_FLOPS:
                 _measure(spec, rows, samples)
     for name, each in samples.items():
         coefficients, error = fit(each, getattr(cost_rule, name))
@@ -72,7 +72,7 @@ def _measure(spec: GemmSpec, rows: int, samples: dict[str, Samples]) -> None:
         sets = [sample_operands(spec, config, rows, "cuda") for _ in range(3)]
         contenders[config] = rotating(gemm_launcher(spec, config, HOPPER), sets)
     contenders["library"] = rotating(lambda each: each.a @ each.weights[0], sets)
-    width = spec.widths[0]
+    width = spec.ns[0]
     if spec.residual:
         launch = row_launcher(RowSpec(width, add_norm(BF16, BF16, BF16, y=BF16, h=BF16)), HOPPER.name)
 
@@ -85,7 +85,7 @@ def _measure(spec: GemmSpec, rows: int, samples: dict[str, Samples]) -> None:
     samples["_KERNEL"] += [
         (partial(cost_rule.kernel_time, spec, each, rows), times[each]) for each in configs_for(spec, rows)
     ]
-    samples["_LIBRARY"].append((partial(cost_rule.library_time, rows, spec.depth, width), times["library"]))
+    samples["_LIBRARY"].append((partial(cost_rule.library_time, rows, spec.k, width), times["library"]))
     if spec.residual:
         after_library = partial(_after, times["library"], partial(cost_rule.pass_time, 8 * rows * width))
         samples["_PASS"].append((after_library, times["with norm"]))
@@ -94,7 +94,7 @@ def _measure(spec: GemmSpec, rows: int, samples: dict[str, Samples]) -> None:
 def _measure_skinny(spec: GemmSpec, rows: int, samples: dict[str, Samples]) -> None:
     """In a layer, about half of the launches overlap with one of ours before them. So half do here."""
     config, tiny = skinny_config(spec, rows), torch.zeros(8, device="cuda")
-    count = min(24, 2 + MORE_THAN_L2 // (2 * spec.depth * spec.widths[0]))
+    count = min(24, 2 + MORE_THAN_L2 // (2 * spec.k * spec.ns[0]))
     sets = [(sample_operands(spec, config, rows, "cuda")._replace(weights_are_settled=True),) for _ in range(count)]
     launch = gemm_launcher(spec, config, HOPPER)
     contenders = {
@@ -106,7 +106,7 @@ def _measure_skinny(spec: GemmSpec, rows: int, samples: dict[str, Samples]) -> N
     times = microseconds(contenders, sets, calls=24, rounds=5)
     ours = (times["overlapping"] + times["apart"] - times["between"]) / 2
     samples["_SKINNY"].append((partial(cost_rule.skinny_time, spec, config, rows), ours))
-    library = partial(cost_rule.skinny_library_time, rows, spec.depth, spec.widths[0])
+    library = partial(cost_rule.skinny_library_time, rows, spec.k, spec.ns[0])
     samples["_SKINNY_LIBRARY"].append((library, times["library"]))
 
 

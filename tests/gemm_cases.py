@@ -2,7 +2,7 @@
 
 import torch
 
-from fused_norm.kernels.gemm_config import GemmConfig, GemmSpec
+from fused_norm.kernels.gemm.config import GemmConfig, GemmSpec
 
 bf16, fp16, fp32 = torch.bfloat16, torch.float16, torch.float32
 STAGE_ONE = dict(residual=bf16, output=bf16, sums_squares=True, gamma=bf16, stores_scaled=True)

@@ -5,9 +5,9 @@ import math
 
 import torch
 
-from fused_norm.kernels.backward_config import BackwardSpec
-from fused_norm.kernels.rope_config import RopeSpec, Rotation
-from fused_norm.kernels.row_config import RowSpec
+from fused_norm.kernels.heads.config import RopeSpec, Rotation
+from fused_norm.kernels.rows.backward_config import BackwardSpec
+from fused_norm.kernels.rows.config import RowSpec
 from fused_norm.program.builder import Builder
 from fused_norm.program.ir import Operand
 from fused_norm.program.library import add_norm

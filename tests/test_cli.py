@@ -369,8 +369,8 @@ class TestPrecompile:
     def test_a_chip_that_needs_tuning_gets_every_candidate(self, model, block):
         found = precompile.kernels_of(workload(model(), training=True), "sm_80", dynamic=False)
         for name, space in (
-            ("row_kernel.RowKernel", spaces.row_configs),
-            ("norm_backward.NormBackward", spaces.backward_configs),
+            ("rows.kernel.RowKernel", spaces.row_configs),
+            ("rows.backward.NormBackward", spaces.backward_configs),
         ):
             built = [kernel.parameters for kernel in found if kernel.class_name == name]
             assert len(built) > 1
@@ -378,7 +378,7 @@ class TestPrecompile:
 
     def test_a_kernel_that_does_not_build(self):
         with pytest.raises(CommandError, match=r"1 of 1 kernels failed; a kernel could not be built \(AttributeError"):
-            build_pool.build_all([Kernel("row_kernel.Absent", (), CHIPS["sm_90"])])
+            build_pool.build_all([Kernel("rows.kernel.Absent", (), CHIPS["sm_90"])])
 
 
 class TestBench:

@@ -23,11 +23,12 @@ from kernel_cases import (
 )
 from quantizers import every_step, quant_spec, with_recipe
 
-from fused_norm.kernels.backward_config import choose_backward_config, exceeded_backward_limit
 from fused_norm.kernels.chips import CHIPS
-from fused_norm.kernels.gemm_config import GemmSpec, skinny_config
-from fused_norm.kernels.rope_config import exceeded_rope_limit
-from fused_norm.kernels.row_config import WARP, choose_config, exceeded_limit
+from fused_norm.kernels.gemm.config import GemmSpec, skinny_config
+from fused_norm.kernels.heads.config import exceeded_rope_limit
+from fused_norm.kernels.rows.backward_config import choose_backward_config, exceeded_backward_limit
+from fused_norm.kernels.rows.config import choose_config, exceeded_limit
+from fused_norm.kernels.units import WARP
 from fused_norm.ops.backward_launcher import BackwardPlan
 from fused_norm.ops.building import Kernel, first_build_problem
 from fused_norm.ops.gemm_norm_launcher import final_reduce_kernel
@@ -54,7 +55,7 @@ def ptx_of(kernel, folder, chip=HOPPER):
 
 @pytest.mark.parametrize(("name", "uses_cluster"), [("whole block", False), ("fp32", False), ("cluster of 8", True)])
 def test_rows_move_128_bits_at_a_time_after_the_wait(name, uses_cluster, tmp_path):
-    from fused_norm.kernels.row_kernel import RowKernel
+    from fused_norm.kernels.rows.kernel import RowKernel
 
     ptx = ptx_of(RowKernel(SPECS[name], choose_config(SPECS[name], HOPPER)), tmp_path)
     assert all(re.search(r"v4\.[bf]32|v2\.b64|v8\.b16", load) for load in re.findall(r"ld\.global\S*", ptx))
@@ -71,7 +72,7 @@ def test_quantizers_compile(case):
 
 @pytest.mark.parametrize(("name", "converts"), [("sm_89", False), ("sm_90", False), ("sm_100", True), ("sm_120", True)])
 def test_e2m1_is_converted_by_the_hardware_that_can(name, converts, tmp_path):
-    from fused_norm.kernels.row_kernel import RowKernel
+    from fused_norm.kernels.rows.kernel import RowKernel
 
     row, chip = quant_spec("nvfp4", spec(7168)), CHIPS[name]
     assert ("e2m1x2" in ptx_of(RowKernel(row, choose_config(row, chip)), tmp_path, chip)) == converts
@@ -126,11 +127,11 @@ def test_only_a_row_with_nothing_to_reduce_spreads_past_a_cluster(name, chip):
 
 @pytest.mark.parametrize("name", ["tiny", "stage_one_ragged", "addend", "qkv", "gelu_gated"])
 def test_the_gemm_compiles_to_tma_and_wgmma(name, tmp_path):
-    from fused_norm.kernels.gemm import Gemm
+    from fused_norm.kernels.gemm.persistent import Gemm
 
     gemm, config = CASES[name]
     ptx = ptx_of(Gemm(gemm, config, HOPPER), tmp_path)
-    assert f"wgmma.mma_async.sync.aligned.m64n{config.tile_width}k16" in ptx and "cp.async.bulk.tensor" in ptx
+    assert f"wgmma.mma_async.sync.aligned.m64n{config.tile_n}k16" in ptx and "cp.async.bulk.tensor" in ptx
     assert ("multicast" in ptx) == (config.cluster > 1)
     assert "atom." not in ptx and ".local" not in ptx
     assert config.stages(gemm, HOPPER) >= 4
@@ -138,11 +139,11 @@ def test_the_gemm_compiles_to_tma_and_wgmma(name, tmp_path):
 
 @pytest.mark.parametrize("name", SKINNY_CASES)
 def test_the_skinny_gemm_compiles_and_lets_the_next_kernel_start_only_after_its_own_wait(name, tmp_path):
-    from fused_norm.kernels.skinny_gemm import SkinnyGemm
+    from fused_norm.kernels.gemm.skinny import SkinnyGemm
 
     gemm, config = SKINNY_CASES[name]
     ptx = ptx_of(SkinnyGemm(gemm, config, HOPPER), tmp_path)
-    assert f"wgmma.mma_async.sync.aligned.m64n{config.tile_rows}k16" in ptx
+    assert f"wgmma.mma_async.sync.aligned.m64n{config.tile_m}k16" in ptx
     assert ("st.async" in ptx) == (config.cluster > 1)
     assert "atom." not in ptx and ".local" not in ptx
     assert ptx.index("griddepcontrol.wait") < ptx.index("griddepcontrol.launch_dependents")
@@ -152,8 +153,8 @@ def test_the_skinny_gemm_compiles_and_lets_the_next_kernel_start_only_after_its_
 def test_every_skinny_config_has_work_and_room_for_its_ring(depth, width, gated, rows):
     gemm = GemmSpec(BF16, 8 * depth, (8 * width,), gated=gated)
     config = skinny_config(gemm, rows)
-    assert rows <= config.tile_rows and config.cluster <= min(gemm.turns, HOPPER.max_cluster)
-    assert config.stages(gemm, HOPPER) >= min(2, -(-gemm.turns // config.cluster))  # a stage is freed a turn late
+    assert rows <= config.tile_m and config.cluster <= min(gemm.k_tiles, HOPPER.max_cluster)
+    assert config.stages(gemm, HOPPER) >= min(2, -(-gemm.k_tiles // config.cluster))  # a stage is freed a turn late
 
 
 @pytest.mark.parametrize("name", ROPE_SPECS)
@@ -172,7 +173,7 @@ def test_the_backward_compiles(name):
 
 @pytest.mark.parametrize(("name", "chip"), [("heads", "sm_90"), ("cluster of 8", "sm_100"), ("autocast", "sm_120")])
 def test_the_backward_can_stage_its_rows_by_tma(name, chip, tmp_path):
-    from fused_norm.kernels.norm_backward import NormBackward
+    from fused_norm.kernels.rows.backward import NormBackward
 
     backward = BY_TMA[name]
     config = replace(choose_backward_config(backward, CHIPS[chip]), uses_tma=True)

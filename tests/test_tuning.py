@@ -24,9 +24,10 @@ from kernel_cases import backward_spec, spec
 from test_rope_rules import attention_inputs, half_split, inputs
 
 from fused_norm import compat
-from fused_norm.kernels.backward_config import BackwardConfig
 from fused_norm.kernels.chips import CHIPS
-from fused_norm.kernels.row_config import WARP, RowConfig
+from fused_norm.kernels.rows.backward_config import BackwardConfig
+from fused_norm.kernels.rows.config import RowConfig
+from fused_norm.kernels.units import WARP
 from fused_norm.ops import definition
 from fused_norm.ops.rows import rows as rows_op
 from fused_norm.tuning import spaces, stock, table

@@ -18,7 +18,7 @@ from fused_norm.cli.build_pool import cache_problem
 from fused_norm.cli.errors import CommandError
 from fused_norm.kernels import cache
 from fused_norm.kernels.chips import CHIPS, Chip
-from fused_norm.kernels.row_config import RowSpec
+from fused_norm.kernels.rows.config import RowSpec
 from fused_norm.ops.building import build_problem
 from fused_norm.ops.row_launcher import row_kernels
 from fused_norm.ops.target import chip_name, dsl_problem, summarize

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from fused_norm import config
 from fused_norm.eager import rows
-from fused_norm.kernels.gemm_config import GEMM_DTYPES, MOST_ROWS, VECTOR, GemmConfig, GemmSpec
-from fused_norm.kernels.row_config import DTYPES
+from fused_norm.kernels.gemm.config import GEMM_DTYPES, MOST_ROWS, VECTOR, GemmConfig, GemmSpec
+from fused_norm.kernels.units import DTYPES
 from fused_norm.ops.gemm_launcher import GemmOperands, gemm_kernel, gemm_launcher
 from fused_norm.ops.gemm_norm_launcher import final_reduce_kernel, final_reduce_launcher
 from fused_norm.ops.row_launcher import Launcher

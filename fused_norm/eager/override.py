@@ -11,7 +11,7 @@ from torch import Tensor
 
 from fused_norm import compat, config, support
 from fused_norm.eager import rows
-from fused_norm.kernels.row_config import ACCESS_BYTES
+from fused_norm.kernels.units import ACCESS_BYTES
 
 # With fewer elements, what the GPU saves does not make up for a kernel that is called through Python.
 _FEWEST_ELEMENTS = 2**25

@@ -13,8 +13,9 @@ import torch
 from torch import Tensor
 
 from fused_norm import compat, config, support
-from fused_norm.kernels.backward_config import BackwardSpec, choose_backward_config, exceeded_backward_limit
-from fused_norm.kernels.row_config import DTYPES, FULL_ALIGNMENT, RowSpec, exceeded_limit
+from fused_norm.kernels.rows.backward_config import BackwardSpec, choose_backward_config, exceeded_backward_limit
+from fused_norm.kernels.rows.config import RowSpec, exceeded_limit
+from fused_norm.kernels.units import DTYPES, FULL_ALIGNMENT
 from fused_norm.ops.backward_launcher import BackwardPlan, backward_launcher
 from fused_norm.ops.building import Kernel, build_problem_for
 from fused_norm.ops.row_launcher import row_kernels, row_launcher

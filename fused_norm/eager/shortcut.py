@@ -8,7 +8,7 @@ from torch import Tensor
 
 from fused_norm import compat, config
 from fused_norm.eager import rows
-from fused_norm.kernels.row_config import ACCESS_BYTES, FULL_ALIGNMENT
+from fused_norm.kernels.units import ACCESS_BYTES, FULL_ALIGNMENT
 
 _MOST_KEYS = 4096
 _MOST_A_KEY = 4  # each that fails costs time, and making one costs more than the checks

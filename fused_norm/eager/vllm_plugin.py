@@ -15,7 +15,8 @@ from fused_norm import fingerprint, support
 from fused_norm.compat import flag
 from fused_norm.eager import rows
 from fused_norm.eager.norm import norm
-from fused_norm.kernels.row_config import DTYPES, WIDEST_IN_REGISTERS
+from fused_norm.kernels.rows.config import WIDEST_IN_REGISTERS
+from fused_norm.kernels.units import DTYPES
 from fused_norm.ops.rows import rows as rows_op
 from fused_norm.ops.shapes import same_shape
 from fused_norm.program.library import add_norm

@@ -77,7 +77,7 @@ def _compile(kernel_class: str, parameters: tuple[Any, ...], arch: str, destinat
     import cutlass.cute as cute
 
     log.info("compiling %s%s for %s", kernel_class, parameters, arch)
-    module, name = kernel_class.split(".")
+    module, name = kernel_class.rsplit(".", 1)
     kernel = getattr(importlib.import_module(f"{__package__}.{module}"), name)(*parameters)
     compiled = cute.compile(kernel, *kernel.example_arguments(), options=f"--enable-tvm-ffi --gpu-arch {arch}")
     compiled.export_to_c(str(destination), _SYMBOL)

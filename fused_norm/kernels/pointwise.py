@@ -9,7 +9,7 @@ from cuda.bindings.driver import CUstream
 from cutlass import Float32, Int32, Int64
 
 from fused_norm.kernels.activations import activate, gradients
-from fused_norm.kernels.gemm_config import VECTOR
+from fused_norm.kernels.gemm.config import VECTOR
 from fused_norm.kernels.overlap import can_overlap, let_next_start, wait_for_previous
 from fused_norm.kernels.tracing import ELEMENT_TYPES, in_memory, load, store_if, when
 

@@ -14,7 +14,7 @@ import torch
 from cutlass import Boolean, Float32, Float64, Int32, Int64
 from cutlass._mlir.dialects import llvm
 
-from fused_norm.kernels.row_config import ACCESS_BYTES
+from fused_norm.kernels.units import ACCESS_BYTES
 
 ELEMENT_TYPES: dict[Any, Any] = {
     torch.float16: cutlass.Float16,

@@ -10,13 +10,13 @@ from torch import Tensor
 
 from fused_norm import compat
 from fused_norm.kernels.chips import Chip
-from fused_norm.kernels.gemm_config import GemmSpec
+from fused_norm.kernels.gemm.config import GemmSpec
 from fused_norm.ops.building import Kernel, usable_chip
 from fused_norm.ops.definition import define
 from fused_norm.ops.gemm_launcher import GemmOperands, aligned, gemm_launcher, reference_gradients
 from fused_norm.ops.gemm_routes import Routes, from_numbers, gemm_kernels, may_fall_back, router
 from fused_norm.ops.row_launcher import Launcher
-from fused_norm.ops.shapes import depth_is_contiguous, hint
+from fused_norm.ops.shapes import hint, k_major
 
 
 @dataclass(frozen=True)
@@ -54,7 +54,7 @@ class ActivationGradientCall(NamedTuple):
     def plan(self) -> ActivationGradientPlan:
         dtype, (depth, width) = self.dy.dtype, map(hint, self.weight.shape)
         parts: Any = {"gradient_of": self.activation, "products": len(self.products), "output": dtype}
-        spec = GemmSpec(dtype, depth, (width,), depth_is_contiguous(self.weight), **parts)
+        spec = GemmSpec(dtype, depth, (width,), k_major(self.weight), **parts)
         return ActivationGradientPlan(spec, from_numbers(self.routes))
 
 

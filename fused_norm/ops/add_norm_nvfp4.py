@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from fused_norm import support
-from fused_norm.kernels.row_config import RowSpec, exceeded_limit
+from fused_norm.kernels.rows.config import RowSpec, exceeded_limit
 from fused_norm.ops.row_launcher import Launcher, row_launcher
 from fused_norm.ops.target import find_target
 from fused_norm.program.library import add_norm

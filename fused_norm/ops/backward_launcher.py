@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from fused_norm import compat
-from fused_norm.kernels.backward_config import MOST_COPIES, MOST_SUMMANDS, BackwardConfig, BackwardSpec
 from fused_norm.kernels.chips import Chip
-from fused_norm.kernels.row_config import ACCESS_BYTES, ceil_div
+from fused_norm.kernels.rows.backward_config import MOST_COPIES, MOST_SUMMANDS, BackwardConfig, BackwardSpec
+from fused_norm.kernels.units import ACCESS_BYTES, ceil_div
 from fused_norm.ops.building import Kernel, usable_chip
 from fused_norm.ops.row_launcher import Launcher
 
@@ -24,8 +24,8 @@ class BackwardPlan:
 
     def kernels(self, chip: Chip) -> list[Kernel]:
         spec = self.spec
-        column_sum = Kernel("column_sum.ColumnSum", (spec.width, spec.column_sums, self.most_workers), chip)
-        return [Kernel("norm_backward.NormBackward", (spec, self.config), chip), *[column_sum] * bool(spec.column_sums)]
+        column_sum = Kernel("rows.column_sum.ColumnSum", (spec.width, spec.column_sums, self.most_workers), chip)
+        return [Kernel("rows.backward.NormBackward", (spec, self.config), chip), *[column_sum] * bool(spec.column_sums)]
 
 
 def backward_launcher(plan: BackwardPlan, chip_name: str | None) -> Launcher:

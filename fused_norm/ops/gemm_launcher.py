@@ -10,15 +10,15 @@ from torch import Tensor
 
 from fused_norm import compat
 from fused_norm.kernels.chips import Chip
-from fused_norm.kernels.gemm_config import MOST_WEIGHTS, VECTOR, GemmConfig, GemmSpec
-from fused_norm.kernels.row_config import ACCESS_BYTES
+from fused_norm.kernels.gemm.config import MOST_WEIGHTS, VECTOR, GemmConfig, GemmSpec
+from fused_norm.kernels.units import ACCESS_BYTES
 from fused_norm.ops.building import Kernel
 from fused_norm.ops.target import multiprocessors
 from fused_norm.program.reference import ACTIVATIONS, reference_rstd
 
 
 class GemmOperands(NamedTuple):
-    """Matrices are as `torch.mm` takes them, and outputs are dense. `kernels/gemm_parts.py` has the algebra."""
+    """Matrices are as `torch.mm` takes them, and outputs are dense. `kernels/gemm/accumulators.py` has the algebra."""
 
     a: Tensor
     weights: Sequence[Tensor]
@@ -39,7 +39,7 @@ class GemmOperands(NamedTuple):
 
 
 def gemm_kernel(spec: GemmSpec, config: GemmConfig, chip: Chip) -> Kernel:
-    return Kernel("skinny_gemm.SkinnyGemm" if config.is_skinny else "gemm.Gemm", (spec, config, chip), chip)
+    return Kernel("gemm.skinny.SkinnyGemm" if config.is_skinny else "gemm.persistent.Gemm", (spec, config, chip), chip)
 
 
 def gemm_launcher(spec: GemmSpec, config: GemmConfig, chip: Chip | None) -> Callable[[GemmOperands], None]:
@@ -48,7 +48,7 @@ def gemm_launcher(spec: GemmSpec, config: GemmConfig, chip: Chip | None) -> Call
         return functools.partial(run_reference, spec, config)
     kernel = gemm_kernel(spec, config, chip).load()
     current_stream = compat.raw_stream_getter()
-    weight_axis = 1 if spec.depth_is_contiguous else 0
+    weight_axis = 1 if spec.k_major else 0
 
     def launch(operands: GemmOperands) -> None:
         a = aligned(operands.a)
@@ -153,7 +153,7 @@ def run_reference(spec: GemmSpec, config: GemmConfig, operands: GemmOperands) ->
 
     h = results[0]
     if operands.statistics is not None and spec.sums_squares:
-        tiles = h.square().split(config.tile_width, dim=1)
+        tiles = h.square().split(config.tile_n, dim=1)
         packed(operands.statistics, len(tiles)).copy_(torch.stack([tile.sum(1) for tile in tiles], dim=1))
     if operands.scaled is not None:
         operands.scaled.copy_(h if operands.gamma is None else h * (operands.gamma.float() + operands.gamma_offset))

@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fused_norm.kernels.gemm_config import GemmSpec
-from fused_norm.kernels.row_config import RowSpec
+from fused_norm.kernels.gemm.config import GemmSpec
+from fused_norm.kernels.rows.config import RowSpec
 from fused_norm.ops.definition import define, times
 from fused_norm.ops.gemm_norm_launcher import GemmNormPlan, gemm_norm_launcher
 from fused_norm.ops.gemm_routes import from_numbers
-from fused_norm.ops.shapes import depth_is_contiguous, hint, row_stride
+from fused_norm.ops.shapes import hint, k_major, row_stride
 from fused_norm.program.library import add_norm
 
 OUTPUTS = ("y", "h", "rstd", "mean", "partials")
@@ -97,7 +97,7 @@ class GemmNormCall(NamedTuple):
             self.a.dtype,
             hint(self.weight.shape[0]),
             (self.width,),
-            depth_is_contiguous(self.weight),
+            k_major(self.weight),
             has_alpha=self.alpha != 1,
             bias=is_vector,
             addend=self.bias is not None and not is_vector,

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from fused_norm import compat
 from fused_norm.kernels.chips import Chip
-from fused_norm.kernels.gemm_config import GemmConfig, GemmSpec
-from fused_norm.kernels.row_config import RowSpec
+from fused_norm.kernels.gemm.config import GemmConfig, GemmSpec
+from fused_norm.kernels.rows.config import RowSpec
 from fused_norm.ops.building import Kernel, usable_chip
 from fused_norm.ops.gemm_launcher import GemmOperands, gemm_launcher, library_gemm, packed
 from fused_norm.ops.gemm_routes import Routes, gemm_kernels, may_fall_back, router
@@ -112,7 +112,7 @@ def gemm_norm_launcher(plan: GemmNormPlan, chip_name: str | None) -> Launcher:
 
 
 def final_reduce_kernel(partials: int, eps_is_floor: bool, chip: Chip) -> Kernel:
-    return Kernel("final_reduce.FinalReduce", (partials, eps_is_floor), chip)
+    return Kernel("gemm.final_reduce.FinalReduce", (partials, eps_is_floor), chip)
 
 
 def final_reduce_launcher(tiles: int, eps_is_floor: bool, chip: Chip | None) -> Launcher:

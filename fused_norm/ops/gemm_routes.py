@@ -6,7 +6,7 @@ from dataclasses import astuple, dataclass, replace
 from typing import TypeVar
 
 from fused_norm.kernels.chips import Chip
-from fused_norm.kernels.gemm_config import CONFIGS, GemmConfig, GemmSpec
+from fused_norm.kernels.gemm.config import CONFIGS, GemmConfig, GemmSpec
 from fused_norm.ops.building import Kernel
 from fused_norm.ops.gemm_launcher import gemm_kernel
 

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fused_norm.kernels.gemm_config import GemmConfig, GemmSpec
+from fused_norm.kernels.gemm.config import GemmConfig, GemmSpec
 from fused_norm.ops.gemm_launcher import GemmOperands
 
 
@@ -20,18 +20,18 @@ def sample_operands(spec: GemmSpec, config: GemmConfig, rows: int, device: torch
         return torch.full((rows, width), torch.nan, dtype=dtype, device=device)
 
     def weight(width: int) -> Tensor:
-        values = random(spec.dtype, width * spec.depth).mul_(spec.depth**-0.5)
-        return values.view(width, spec.depth).T if spec.depth_is_contiguous else values.view(spec.depth, width)
+        values = random(spec.dtype, width * spec.k).mul_(spec.k**-0.5)
+        return values.view(width, spec.k).T if spec.k_major else values.view(spec.k, width)
 
-    widths, width = [each for each in spec.widths for _ in range(spec.weights_per_output)], spec.widths[0]
-    output_widths = spec.widths * (spec.products if spec.gradient_of else 1)
+    widths, width = [each for each in spec.ns for _ in range(spec.weights_per_output)], spec.ns[0]
+    output_widths = spec.ns * (spec.products if spec.gradient_of else 1)
     statistics = None
     if spec.sums_squares:
         statistics = unwritten(torch.float32, *config.column_tiles(spec))
     elif spec.partials or spec.reads_rstd:
         statistics = random(torch.float32, rows, spec.partials or 1).abs() + 0.1
     return GemmOperands(
-        random(spec.dtype, rows, spec.depth),
+        random(spec.dtype, rows, spec.k),
         [weight(each) for each in widths],
         [random(spec.dtype, rows, width)] if spec.addend else [random(spec.dtype, n) for n in widths if spec.bias],
         [unwritten(spec.output, each) for each in output_widths if spec.output],

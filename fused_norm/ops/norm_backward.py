@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from fused_norm import compat
-from fused_norm.kernels.backward_config import BackwardConfig, BackwardSpec, choose_backward_config
 from fused_norm.kernels.chips import CHIPS, Chip
+from fused_norm.kernels.rows.backward_config import BackwardConfig, BackwardSpec, choose_backward_config
 from fused_norm.ops.backward_launcher import BackwardPlan, backward_launcher
 from fused_norm.ops.building import Kernel
 from fused_norm.ops.definition import define
@@ -20,7 +20,7 @@ COLUMN_SUMS = "dweight", "dbias"
 
 
 class NormBackwardCall(NamedTuple):
-    """The op's arguments, in the order of its schema. `kernels/norm_backward.py` has the algebra."""
+    """The op's arguments, in the order of its schema. `kernels/rows/backward.py` has the algebra."""
 
     x: Tensor
     rstd: Tensor

@@ -6,11 +6,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fused_norm.kernels.gemm_config import GemmSpec
+from fused_norm.kernels.gemm.config import GemmSpec
 from fused_norm.ops.definition import define, times
 from fused_norm.ops.gemm_routes import from_numbers
 from fused_norm.ops.norm_gemm_launcher import NormGemmPlan, norm_gemm_launcher
-from fused_norm.ops.shapes import depth_is_contiguous, hint
+from fused_norm.ops.shapes import hint, k_major
 
 
 class NormGemmCall(NamedTuple):
@@ -58,7 +58,7 @@ class NormGemmCall(NamedTuple):
             self.y.dtype,
             hint(self.weights[0].shape[0]),
             self.widths,
-            depth_is_contiguous(self.weights[0]),
+            k_major(self.weights[0]),
             reads_rstd=self.rstd is not None,
             eps_is_floor=self.eps_is_floor,
             has_alpha=self.alpha != 1,

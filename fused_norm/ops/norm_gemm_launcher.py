@@ -10,7 +10,7 @@ from torch import Tensor
 
 from fused_norm import compat
 from fused_norm.kernels.chips import Chip
-from fused_norm.kernels.gemm_config import GemmSpec
+from fused_norm.kernels.gemm.config import GemmSpec
 from fused_norm.ops.building import Kernel, usable_chip
 from fused_norm.ops.gemm_launcher import GemmOperands, gemm_launcher, library_gemm
 from fused_norm.ops.gemm_routes import Routes, gemm_kernels, may_fall_back, router
@@ -38,7 +38,7 @@ def norm_gemm_launcher(plan: NormGemmPlan, chip_name: str | None) -> Launcher:
     chip, spec = usable_chip(chip_name, plan.kernels), plan.gemm
     route_for = router(spec, plan.routes, partial(gemm_launcher, chip=chip))
     activate: Any = activation_launcher(spec, chip) if plan.activates_apart else None
-    width = spec.widths[0]
+    width = spec.ns[0]
 
     def launch(
         y: Tensor,
@@ -55,12 +55,12 @@ def norm_gemm_launcher(plan: NormGemmPlan, chip_name: str | None) -> Launcher:
         rows = y.shape[0]
         if rows == 0:
             return
-        outputs, kept = outputs[: len(spec.widths)], outputs[len(spec.widths) :]
+        outputs, kept = outputs[: len(spec.ns)], outputs[len(spec.ns) :]
         if gemm := route_for(rows):
             if plan.starts:
                 weights = [weights[0].narrow(1, start, width) for start in plan.starts]
                 biases = [bias.narrow(0, start, width) for bias in biases for start in plan.starts]
-            scalars: Any = {"alpha": alpha, "beta": beta, "moment_scale": 1 / spec.depth, "eps": eps}
+            scalars: Any = {"alpha": alpha, "beta": beta, "moment_scale": 1 / spec.k, "eps": eps}
             scalars |= {"products": kept, "weights_are_settled": weights_are_settled}
             gemm(GemmOperands(y if h is None else h, weights, biases, outputs, statistics=statistics, **scalars))
             return
@@ -76,12 +76,12 @@ def norm_gemm_launcher(plan: NormGemmPlan, chip_name: str | None) -> Launcher:
 
 
 def _activation_kernel(spec: GemmSpec, chip: Chip) -> Kernel:
-    return Kernel("pointwise.Pointwise", (spec.activation, spec.gated, spec.dtype, *spec.widths), chip)
+    return Kernel("pointwise.Pointwise", (spec.activation, spec.gated, spec.dtype, *spec.ns), chip)
 
 
 def activation_launcher(spec: GemmSpec, chip: Chip | None) -> Launcher:
     """Reads `x` and `factor` from the given columns on. They are dense, and equally wide."""
-    (width,), item_size = spec.widths, spec.dtype.itemsize
+    (width,), item_size = spec.ns, spec.dtype.itemsize
 
     def reference(x: Tensor, factor: Tensor, x_start: int, factor_start: int, out: Tensor) -> None:
         assert spec.activation is not None

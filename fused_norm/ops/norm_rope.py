@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from fused_norm.kernels.chips import Chip
-from fused_norm.kernels.rope_config import RopeSpec, Rotation
+from fused_norm.kernels.heads.config import RopeSpec, Rotation
 from fused_norm.ops.building import Kernel
 from fused_norm.ops.definition import define, times
 from fused_norm.ops.rope_launcher import rope_kernel, rope_launcher
@@ -18,7 +18,7 @@ LEADING = 4  # dimensions of a y
 
 
 class NormRopeCall(NamedTuple):
-    """Gives a y of (outer, inner, heads, copies, width) for each x, then each rstd. See `kernels/rope.py`."""
+    """Gives a y of (outer, inner, heads, copies, width) for each x, then each rstd. See `kernels/heads/rope.py`."""
 
     xs: Sequence[Tensor]  # (outer, inner, heads, width), where the first two count tokens
     weights: Sequence[Tensor]

@@ -9,15 +9,15 @@ from torch import Tensor
 
 from fused_norm import compat
 from fused_norm.kernels.chips import Chip
-from fused_norm.kernels.rope_config import HEADS_PER_THREAD, RopeSpec
-from fused_norm.kernels.row_config import ACCESS_BYTES, ceil_div
+from fused_norm.kernels.heads.config import HEADS_PER_THREAD, RopeSpec
+from fused_norm.kernels.units import ACCESS_BYTES, ceil_div
 from fused_norm.ops.building import Kernel, usable_chip
 from fused_norm.ops.row_launcher import Launcher
 from fused_norm.program.reference import reference_rstd
 
 
 def rope_kernel(spec: RopeSpec, chip: Chip) -> Kernel:
-    return Kernel("rope.Rope", (spec,), chip)
+    return Kernel("heads.rope.Rope", (spec,), chip)
 
 
 def rope_launcher(spec: RopeSpec, chip_name: str | None) -> Launcher:

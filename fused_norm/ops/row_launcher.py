@@ -17,7 +17,8 @@ from torch import Tensor
 
 from fused_norm import compat
 from fused_norm.kernels.chips import Chip
-from fused_norm.kernels.row_config import ACCESS_BYTES, RowConfig, RowSpec, choose_config
+from fused_norm.kernels.rows.config import RowConfig, RowSpec, choose_config
+from fused_norm.kernels.units import ACCESS_BYTES
 from fused_norm.ops import row_reference
 from fused_norm.ops.building import Kernel, usable_chip
 from fused_norm.program.recipe import MOST_INPUTS, MOST_MAXIMA, MOST_SCALES, dtype_named
@@ -39,7 +40,9 @@ def launch(inputs, outputs, rows, period, scalars, *quantizer):
 
 def row_kernels(spec: RowSpec, chip: Chip, config: RowConfig | None = None) -> list[Kernel]:
     """Two stages share a config, and so sum a row in the same order."""
-    return [Kernel("row_kernel.RowKernel", (each, config or choose_config(spec, chip)), chip) for each in _stages(spec)]
+    return [
+        Kernel("rows.kernel.RowKernel", (each, config or choose_config(spec, chip)), chip) for each in _stages(spec)
+    ]
 
 
 def row_launcher(spec: RowSpec, chip_name: str | None, config: RowConfig | None = None) -> Launcher:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fused_norm.kernels.row_config import RowSpec
+from fused_norm.kernels.rows.config import RowSpec
 from fused_norm.ops import quant_reference
 from fused_norm.program.ir import Operand
 from fused_norm.program.reference import evaluate

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from fused_norm.kernels.chips import Chip
-from fused_norm.kernels.row_config import RowConfig, RowSpec
+from fused_norm.kernels.rows.config import RowConfig, RowSpec
 from fused_norm.ops.addressing import Address, address_of
 from fused_norm.ops.building import Kernel
 from fused_norm.ops.definition import define, times

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from fused_norm.kernels.row_config import FULL_ALIGNMENT
+from fused_norm.kernels.units import FULL_ALIGNMENT
 
 Size = int | torch.SymInt
 
@@ -93,6 +93,6 @@ def _extent(x: torch.Tensor, dims: Sequence[int], step: Size) -> Size | None:
     return step
 
 
-def depth_is_contiguous(weight: torch.Tensor) -> bool:
+def k_major(weight: torch.Tensor) -> bool:
     """Of `mm`'s second operand."""
     return equal(weight.stride(0), 1)

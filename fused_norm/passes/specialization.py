@@ -9,7 +9,7 @@ import torch
 from torch.fx import GraphModule, Node
 
 from fused_norm import compat
-from fused_norm.kernels.row_config import DTYPES
+from fused_norm.kernels.units import DTYPES
 from fused_norm.ops.shapes import alignment, hint, symbols
 
 _ADDS = operator.add, operator.iadd, torch.add, "add", "add_"

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from fused_norm.kernels.row_config import DTYPES
+from fused_norm.kernels.units import DTYPES
 from fused_norm.ops.shapes import same_shape
 from fused_norm.patterns import gates
 from fused_norm.patterns.gates import Polynomial

@@ -6,7 +6,7 @@ from functools import reduce
 
 from torch.fx import Node
 
-from fused_norm.kernels.row_config import DTYPES
+from fused_norm.kernels.units import DTYPES
 from fused_norm.patterns.nodes import ADD, DIV, MUL, SUB, aten, is_cast, is_op, is_tensor, value
 
 Monomial = tuple[str, ...]  # sorted symbols: "x", another tensor, an activation's name for its gate, or what follows

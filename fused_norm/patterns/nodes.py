@@ -8,7 +8,7 @@ import torch
 from torch.fx import Graph, Node
 
 from fused_norm.compat import OpOverload, mutates
-from fused_norm.kernels.row_config import DTYPES
+from fused_norm.kernels.units import DTYPES
 from fused_norm.ops.shapes import equal, same_shape
 from fused_norm.program.recipe import name_of
 

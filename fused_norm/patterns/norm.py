@@ -12,7 +12,7 @@ import torch
 from torch.fx import Node
 
 from fused_norm import config
-from fused_norm.kernels.row_config import DTYPES
+from fused_norm.kernels.units import DTYPES
 from fused_norm.ops.shapes import equal, same_shape
 from fused_norm.patterns import nodes
 from fused_norm.patterns.moment import IN_FLOAT64, Moment, lower_clamp, match_centering, match_moment

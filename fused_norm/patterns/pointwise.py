@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 from torch.fx import Node
 
-from fused_norm.kernels.row_config import DTYPES
+from fused_norm.kernels.units import DTYPES
 from fused_norm.patterns.nodes import argument, aten, is_cast, is_op, is_pointwise, is_tensor, op_name, value
 from fused_norm.patterns.scalars import Scalar, constant, scalar
 from fused_norm.program.pointwise import POINTWISE

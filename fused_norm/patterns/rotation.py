@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 from torch.fx import Node
 
-from fused_norm.kernels.rope_config import Rotation
-from fused_norm.kernels.row_config import DTYPES
+from fused_norm.kernels.heads.config import Rotation
+from fused_norm.kernels.units import DTYPES
 from fused_norm.ops.shapes import Size, hint, same_shape
 from fused_norm.patterns.nodes import (
     RESHAPE_LIKE,

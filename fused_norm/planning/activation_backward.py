@@ -70,8 +70,8 @@ class ActivationBackward:
     @cached_property
     def _choice(self) -> Choice:
         spec = self._call().plan().gemm
-        stock_pass = spec.widths[0] * spec.dtype.itemsize * (1 + 2 * spec.products)
-        stage = Stage(spec, spec.widths, stock_pass, replaced=set(self._nodes))
+        stock_pass = spec.ns[0] * spec.dtype.itemsize * (1 + 2 * spec.products)
+        stage = Stage(spec, spec.ns, stock_pass, replaced=set(self._nodes))
         return self.context.choose([stage], value(self.linear.a).shape[0])
 
     @property

@@ -6,7 +6,7 @@
 import math
 from collections.abc import Sequence
 
-from fused_norm.kernels.gemm_config import CONFIGS, TILE_DEPTH, TILE_ROWS, GemmConfig, GemmSpec
+from fused_norm.kernels.gemm.config import CONFIGS, TILE_K, TILE_M, GemmConfig, GemmSpec
 
 FEWEST_ROWS = 256  # that the coefficients were fitted on
 MULTIPROCESSORS = 132
@@ -21,18 +21,18 @@ _GRADIENT_STALL = 1.2  # a million elements of an activation's backward: the mos
 
 def _kernel_terms(spec: GemmSpec, config: GemmConfig, rows: int) -> list[float]:
     """A launch, the last tile's epilogue, megabytes, the most turns of a block, and the load that lowers the clock."""
-    row_tiles = math.ceil(rows / (TILE_ROWS * config.cluster)) * config.cluster
+    row_tiles = math.ceil(rows / (TILE_M * config.cluster)) * config.cluster
     waves = row_tiles * sum(config.column_tiles(spec)) / MULTIPROCESSORS
     turns_to_hide_epilogue = 2 * _epilogue_bytes(spec) / spec.weights_per_output
-    turns = max(math.ceil(spec.depth / TILE_DEPTH), turns_to_hide_epilogue) * config.tile_width / 256
-    last_epilogue = config.output_width(spec) * _epilogue_bytes(spec) / 512
+    turns = max(math.ceil(spec.k / TILE_K), turns_to_hide_epilogue) * config.tile_n / 256
+    last_epilogue = config.output_n(spec) * _epilogue_bytes(spec) / 512
     load = [waves * turns if config == each else 0.0 for each in CONFIGS]
     return [1.0, last_epilogue, _megabytes(spec, rows), math.ceil(waves) * turns, *load]
 
 
 def kernel_time(spec: GemmSpec, config: GemmConfig, rows: int, coefficients: Sequence[float] = _KERNEL) -> float:
     fitted = sum(a * b for a, b in zip(coefficients, _kernel_terms(spec, config, rows), strict=True))
-    stall = _GRADIENT_STALL * rows * spec.widths[0] / 1e6 if spec.gradient_of else 0.0
+    stall = _GRADIENT_STALL * rows * spec.ns[0] / 1e6 if spec.gradient_of else 0.0
     return max(fitted, pass_time(_megabytes(spec, rows) * 1e6)) + stall
 
 
@@ -46,10 +46,10 @@ def library_time(rows: int, depth: int, width: int, coefficients: Sequence[float
 def skinny_time(spec: GemmSpec, config: GemmConfig, rows: int, coefficients: Sequence[float] = _SKINNY) -> float:
     """Memory limits it, or with few blocks the rate at which one SM loads."""
     launch, per_row, per_megabyte, with_rows, ramp, per_kilobyte = coefficients
-    megabytes = 2e-6 * spec.depth * sum(spec.widths) * spec.weights_per_output
+    megabytes = 2e-6 * spec.k * sum(spec.ns) * spec.weights_per_output
     memory = megabytes * (per_megabyte + with_rows * rows / 64) + ramp * megabytes**0.5
-    one_block = per_kilobyte * 2e-3 * spec.depth / config.cluster * (config.tile_width + rows)
-    return launch + per_row * config.tile_rows + (memory**3 + one_block**3) ** (1 / 3)
+    one_block = per_kilobyte * 2e-3 * spec.k / config.cluster * (config.tile_n + rows)
+    return launch + per_row * config.tile_m + (memory**3 + one_block**3) ** (1 / 3)
 
 
 def skinny_library_time(rows: int, depth: int, width: int, coefficients: Sequence[float] = _SKINNY_LIBRARY) -> float:
@@ -68,5 +68,5 @@ def _epilogue_bytes(spec: GemmSpec) -> int:
 
 
 def _megabytes(spec: GemmSpec, rows: int) -> float:
-    inputs = spec.dtype.itemsize * spec.depth * (rows + sum(spec.widths) * spec.weights_per_output)
-    return (inputs + rows * sum(spec.widths) * _epilogue_bytes(spec)) / 1e6
+    inputs = spec.dtype.itemsize * spec.k * (rows + sum(spec.ns) * spec.weights_per_output)
+    return (inputs + rows * sum(spec.ns) * _epilogue_bytes(spec)) / 1e6

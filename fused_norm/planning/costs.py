@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from fused_norm.kernels.gemm_config import MOST_ROWS, SKINNY_ROWS, TILE_ROWS, GemmConfig, GemmSpec, configs_for
+from fused_norm.kernels.gemm.config import MOST_ROWS, SKINNY_ROWS, TILE_M, GemmConfig, GemmSpec, configs_for
 from fused_norm.ops.gemm_routes import Route, Routes, only
 from fused_norm.ops.shapes import Size, hint, symbols
 from fused_norm.planning import cost_rule
@@ -51,7 +51,7 @@ class Costs:
 
     def stock(self, stage: Stage, rows: int) -> float:
         time = cost_rule.skinny_library_time if rows <= SKINNY_ROWS[-1] else cost_rule.library_time
-        products = sum(time(rows, stage.spec.depth, width) for width in stage.library_widths)
+        products = sum(time(rows, stage.spec.k, width) for width in stage.library_widths)
         return products + _pass_time(stage.stock_pass, rows)
 
     def kernel(self, spec: GemmSpec, config: GemmConfig, rows: int) -> float:
@@ -124,7 +124,7 @@ def _winning_rows(stages: tuple[Stage, ...], configs: Configs) -> tuple[int, ...
 
     Our time steps up with each row of tiles and cuBLAS's is taken as smooth, so a step is judged at its start.
     """
-    starts = range(1 + TILE_ROWS, _SETTLED_ROWS, TILE_ROWS)
+    starts = range(1 + TILE_M, _SETTLED_ROWS, TILE_M)
     wins = (_gain(stages, configs, rows) > 0 for rows in starts)
     changes = [rows for rows, (was, now) in zip(starts, itertools.pairwise([False, *wins]), strict=True) if was != now]
     return (*changes, MOST_ROWS) if len(changes) % 2 else tuple(changes)

@@ -7,7 +7,7 @@ from typing import Any, ClassVar, Self
 import torch
 from torch.fx import Node
 
-from fused_norm.kernels.gemm_config import VECTOR
+from fused_norm.kernels.gemm.config import VECTOR
 from fused_norm.ops.definition import from_nodes, without_defaults
 from fused_norm.ops.gemm_norm import GemmNormCall, gemm_norm
 from fused_norm.ops.gemm_routes import ANY_ROUTES, Routes, to_numbers

@@ -7,8 +7,8 @@ import torch
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import guard_int
 
-from fused_norm.kernels.gemm_config import GEMM_DTYPES, MOST_ROWS, VECTOR
-from fused_norm.ops.shapes import alignment, depth_is_contiguous, equal, hint, same_shape, symbols
+from fused_norm.kernels.gemm.config import GEMM_DTYPES, MOST_ROWS, VECTOR
+from fused_norm.ops.shapes import alignment, equal, hint, k_major, same_shape, symbols
 from fused_norm.patterns.nodes import (
     RESHAPE,
     aten,
@@ -138,7 +138,7 @@ class Linear:
 
     def _check_layout(self) -> str | None:
         weight, product = value(self.weight), value(self.steps[0])
-        contiguous_axes = {"input": (value(self.a), 1), "weight": (weight, 0 if depth_is_contiguous(weight) else 1)}
+        contiguous_axes = {"input": (value(self.a), 1), "weight": (weight, 0 if k_major(weight) else 1)}
         if self.bias:
             if not any(same_shape(value(self.bias).shape, product.shape[dim:]) for dim in (0, 1)):
                 return "{gemm}'s bias is broadcast, or has more dimensions than it needs"

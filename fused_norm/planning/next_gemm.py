@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import ClassVar, Self
 
-from fused_norm.kernels.gemm_config import SKINNY_ROWS
+from fused_norm.kernels.gemm.config import SKINNY_ROWS
 from fused_norm.ops.shapes import hint, symbols
 from fused_norm.patterns.norm import Norm
 from fused_norm.planning.costs import Choice, not_faster

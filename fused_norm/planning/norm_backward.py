@@ -9,8 +9,8 @@ from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import guard_int
 
 from fused_norm import compat
-from fused_norm.kernels.backward_config import MOST_COPIES, MOST_SUMMANDS, exceeded_backward_limit
-from fused_norm.kernels.row_config import DTYPES
+from fused_norm.kernels.rows.backward_config import MOST_COPIES, MOST_SUMMANDS, exceeded_backward_limit
+from fused_norm.kernels.units import DTYPES
 from fused_norm.ops.definition import from_nodes, without_defaults
 from fused_norm.ops.norm_backward import DXS, NormBackwardCall, norm_backward
 from fused_norm.ops.shapes import hint, is_row_major, same_shape, symbols

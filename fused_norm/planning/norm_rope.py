@@ -8,8 +8,8 @@ from typing import Any, ClassVar, Self
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import guard_int
 
-from fused_norm.kernels.rope_config import RopeSpec, exceeded_rope_limit
-from fused_norm.kernels.row_config import DTYPES
+from fused_norm.kernels.heads.config import RopeSpec, exceeded_rope_limit
+from fused_norm.kernels.units import DTYPES
 from fused_norm.ops.definition import from_nodes, without_defaults
 from fused_norm.ops.norm_rope import NormRopeCall, norm_rope
 from fused_norm.ops.shapes import alignment, equal, hint, same_shape, symbols

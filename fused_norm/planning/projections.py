@@ -10,15 +10,15 @@ from torch.fx.experimental.symbolic_shapes import guard_int
 
 from fused_norm import compat
 from fused_norm.kernels.chips import Chip
-from fused_norm.kernels.gemm_config import MOST_WEIGHTS, VECTOR
-from fused_norm.kernels.row_config import RowSpec
+from fused_norm.kernels.gemm.config import MOST_WEIGHTS, VECTOR
+from fused_norm.kernels.rows.config import RowSpec
 from fused_norm.ops.building import Kernel
 from fused_norm.ops.definition import from_nodes, without_defaults
 from fused_norm.ops.gemm_routes import ANY_ROUTES, Routes, to_numbers
 from fused_norm.ops.norm_gemm import NormGemmCall, norm_gemm
 from fused_norm.ops.row_launcher import row_kernels
 from fused_norm.ops.rows import RowsCall, rows
-from fused_norm.ops.shapes import depth_is_contiguous, equal, hint, row_stride, same_shape, symbols
+from fused_norm.ops.shapes import equal, hint, k_major, row_stride, same_shape, symbols
 from fused_norm.patterns.activation import Activation, activations_of
 from fused_norm.patterns.nodes import (
     SPLITS,
@@ -104,7 +104,7 @@ class Projection:
     def stage(self, **changes: Any) -> Stage:
         spec = self.call().spec()
         widths = tuple(hint(value(linear.weight).shape[1]) for linear in self.linears)
-        stock_pass = spec.widths[0] * spec.dtype.itemsize * (spec.weights_per_output + 1) if self.activation else 0
+        stock_pass = spec.ns[0] * spec.dtype.itemsize * (spec.weights_per_output + 1) if self.activation else 0
         return Stage(replace(spec, **changes), widths, stock_pass, replaced=set(self.nodes))
 
     def call(self, routes: Routes = ANY_ROUTES) -> NormGemmCall:
@@ -235,7 +235,7 @@ def _holds_little_early(linears: list[Linear]) -> bool:
 def _kind(linear: Linear, context: Context) -> tuple[Any, ...]:
     """What products must have in common to share a launch. One that fails a guard stays apart."""
     bias_rank = linear.bias and value(linear.bias).ndim
-    return depth_is_contiguous(value(linear.weight)), bias_rank, linear.coefficients, linear.check(context)
+    return k_major(value(linear.weight)), bias_rank, linear.coefficients, linear.check(context)
 
 
 def _activated(linear: Linear, others: list[Linear], context: Context) -> Projection | None:

@@ -7,7 +7,7 @@ from functools import cached_property
 import torch
 from torch.fx import Node
 
-from fused_norm.kernels.row_config import DTYPES
+from fused_norm.kernels.units import DTYPES
 from fused_norm.ops.shapes import equal, same_shape
 from fused_norm.patterns import nodes
 from fused_norm.patterns.activated import Activated

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.fx import Node
 
-from fused_norm.kernels.row_config import DTYPES
+from fused_norm.kernels.units import DTYPES
 from fused_norm.ops.addressing import address_of
 from fused_norm.ops.shapes import Size, equal, hint, is_dense, is_row_major, row_order, row_stride, same_shape
 from fused_norm.patterns.activation import activation_through, is_gate

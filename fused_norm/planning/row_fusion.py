@@ -9,7 +9,8 @@ from typing import Any
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import guard_int
 
-from fused_norm.kernels.row_config import DTYPES, RowSpec, choose_config, exceeded_limit
+from fused_norm.kernels.rows.config import RowSpec, choose_config, exceeded_limit
+from fused_norm.kernels.units import DTYPES
 from fused_norm.ops.building import Kernel
 from fused_norm.ops.definition import without_defaults
 from fused_norm.ops.rows import SCALES, RowsCall, rows

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 from torch.fx import Node
 
-from fused_norm.kernels.row_config import choose_config, moved_item_sizes
+from fused_norm.kernels.rows.config import choose_config, moved_item_sizes
 from fused_norm.ops.rows import SCALES
 from fused_norm.ops.shapes import hint
 from fused_norm.patterns import nodes

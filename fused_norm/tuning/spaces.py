@@ -2,23 +2,16 @@
 
 from dataclasses import replace
 
-from fused_norm.kernels.backward_config import (
+from fused_norm.kernels.chips import Chip
+from fused_norm.kernels.gemm.config import SPLITS, GemmConfig, GemmSpec, configs_for
+from fused_norm.kernels.rows.backward_config import (
     BackwardConfig,
     BackwardSpec,
     choose_backward_config,
     exceeded_backward_limit,
 )
-from fused_norm.kernels.chips import Chip
-from fused_norm.kernels.gemm_config import SPLITS, GemmConfig, GemmSpec, configs_for
-from fused_norm.kernels.row_config import (
-    MOST_THREADS,
-    WARP,
-    RowConfig,
-    RowSpec,
-    choose_config,
-    exceeded_limit,
-    round_up,
-)
+from fused_norm.kernels.rows.config import MOST_THREADS, RowConfig, RowSpec, choose_config, exceeded_limit
+from fused_norm.kernels.units import WARP, round_up
 
 _MOST_HELD = 32  # elements of a row in one thread's registers
 _MOST_SKINNY_BLOCKS = 300
@@ -44,7 +37,7 @@ def gemm_configs(spec: GemmSpec, rows: int) -> list[GemmConfig]:
     usual = configs_for(spec, rows)
     if not usual[0].is_skinny:
         return [*usual, GemmConfig(128)]
-    splits = (replace(usual[0], cluster=count) for count in SPLITS if count <= spec.turns)
+    splits = (replace(usual[0], cluster=count) for count in SPLITS if count <= spec.k_tiles)
     return list(dict.fromkeys([*usual, *(each for each in splits if each.skinny_blocks(spec) <= _MOST_SKINNY_BLOCKS)]))
 
 

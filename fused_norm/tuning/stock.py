@@ -8,7 +8,7 @@ import torch
 from torch.fx import Graph, GraphModule, Node
 
 from fused_norm import compat
-from fused_norm.kernels.row_config import FULL_ALIGNMENT
+from fused_norm.kernels.units import FULL_ALIGNMENT
 from fused_norm.ops.shapes import hint
 from fused_norm.patterns.nodes import read_outside, value
 

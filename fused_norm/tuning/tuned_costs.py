@@ -15,7 +15,7 @@ from torch.fx import Node
 
 from fused_norm import compat
 from fused_norm.kernels.chips import Chip
-from fused_norm.kernels.gemm_config import GemmConfig
+from fused_norm.kernels.gemm.config import GemmConfig
 from fused_norm.ops import building
 from fused_norm.ops.building import Kernel
 from fused_norm.ops.norm_backward import NormBackwardCall

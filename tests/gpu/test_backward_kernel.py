@@ -7,8 +7,8 @@ import torch
 from helpers import error, rand
 from kernel_cases import BACKWARD_SPECS, BY_TMA, backward_spec
 
-from fused_norm.kernels.backward_config import choose_backward_config
 from fused_norm.kernels.chips import CHIPS
+from fused_norm.kernels.rows.backward_config import choose_backward_config
 from fused_norm.ops.backward_launcher import BackwardPlan, backward_launcher
 from fused_norm.ops.target import multiprocessors
 

@@ -8,7 +8,7 @@ from gemm_cases import CASES, SKINNY_CASES, bf16
 from helpers import error, rand
 
 from fused_norm.kernels.chips import CHIPS
-from fused_norm.kernels.gemm_config import GemmConfig, GemmSpec, configs_for, skinny_config
+from fused_norm.kernels.gemm.config import GemmConfig, GemmSpec, configs_for, skinny_config
 from fused_norm.ops.gemm_launcher import GemmOperands, gemm_launcher, run_reference
 from fused_norm.ops.gemm_norm_launcher import final_reduce_launcher
 from fused_norm.ops.gemm_samples import sample_operands, written
@@ -71,7 +71,7 @@ def test_against_the_reference(name, rows):
 
 @pytest.mark.parametrize("name", SKINNY_CASES)
 def test_few_rows_against_the_reference(name):
-    most = SKINNY_CASES[name][1].tile_rows
+    most = SKINNY_CASES[name][1].tile_m
     for rows in (1, 2, most // 2 + 1, most - 1, most):
         check_against_the_reference(name, rows, weights_are_settled=rows % 2 == 1)
 

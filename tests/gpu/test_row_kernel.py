@@ -11,7 +11,7 @@ from helpers import error, rand, start_python
 from kernel_cases import HALF, SPECS, layer_spec, spec, written
 
 from fused_norm.kernels.chips import CHIPS
-from fused_norm.kernels.row_config import RowSpec, choose_config
+from fused_norm.kernels.rows.config import RowSpec, choose_config
 from fused_norm.ops import row_reference
 from fused_norm.ops.row_launcher import row_launcher
 from fused_norm.program.pointwise import POINTWISE

@@ -10,11 +10,11 @@ from cutlass import Float32, Int32, Int64
 from cutlass.cute.nvgpu import OperandMajorMode, cpasync, warpgroup
 from cutlass.memory import SmemAllocator
 
-from fused_norm.kernels.gemm_config import TILE_DEPTH, TILE_ROWS, VECTOR, GemmConfig, GemmSpec
-from fused_norm.kernels.gemm_tiles import GemmArguments, Tile
+from fused_norm.kernels.gemm.config import TILE_K, TILE_M, VECTOR, GemmConfig, GemmSpec
+from fused_norm.kernels.gemm.tiles import GemmArguments, Tile
 from fused_norm.kernels.tracing import ELEMENT_TYPES, Variable, repeat, select, when
 
-_MMA_ROWS, _MMA_DEPTH = 64, 16
+_MMA_M, _MMA_K = 64, 16
 _EVICT_FIRST = 0x12F0 << 48  # as `createpolicy` encodes it
 _SWIZZLE_SPAN = 1024  # bytes after which the 128-byte swizzle repeats
 
@@ -30,26 +30,26 @@ def describe_sources(spec: GemmSpec, config: GemmConfig, args: GemmArguments) ->
     """On the host: `a`, then the weights."""
     dtype = ELEMENT_TYPES[spec.dtype]
 
-    def describe(address: Int64, length: Any, stride: Int64, box: int, by_depth: bool, sharers: int) -> Source:
+    def describe(address: Int64, length: Any, stride: Int64, box: int, k_major: bool, sharers: int) -> Source:
         stride = cute.assume(stride, divby=VECTOR)
-        layout = cute.make_layout((length, spec.depth), stride=(stride, 1) if by_depth else (1, stride))
+        layout = cute.make_layout((length, spec.k), stride=(stride, 1) if k_major else (1, stride))
         matrix = cute.make_tensor(cute.make_ptr(dtype, address, cutlass.AddressSpace.gmem, assumed_align=16), layout)
         op = cpasync.CopyBulkTensorTileG2SMulticastOp() if sharers > 1 else cpasync.CopyBulkTensorTileG2SOp()
-        destination = cute.slice_(_staged_layout(dtype, box, by_depth, 1), (None, None, 0))
-        return Source(*cpasync.make_tiled_tma_atom(op, matrix, destination, (box, TILE_DEPTH), sharers))
+        destination = cute.slice_(_staged_layout(dtype, box, k_major, 1), (None, None, 0))
+        return Source(*cpasync.make_tiled_tma_atom(op, matrix, destination, (box, TILE_K), sharers))
 
-    widths = [width for width in spec.widths for _ in range(spec.weights_per_output)]
+    widths = [width for width in spec.ns for _ in range(spec.weights_per_output)]
     weights = (
-        describe(address, width, stride, config.output_width(spec), spec.depth_is_contiguous, config.sharers)
+        describe(address, width, stride, config.output_n(spec), spec.k_major, config.sharers)
         for width, address, stride in zip(widths, args.weights, args.weight_strides, strict=False)
     )
-    return describe(args.a, args.rows, args.a_stride, config.tile_rows, True, 1), *weights
+    return describe(args.a, args.rows, args.a_stride, config.tile_m, True, 1), *weights
 
 
-def _staged_layout(dtype: Any, length: int, by_depth: bool, stages: int) -> cute.ComposedLayout:
-    """Depth runs before length in either layout, so the halves of a gated tile are laid out like tiles of their own."""
-    kind = warpgroup.SmemLayoutAtomKind.K_SW128 if by_depth else warpgroup.SmemLayoutAtomKind.MN_SW128
-    return cute.tile_to_shape(warpgroup.make_smem_layout_atom(kind, dtype), (length, TILE_DEPTH, stages), (1, 0, 2))
+def _staged_layout(dtype: Any, length: int, k_major: bool, stages: int) -> cute.ComposedLayout:
+    """K runs before the length in either layout, so the halves of a gated tile are laid out like tiles of their own."""
+    kind = warpgroup.SmemLayoutAtomKind.K_SW128 if k_major else warpgroup.SmemLayoutAtomKind.MN_SW128
+    return cute.tile_to_shape(warpgroup.make_smem_layout_atom(kind, dtype), (length, TILE_K, stages), (1, 0, 2))
 
 
 class _Cursor:
@@ -75,12 +75,12 @@ class Ring:
     def __init__(self, spec: GemmSpec, config: GemmConfig, stages: int, shared: SmemAllocator) -> None:
         self.spec, self.config, self.stages = spec, config, stages
         self.dtype = ELEMENT_TYPES[spec.dtype]
-        self.a = self._allocate(shared, config.tile_rows, True)
-        self.b = self._allocate(shared, config.tile_width, spec.depth_is_contiguous)
+        self.a = self._allocate(shared, config.tile_m, True)
+        self.b = self._allocate(shared, config.tile_n, spec.k_major)
         self.full, self.free = (shared.allocate_array(Int64, stages, byte_alignment=8) for _ in range(2))
 
-    def _allocate(self, shared: SmemAllocator, length: int, by_depth: bool) -> cute.Tensor:
-        layout = _staged_layout(self.dtype, length, by_depth, self.stages)
+    def _allocate(self, shared: SmemAllocator, length: int, k_major: bool) -> cute.Tensor:
+        layout = _staged_layout(self.dtype, length, k_major, self.stages)
         return shared.allocate_tensor(self.dtype, layout.outer, _SWIZZLE_SPAN, swizzle=layout.inner)
 
     def initialise(self) -> None:
@@ -108,39 +108,39 @@ class Loader:
         for source in sources:
             cpasync.prefetch_descriptor(source.atom)
 
-    def load(self, tile: Tile, after_turn: Callable[[Int32], None]) -> None:
-        def turn(weights: Sequence[Source], turn: Int32) -> None:
-            self.request(weights, tile, turn)
-            after_turn(turn)
+    def load(self, tile: Tile, after_each: Callable[[Int32], None]) -> None:
+        def load_one(weights: Sequence[Source], k_tile: Int32) -> None:
+            self.request(weights, tile, k_tile)
+            after_each(k_tile)
 
-        self.with_weights(tile, lambda weights: repeat(0, self._ring.spec.turns, 1, partial(turn, weights)))
+        self.with_weights(tile, lambda weights: repeat(0, self._ring.spec.k_tiles, 1, partial(load_one, weights)))
 
     def with_weights(self, tile: Tile, body: Callable[[Sequence[Source]], None]) -> None:
         """Traces `body` for each output, since a descriptor cannot be selected at run time."""
         spec = self._ring.spec
-        output = tile.pick([Int32(index) for index in range(len(spec.widths))])
-        for index in range(len(spec.widths)):
+        output = tile.pick([Int32(index) for index in range(len(spec.ns))])
+        for index in range(len(spec.ns)):
             weights = self._sources[1 + index * spec.weights_per_output :][: spec.weights_per_output]
             when(output == index, partial(body, weights))
 
-    def request(self, weights: Sequence[Source], tile: Tile, turn: Int32) -> None:
-        self.request_rows(tile, turn, self.request_weights(weights, tile, turn))
+    def request(self, weights: Sequence[Source], tile: Tile, k_tile: Int32) -> None:
+        self.request_rows(tile, k_tile, self.request_weights(weights, tile, k_tile))
 
-    def request_weights(self, weights: Sequence[Source], tile: Tile, turn: Int32) -> Int32:
+    def request_weights(self, weights: Sequence[Source], tile: Tile, k_tile: Int32) -> Int32:
         """Into the next free stage, which is returned. It is full once its rows of `a` have arrived too."""
         ring, config = self._ring, self._ring.config
         stage = self._cursor.take(ring.free)
         with cute.arch.elect_one():
             cute.arch.mbarrier_arrive_and_expect_tx(ring.full + stage, config.stage_bytes)
-        width = config.output_width(ring.spec)
+        width = config.output_n(ring.spec)
         for index, weight in enumerate(weights):
-            destination = cute.local_tile(ring.b[None, None, stage], (width, TILE_DEPTH), (index, 0))
-            self._copy(weight, (tile.column // width, turn), destination, ring.full + stage, config.sharers)
+            destination = cute.local_tile(ring.b[None, None, stage], (width, TILE_K), (index, 0))
+            self._copy(weight, (tile.column // width, k_tile), destination, ring.full + stage, config.sharers)
         return stage
 
-    def request_rows(self, tile: Tile, turn: Int32, stage: Int32) -> None:
+    def request_rows(self, tile: Tile, k_tile: Int32, stage: Int32) -> None:
         ring = self._ring
-        self._copy(self._sources[0], (tile.row // TILE_ROWS, turn), ring.a[None, None, stage], ring.full + stage, 1)
+        self._copy(self._sources[0], (tile.row // TILE_M, k_tile), ring.a[None, None, stage], ring.full + stage, 1)
 
     def wait_until_free(self) -> None:
         """A block must not exit while another may still signal its barriers."""
@@ -148,7 +148,7 @@ class Loader:
             repeat(0, self._ring.stages, 1, lambda _: self._cursor.take(self._ring.free))
 
     def _copy(self, source: Source, at: tuple, destination: cute.Tensor, barrier: cute.Pointer, sharers: int) -> None:
-        box = cute.local_tile(source.coordinates, (cute.size(destination, [0]), TILE_DEPTH), at)
+        box = cute.local_tile(source.coordinates, (cute.size(destination, [0]), TILE_K), at)
         share = self._block_in_cluster if sharers > 1 else 0
         whole = cute.group_modes(destination, 0, 2), cute.group_modes(box, 0, 2)
         destination, box = cpasync.tma_partition(source.atom, share, cute.make_layout(sharers), *whole)
@@ -170,36 +170,36 @@ class Multiplier:
         self._in_use = Variable(Int32(0))
         config = ring.config
         self._swap = slice(None, None, -1 if config.is_skinny else 1)
-        self._shape: Any = (config.tile_rows, config.tile_width)[self._swap]
+        self._shape: Any = (config.tile_m, config.tile_n)[self._swap]
         mma, (left, right) = self._mma(accumulates=False), (ring.a, ring.b)[self._swap]
         share = mma.get_slice(warp // 4 * 128)
         self._a, self._b = mma.make_fragment_A(share.partition_A(left)), mma.make_fragment_B(share.partition_B(right))
         self.accumulators = cute.make_rmem_tensor(mma.partition_shape_C(self._shape), Float32)
 
-    def multiply(self, turns: Any, chores: Sequence[Callable[[], None]] = ()) -> None:
+    def multiply(self, k_tiles: Any, chores: Sequence[Callable[[], None]] = ()) -> None:
         """Computes one tile, and does `chores` in order while the tensor cores are busy.
 
-        The chores are spread evenly: all blocks are at about the same turn, and a burst would starve the loads.
+        The chores are spread evenly: all blocks are at about the same k-tile, and a burst would starve the loads.
         """
         done = 1
-        self._turn(is_first=True)
+        self._consume(is_first=True)
         for index, chore in enumerate(chores):
-            due = 1 + index * turns // len(chores)
-            self._turns(due - done)
+            due = 1 + index * k_tiles // len(chores)
+            self._consume_many(due - done)
             chore()
             done = due
-        self._turns(turns - done)
+        self._consume_many(k_tiles - done)
         warpgroup.wait_group(0)
         self._release()
 
-    def _turns(self, count: Any) -> None:
+    def _consume_many(self, count: Any) -> None:
         if not isinstance(count, int) or count:
-            repeat(0, count, 1, lambda _: self._turn(is_first=False))
+            repeat(0, count, 1, lambda _: self._consume(is_first=False))
 
-    def _turn(self, is_first: bool) -> None:
+    def _consume(self, is_first: bool) -> None:
         stage = self._cursor.take(self._ring.full)
         warpgroup.fence()
-        for step in range(TILE_DEPTH // _MMA_DEPTH):
+        for step in range(TILE_K // _MMA_K):
             at = None, None, step, stage
             mma = self._mma(accumulates=not is_first or step > 0)
             cute.gemm(mma, self.accumulators, self._a[at], self._b[at], self.accumulators)
@@ -217,8 +217,8 @@ class Multiplier:
 
     def _mma(self, accumulates: bool) -> cute.TiledMma:
         ring = self._ring
-        majors = OperandMajorMode.K, OperandMajorMode.K if ring.spec.depth_is_contiguous else OperandMajorMode.MN
-        shape = _MMA_ROWS, self._shape[1], _MMA_DEPTH
+        majors = OperandMajorMode.K, OperandMajorMode.K if ring.spec.k_major else OperandMajorMode.MN
+        shape = _MMA_M, self._shape[1], _MMA_K
         op = warpgroup.MmaF16BF16Op(ring.dtype, Float32, shape, warpgroup.OperandSource.SMEM, *majors[self._swap])
         mma = cute.make_tiled_mma(cute.make_mma_atom(op), (ring.config.mma_warps // 4, 1, 1))
         mma.set(warpgroup.Field.ACCUMULATE, accumulates)

@@ -8,7 +8,8 @@ from typing import Self
 import torch
 
 from fused_norm.kernels.chips import Chip
-from fused_norm.kernels.row_config import ACCESS_BYTES, WARP, RowConfig, ceil_div, round_up
+from fused_norm.kernels.rows.config import RowConfig
+from fused_norm.kernels.units import ACCESS_BYTES, WARP, ceil_div, round_up
 
 MOST_SUMMANDS = 3  # of dy: q, k and v
 MOST_COPIES = 2  # of dx, each in another dtype

@@ -8,7 +8,7 @@ import cutlass
 import cutlass.cute as cute
 from cutlass import Float32, Int64, Uint64
 
-from fused_norm.kernels.row_tile import RowTile
+from fused_norm.kernels.rows.tile import RowTile
 from fused_norm.kernels.tracing import ELEMENT_TYPES, in_memory, stop, when, widened
 from fused_norm.program.ir import Operand
 from fused_norm.program.recipe import dtype_named

@@ -14,8 +14,8 @@ import cutlass.cute as cute
 from cuda.bindings.driver import CUstream
 from cutlass import Boolean, Float32, Int32, Int64, Uint32
 
+from fused_norm.kernels.heads.config import HEADS_PER_THREAD, RopeSpec
 from fused_norm.kernels.overlap import can_overlap, let_next_start, prefetch, wait_for_previous
-from fused_norm.kernels.rope_config import HEADS_PER_THREAD, RopeSpec
 from fused_norm.kernels.tracing import (
     ELEMENT_TYPES,
     in_memory,

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 import cutlass.cute as cute
 from cutlass import Float32, Int32
 
-from fused_norm.kernels.scale_terms import rounded_vector
+from fused_norm.kernels.rows.scale_terms import rounded_vector
 from fused_norm.kernels.tracing import largest, ptx, scalars_of, select, smallest, vector_of
 from fused_norm.program.recipe import E4M3, E5M2, Encoding
 

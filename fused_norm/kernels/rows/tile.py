@@ -9,8 +9,9 @@ from cutlass import Boolean, Float32, Int32, Int64
 from cutlass.memory import SmemAllocator
 
 from fused_norm.kernels.overlap import prefetch
-from fused_norm.kernels.row_config import ACCESS_BYTES, WARP, RowConfig
+from fused_norm.kernels.rows.config import RowConfig
 from fused_norm.kernels.tracing import in_memory, load, select, store_if, vector_of, when
+from fused_norm.kernels.units import ACCESS_BYTES, WARP
 
 
 class RowTile:

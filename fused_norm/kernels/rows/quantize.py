@@ -8,13 +8,13 @@ import cutlass
 import cutlass.cute as cute
 from cutlass import Boolean, Float32, Float64, Int32, Int64
 
-from fused_norm.kernels import scale_terms
-from fused_norm.kernels.encodings import encode
-from fused_norm.kernels.row_config import WARP
-from fused_norm.kernels.row_reduce import RowReducer
-from fused_norm.kernels.row_scales import ScaleWriter
-from fused_norm.kernels.row_tile import HeldRow, RowTile
+from fused_norm.kernels.rows import scale_terms
+from fused_norm.kernels.rows.encodings import encode
+from fused_norm.kernels.rows.reduce import RowReducer
+from fused_norm.kernels.rows.scales import ScaleWriter
+from fused_norm.kernels.rows.tile import HeldRow, RowTile
 from fused_norm.kernels.tracing import either, in_memory, largest, over_lanes, ptx, scalars_of, select, vector_of
+from fused_norm.kernels.units import WARP
 from fused_norm.program.recipe import AMAX, MOST_MAXIMA, TENSOR_AMAX, Recipe, Term
 
 _STEPS_AT_ONCE = 4

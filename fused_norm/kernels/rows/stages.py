@@ -7,9 +7,9 @@ from cutlass import Int32, Int64
 from cutlass.cute.nvgpu import LoadCacheMode, cpasync
 from cutlass.memory import SmemAllocator
 
-from fused_norm.kernels.row_config import ACCESS_BYTES
-from fused_norm.kernels.row_tile import RowTile
+from fused_norm.kernels.rows.tile import RowTile
 from fused_norm.kernels.tracing import load, when
+from fused_norm.kernels.units import ACCESS_BYTES
 
 
 class Staged:

@@ -10,9 +10,9 @@ import cutlass.cute as cute
 from cutlass import Float32, Int32, Int64
 from cutlass.memory import SmemAllocator
 
-from fused_norm.kernels.row_config import WARP
-from fused_norm.kernels.row_tile import RowTile
+from fused_norm.kernels.rows.tile import RowTile
 from fused_norm.kernels.tracing import largest, over_lanes, scalars_of, select, when
+from fused_norm.kernels.units import WARP
 
 Combine = Callable[[Float32, Float32], Float32]
 

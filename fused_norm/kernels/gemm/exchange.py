@@ -1,4 +1,4 @@
-"""Adds up the accumulators of the blocks that split a GEMM's depth, in a fixed order, and turns them into vectors.
+"""Adds up the accumulators of the blocks that split a GEMM's K, in a fixed order, and turns them into vectors.
 
 Pairs of rows are dealt out among a cluster's blocks. Each block sends its sums to the shared memory of their owner,
 which does the epilogue for them.
@@ -12,10 +12,10 @@ import cutlass.cute as cute
 from cutlass import Float32, Int32, Int64
 from cutlass.memory import SmemAllocator
 
-from fused_norm.kernels.gemm_config import CHUNK, PAIR_WORDS, VECTOR, GemmConfig
-from fused_norm.kernels.gemm_parts import LANES_PER_ROW, QUAD
-from fused_norm.kernels.row_config import ACCESS_BYTES, WARP, ceil_div
+from fused_norm.kernels.gemm.accumulators import LANES_PER_ROW, QUAD
+from fused_norm.kernels.gemm.config import CHUNK, PAIR_WORDS, VECTOR, GemmConfig
 from fused_norm.kernels.tracing import store_if, vector_of, when
+from fused_norm.kernels.units import ACCESS_BYTES, WARP, ceil_div
 
 _THREADS = 4 * WARP
 _ROWS_AT_ONCE = _THREADS // LANES_PER_ROW
@@ -25,7 +25,7 @@ class Exchange:
     """A thread's four accumulators are a pair of rows in column c, then in c + 8. They travel and lie together."""
 
     def __init__(self, config: GemmConfig, rows: Int32, rank: Int32, shared: SmemAllocator) -> None:
-        self._config, self._rows, self._rank, self._sides = config, rows, rank, config.tile_width // CHUNK
+        self._config, self._rows, self._rank, self._sides = config, rows, rank, config.tile_n // CHUNK
         self._thread = cute.arch.thread_idx()[0]
         self._words = shared.allocate_array(Float32, config.exchanged_words, byte_alignment=ACCESS_BYTES)
         self.steps = range(ceil_div(2 * config.pairs_per_block, _ROWS_AT_ONCE))
@@ -46,7 +46,7 @@ class Exchange:
 
     def send(self, accumulators: cute.Tensor) -> None:
         """Returns once this block's own rows have arrived."""
-        cluster, blocks = self._config.cluster, self._config.tile_rows // 8
+        cluster, blocks = self._config.cluster, self._config.tile_m // 8
         warp, lane = self._thread // WARP, self._thread % WARP
         for side in range(self._sides):
             for block in range(blocks):

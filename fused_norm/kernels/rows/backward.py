@@ -20,11 +20,11 @@ from cuda.bindings.driver import CUstream
 from cutlass import Boolean, Float32, Int32, Int64
 from cutlass.memory import SmemAllocator
 
-from fused_norm.kernels.backward_config import BackwardConfig, BackwardSpec
 from fused_norm.kernels.overlap import can_overlap, let_next_start, wait_for_previous
-from fused_norm.kernels.row_reduce import RowReducer
-from fused_norm.kernels.row_stages import RowRequests, Staged
-from fused_norm.kernels.row_tile import HeldRow, RowTile
+from fused_norm.kernels.rows.backward_config import BackwardConfig, BackwardSpec
+from fused_norm.kernels.rows.reduce import RowReducer
+from fused_norm.kernels.rows.stages import RowRequests, Staged
+from fused_norm.kernels.rows.tile import HeldRow, RowTile
 from fused_norm.kernels.tracing import ELEMENT_TYPES, in_memory, repeat, store_if, vector_of, when, widened
 
 

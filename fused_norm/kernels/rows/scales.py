@@ -6,8 +6,8 @@ from typing import Any
 import cutlass.cute as cute
 from cutlass import Boolean, Int32, Int64, Uint32, Uint64
 
-from fused_norm.kernels import scale_terms
-from fused_norm.kernels.row_tile import RowTile
+from fused_norm.kernels.rows import scale_terms
+from fused_norm.kernels.rows.tile import RowTile
 from fused_norm.kernels.tracing import in_memory, repeat, store_if, vector_of, when
 from fused_norm.program.recipe import SWIZZLE_COLUMNS, Recipe, Term, swizzled_offset, swizzled_shape
 

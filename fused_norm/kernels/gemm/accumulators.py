@@ -19,10 +19,9 @@ import cutlass.cute as cute
 from cutlass import Boolean, Float32, Int32, Int64
 
 from fused_norm.kernels.activations import activate, gradients
-from fused_norm.kernels.gemm_config import CHUNK, VECTOR, GemmConfig, GemmSpec
-from fused_norm.kernels.gemm_tiles import GemmArguments, Tile
+from fused_norm.kernels.gemm.config import CHUNK, VECTOR, GemmConfig, GemmSpec
+from fused_norm.kernels.gemm.tiles import GemmArguments, Tile
 from fused_norm.kernels.overlap import prefetch
-from fused_norm.kernels.row_config import WARP
 from fused_norm.kernels.tracing import (
     ELEMENT_TYPES,
     in_memory,
@@ -35,6 +34,7 @@ from fused_norm.kernels.tracing import (
     vector_of,
     widened,
 )
+from fused_norm.kernels.units import WARP
 
 QUAD = 4  # lanes that share a row of accumulators
 LANES_PER_ROW = CHUNK // VECTOR  # that share a row of vectors
@@ -52,13 +52,13 @@ class Operands:
         return ELEMENT_TYPES[self.spec.dtype]
 
     def width(self, tile: Tile) -> Int32:
-        return tile.pick([Int32(width) for width in self.spec.widths])
+        return tile.pick([Int32(width) for width in self.spec.ns])
 
     def place(
         self, tile: Tile, row_index: int, row: Int32, column: Int32, row_limit: Int32, is_last_chunk: bool = True
     ) -> "Place":
         has_column = Boolean(True)
-        if any(width % self.config.output_width(self.spec) for width in self.spec.widths):
+        if any(width % self.config.output_n(self.spec) for width in self.spec.ns):
             has_column = column < self.width(tile)
             column = cutlass.min(column, self.width(tile) - VECTOR)
         last_row = Int64(cutlass.min(row, self.args.rows - 1))
@@ -99,7 +99,7 @@ class AccumulatorPart:
         """Starts its loads."""
 
     def prepare(self) -> None:
-        """A few turns later, when they have arrived."""
+        """A few k-tiles later, when they have arrived."""
 
     def apply(self, values: cute.TensorSSA, block: int) -> cute.TensorSSA:
         """`values` are this thread's in a block of 8 columns: a pair in its upper row, then one in its lower."""
@@ -132,7 +132,7 @@ class Bias(AccumulatorPart):
         self._pairs = [
             in_memory(tile.pick(operands.args.biases[side::per_output]), Int32, cutlass.min(pair, last_pair), 1)[0]
             for side in range(per_output)
-            for first in range(0, operands.config.output_width(operands.spec) // 2, WARP)
+            for first in range(0, operands.config.output_n(operands.spec) // 2, WARP)
             for pair in [tile.column // 2 + first + cute.arch.lane_idx()]
         ]
 
@@ -188,7 +188,7 @@ class VectorPart:
 
 
 class FinishSums(VectorPart):
-    """In place of the accumulator parts, where blocks split the depth and their sums meet as vectors."""
+    """In place of the accumulator parts, where blocks split K and their sums meet as vectors."""
 
     def fetch(self, place: Place) -> tuple[Any, list[cute.TensorSSA]]:
         operands, spec, args = self.operands, self.operands.spec, self.operands.args
@@ -232,7 +232,7 @@ class ActivationGradient(VectorPart):
 
     def fetch(self, place: Place) -> list[cute.TensorSSA]:
         spec, args = self.operands.spec, self.operands.args
-        offset = place.row * spec.widths[0] + place.column
+        offset = place.row * spec.ns[0] + place.column
         return [
             load(in_memory(address, self.operands.dtype, offset, VECTOR)) for address in args.products[: spec.products]
         ]

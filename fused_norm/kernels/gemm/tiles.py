@@ -9,7 +9,7 @@ import cutlass
 import cutlass.cute as cute
 from cutlass import Float32, Int32, Int64
 
-from fused_norm.kernels.gemm_config import TILE_ROWS, GemmConfig, GemmSpec
+from fused_norm.kernels.gemm.config import TILE_M, GemmConfig, GemmSpec
 from fused_norm.kernels.tracing import repeat, select
 
 _BAND = 8  # rows of tiles that are finished together, so that their part of `a` stays in L2
@@ -53,7 +53,7 @@ class Tile:
     def at(cls, spec: GemmSpec, config: GemmConfig, row: Int32, column_tile: Int32) -> "Tile":
         firsts = tuple(itertools.accumulate(config.column_tiles(spec)[:-1], initial=0))
         first = cls(row, Int32(0), column_tile, firsts).pick([Int32(each) for each in firsts])
-        return cls(row, (column_tile - first) * config.output_width(spec), column_tile, firsts)
+        return cls(row, (column_tile - first) * config.output_n(spec), column_tile, firsts)
 
     def pick(self, choices: Sequence[Any]) -> Any:
         """That of `choices` which belongs to this tile's output."""
@@ -69,7 +69,7 @@ class Schedule:
     def __init__(self, spec: GemmSpec, config: GemmConfig, rows: Int32) -> None:
         self._spec, self._config = spec, config
         self._column_tiles = sum(config.column_tiles(spec))
-        self._row_tiles = (rows - 1) // (TILE_ROWS * config.cluster) + 1
+        self._row_tiles = (rows - 1) // (TILE_M * config.cluster) + 1
         self.length = self._row_tiles * self._column_tiles
 
     @property
@@ -98,5 +98,5 @@ class Schedule:
         height = cutlass.Uint32(cutlass.min(self._row_tiles - Int32(band) * _BAND, _BAND))
         row_tile, column_tile = Int32(band * _BAND + within % height), Int32(within // height)
         column_tile = select(band % 2 == 0, column_tile, self._column_tiles - 1 - column_tile)  # turns where L2 is warm
-        row = (row_tile * config.cluster + self.block_in_cluster) * TILE_ROWS
+        row = (row_tile * config.cluster + self.block_in_cluster) * TILE_M
         return Tile.at(self._spec, config, row, column_tile)

@@ -10,8 +10,8 @@ from cutlass import Float32, Int32, Int64
 from cutlass.memory import SmemAllocator
 
 from fused_norm.kernels.overlap import can_overlap, let_next_start, wait_for_previous
-from fused_norm.kernels.row_config import WARP, ceil_div
 from fused_norm.kernels.tracing import ELEMENT_TYPES, in_memory, select, store_if, sum_over_lanes, vector_of
+from fused_norm.kernels.units import WARP, ceil_div
 
 _COLUMNS = 16  # of a block; the rest of its threads divide the workers among them
 _SLICES = WARP

@@ -15,12 +15,12 @@ from cutlass.memory import SmemAllocator
 
 from fused_norm.kernels.overlap import can_overlap, let_next_start, wait_for_previous
 from fused_norm.kernels.pointwise_math import apply_pointwise, spread
-from fused_norm.kernels.row_config import RowConfig, RowSpec
-from fused_norm.kernels.row_operands import RowOperands
-from fused_norm.kernels.row_quantize import QuantizerArguments, RowQuantizer, store_row_amax
-from fused_norm.kernels.row_reduce import RowReducer
-from fused_norm.kernels.row_tile import HeldRow, RowTile
-from fused_norm.kernels.scale_terms import rounded_vector
+from fused_norm.kernels.rows.config import RowConfig, RowSpec
+from fused_norm.kernels.rows.operands import RowOperands
+from fused_norm.kernels.rows.quantize import QuantizerArguments, RowQuantizer, store_row_amax
+from fused_norm.kernels.rows.reduce import RowReducer
+from fused_norm.kernels.rows.scale_terms import rounded_vector
+from fused_norm.kernels.rows.tile import HeldRow, RowTile
 from fused_norm.kernels.tracing import ELEMENT_TYPES, in_memory, inverse_root
 from fused_norm.program.recipe import dtype_named
 

@@ -7,13 +7,9 @@ from typing import Self
 import torch
 
 from fused_norm.kernels.chips import Chip
+from fused_norm.kernels.units import ACCESS_BYTES, FULL_ALIGNMENT, WARP, ceil_div, round_up
 from fused_norm.program.ir import Program
 from fused_norm.program.recipe import AMAX, FP8, Recipe, dtype_named
-
-DTYPES = (torch.float16, torch.bfloat16, torch.float32)
-WARP = 32
-ACCESS_BYTES = 16
-FULL_ALIGNMENT = 8  # elements of the narrowest dtype in an access
 
 MOST_THREADS = 1024
 _BLOCK_ELEMENTS = 4096  # a wider row is quicker on a cluster
@@ -159,11 +155,3 @@ def _check_groups(recipe: Recipe, width: int, config: RowConfig) -> str | None:
     if config.vector * recipe.encoding.bits < 8:
         return "its input is not aligned to pairs, which share a byte of codes"
     return None
-
-
-def ceil_div(a: int, b: int) -> int:
-    return -(-a // b)
-
-
-def round_up(a: int, multiple: int) -> int:
-    return ceil_div(a, multiple) * multiple

@@ -9,21 +9,21 @@ from cutlass import Boolean, Int32, Int64
 from cutlass.memory import SmemAllocator
 
 from fused_norm.kernels.chips import Chip
-from fused_norm.kernels.gemm_config import CHUNK, MMA_WARPS, TILE_ROWS, WARP_ROWS, GemmConfig, GemmSpec
-from fused_norm.kernels.gemm_epilogue import Drain, HeldTile
-from fused_norm.kernels.gemm_mainloop import Loader, Multiplier, Ring, Source, describe_sources
-from fused_norm.kernels.gemm_parts import Operands, accumulator_parts
-from fused_norm.kernels.gemm_tiles import GemmArguments, Schedule, Tile
+from fused_norm.kernels.gemm.accumulators import Operands, accumulator_parts
+from fused_norm.kernels.gemm.config import CHUNK, MMA_WARPS, TILE_M, WARP_ROWS, GemmConfig, GemmSpec
+from fused_norm.kernels.gemm.drain import Drain, HeldTile
+from fused_norm.kernels.gemm.mainloop import Loader, Multiplier, Ring, Source, describe_sources
+from fused_norm.kernels.gemm.tiles import GemmArguments, Schedule, Tile
 from fused_norm.kernels.overlap import can_overlap, let_next_start, wait_for_previous
-from fused_norm.kernels.row_config import WARP
 from fused_norm.kernels.tracing import Variable, either, when, zeros_of
+from fused_norm.kernels.units import WARP
 
 # Registers move between whole warpgroups, so the loading warp brings three idle ones.
 _THREADS = (MMA_WARPS + 4) * WARP
 _LOADER_REGISTERS, _MMA_REGISTERS = 24, 240
 _LOOKAHEAD = 2  # steps; one does not cover a trip to memory, and three gain nothing
 _GRADIENT_LOOKAHEAD = 4  # its steps are shorter than a trip to memory
-_PREFETCHED_ROWS = 8  # a turn
+_PREFETCHED_ROWS = 8  # for each k-tile
 
 
 class Gemm:
@@ -53,7 +53,7 @@ class Gemm:
     def _run(self, args: GemmArguments, sources: tuple[Source, ...]) -> None:
         shared = SmemAllocator()
         ring = Ring(self.spec, self.config, self.config.stages(self.spec, self.chip), shared)
-        staging = shared.allocate_array(ring.dtype, TILE_ROWS * CHUNK * self.config.staged_chunks, byte_alignment=128)
+        staging = shared.allocate_array(ring.dtype, TILE_M * CHUNK * self.config.staged_chunks, byte_alignment=128)
         schedule = Schedule(self.spec, self.config, args.rows)
         warp = cute.arch.make_warp_uniform(cute.arch.warp_idx())
         ring.initialise()
@@ -76,27 +76,27 @@ class Gemm:
         def load_tile(index: Int32) -> None:
             tile = schedule.tile(index)
             is_last = schedule.is_last(index)
-            loader.load(tile, lambda turn: self._prefetch_inputs(is_last, args, tile, self.spec.turns - 1 - turn))
+            loader.load(tile, lambda k_tile: self._prefetch_inputs(is_last, args, tile, self.spec.k_tiles - 1 - k_tile))
 
         schedule.for_each(load_tile)
         loader.wait_until_free()
 
-    def _prefetch_inputs(self, is_last: Boolean, args: GemmArguments, tile: Tile, turns_left: Int32) -> None:
-        """Nothing hides the last tile's epilogue, so what that reads comes into L2 during the last turns."""
+    def _prefetch_inputs(self, is_last: Boolean, args: GemmArguments, tile: Tile, remaining: Int32) -> None:
+        """Nothing hides the last tile's epilogue, so what that reads comes into L2 during the last k-tiles."""
         spec, lane = self.spec, cute.arch.lane_idx()
         matrices = [(args.residual, args.residual_stride, spec.residual.itemsize)] if spec.residual else []
         if spec.gradient_of:
-            matrices += [(address, spec.widths[0], spec.dtype.itemsize) for address in args.products[: spec.products]]
-        row = tile.row + turns_left * _PREFETCHED_ROWS + lane
+            matrices += [(address, spec.ns[0], spec.dtype.itemsize) for address in args.products[: spec.products]]
+        row = tile.row + remaining * _PREFETCHED_ROWS + lane
 
         def prefetch() -> None:
             for start, stride, item_size in matrices:
                 address = start + (Int64(row) * stride + tile.column) * item_size
-                size = cutlass.min(spec.widths[0] - tile.column, self.config.tile_width) * item_size
+                size = cutlass.min(spec.ns[0] - tile.column, self.config.tile_n) * item_size
                 cute.arch.inline_ptx("cp.async.bulk.prefetch.L2.global [{$r0}], {$r1};", read_only_args=[address, size])
 
         if matrices:
-            when(is_last & (lane < _PREFETCHED_ROWS) & (row < cutlass.min(args.rows, tile.row + TILE_ROWS)), prefetch)
+            when(is_last & (lane < _PREFETCHED_ROWS) & (row < cutlass.min(args.rows, tile.row + TILE_M)), prefetch)
 
     def _compute(self, multiplier: Multiplier, held: HeldTile, schedule: Schedule) -> None:
         rows = held.operands.args.rows
@@ -107,7 +107,7 @@ class Gemm:
         def compute_tile(index: Int32) -> None:
             drain = Drain(held, schedule.tile(held_index.get()), held_rows.get(), lookahead)
             parts = accumulator_parts(held.operands, schedule.tile(index))
-            multiplier.multiply(self.spec.turns, drain.chores(parts))
+            multiplier.multiply(self.spec.k_tiles, drain.chores(parts))
             held.take(multiplier.accumulators, parts)
             held_index.set(index)
             held_rows.set(rows)

@@ -13,11 +13,11 @@ import cutlass.cute as cute
 from cutlass import Float32, Int32
 from cutlass.cute.nvgpu.warp import StMatrix8x8x16bOp
 
-from fused_norm.kernels.gemm_config import CHUNK, VECTOR, WARP_ROWS
-from fused_norm.kernels.gemm_parts import LANES_PER_ROW, AccumulatorPart, Operands, Place, vector_parts
-from fused_norm.kernels.gemm_tiles import Tile
-from fused_norm.kernels.row_config import ACCESS_BYTES, WARP
+from fused_norm.kernels.gemm.accumulators import LANES_PER_ROW, AccumulatorPart, Operands, Place, vector_parts
+from fused_norm.kernels.gemm.config import CHUNK, VECTOR, WARP_ROWS
+from fused_norm.kernels.gemm.tiles import Tile
 from fused_norm.kernels.tracing import load, vector_of
+from fused_norm.kernels.units import ACCESS_BYTES, WARP
 
 Chore = Callable[[], None]
 
@@ -34,12 +34,12 @@ class HeldTile:
         self.operands = operands
         self._slots = operands.config.staged_chunks
         self._staging = staging + operands.warp_row * CHUNK * self._slots
-        self._words = cute.make_rmem_tensor((2, operands.config.tile_width // 8), Int32)
+        self._words = cute.make_rmem_tensor((2, operands.config.tile_n // 8), Int32)
         self._words.fill(0)
 
     def take(self, accumulators: cute.Tensor, parts: Sequence[AccumulatorPart]) -> None:
         rounded = cute.recast_tensor(self._words, self.operands.dtype)
-        for block in range(self.operands.config.tile_width // 8):
+        for block in range(self.operands.config.tile_n // 8):
             values = vector_of([accumulators[4 * block + index] for index in range(4)])
             for part in parts:
                 values = part.apply(values, block)
@@ -75,7 +75,7 @@ class Drain:
     def __init__(self, held: HeldTile, tile: Tile, row_limit: Int32, lookahead: int | None) -> None:
         self._held, self._operands, self._tile, self._row_limit = held, held.operands, tile, row_limit
         self._parts = vector_parts(held.operands)
-        self._chunks = held.operands.config.output_width(held.operands.spec) // CHUNK  # of the output
+        self._chunks = held.operands.config.output_n(held.operands.spec) // CHUNK  # of the output
         self._steps = self._chunks * _ROWS_PER_THREAD
         self._lookahead = self._steps if lookahead is None else lookahead
         self._fetched: dict[int, list[Any]] = {}

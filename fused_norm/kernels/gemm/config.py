@@ -5,17 +5,17 @@ from dataclasses import dataclass
 import torch
 
 from fused_norm.kernels.chips import Chip
-from fused_norm.kernels.row_config import FULL_ALIGNMENT, ceil_div
+from fused_norm.kernels.units import FULL_ALIGNMENT, ceil_div
 
 GEMM_DTYPES = (torch.float16, torch.bfloat16)
 MOST_WEIGHTS = 3
 MOST_ROWS = 2**30  # tile coordinates are 32-bit
 VECTOR = FULL_ALIGNMENT  # divides every width, address and row stride
 
-TILE_ROWS = 128
-TILE_DEPTH = 64
+TILE_M = 128
+TILE_K = 64
 WARP_ROWS = 16
-MMA_WARPS = TILE_ROWS // WARP_ROWS
+MMA_WARPS = TILE_M // WARP_ROWS
 CHUNK = 64  # columns that the epilogue transposes at a time
 
 SKINNY_ROWS = 8, 16, 32, 64  # the tiles of the main loop for few rows
@@ -29,9 +29,9 @@ class GemmSpec:
     """All that is fixed when a GEMM kernel is compiled. `gemm_parts.py` has the algebra."""
 
     dtype: torch.dtype
-    depth: int
-    widths: tuple[int, ...]  # of each output
-    depth_is_contiguous: bool = True  # in the weights, as in `nn.Linear`
+    k: int
+    ns: tuple[int, ...]  # of each output
+    k_major: bool = True  # in the weights, as in `nn.Linear`
     partials: int = 0  # sums of squares a row, from which the rows' scale is computed
     reads_rstd: bool = False  # the rows' scale is given instead
     eps_is_floor: bool = False
@@ -57,22 +57,22 @@ class GemmSpec:
         return bool(self.partials or self.reads_rstd)
 
     @property
-    def turns(self) -> int:
-        return ceil_div(self.depth, TILE_DEPTH)
+    def k_tiles(self) -> int:
+        return ceil_div(self.k, TILE_K)
 
 
 @dataclass(frozen=True)
 class GemmConfig:
-    """A cluster's blocks lie one above the other and share the loads of a weight tile. Skinny ones split the depth."""
+    """A cluster's blocks lie one above the other and share the loads of a weight tile. Skinny ones split K."""
 
-    tile_width: int  # columns of accumulators
+    tile_n: int  # columns of accumulators
     cluster: int = 2
-    tile_rows: int = TILE_ROWS
+    tile_m: int = TILE_M
 
     @property
     def is_skinny(self) -> bool:
         """One tile then holds all the rows."""
-        return self.tile_rows < TILE_ROWS
+        return self.tile_m < TILE_M
 
     @property
     def sharers(self) -> int:
@@ -89,36 +89,36 @@ class GemmConfig:
 
     @property
     def stage_bytes(self) -> int:
-        return 2 * TILE_DEPTH * (self.tile_rows + self.tile_width)
+        return 2 * TILE_K * (self.tile_m + self.tile_n)
 
     @property
     def staged_chunks(self) -> int:
-        return 2 if self.tile_width % (2 * CHUNK) == 0 else 1
+        return 2 if self.tile_n % (2 * CHUNK) == 0 else 1
 
     @property
     def pairs_per_block(self) -> int:
         """Of rows, whose epilogue one block of a skinny cluster does."""
-        return ceil_div(self.tile_rows // 2, self.cluster)
+        return ceil_div(self.tile_m // 2, self.cluster)
 
     @property
     def exchanged_words(self) -> int:
-        return self.cluster * self.tile_width // CHUNK * self.pairs_per_block * PAIR_WORDS
+        return self.cluster * self.tile_n // CHUNK * self.pairs_per_block * PAIR_WORDS
 
     def stages(self, spec: GemmSpec, chip: Chip) -> int:
         if not self.is_skinny:
-            barriers_and_padding, staging = 2048, 2 * TILE_ROWS * CHUNK * self.staged_chunks
+            barriers_and_padding, staging = 2048, 2 * TILE_M * CHUNK * self.staged_chunks
             return (chip.shared_memory - staging - barriers_and_padding) // self.stage_bytes
         barriers = 512
         fitting = (chip.shared_memory - 4 * self.exchanged_words - barriers) // self.stage_bytes
-        return min(fitting, ceil_div(spec.turns, self.cluster))
+        return min(fitting, ceil_div(spec.k_tiles, self.cluster))
 
-    def output_width(self, spec: GemmSpec) -> int:
+    def output_n(self, spec: GemmSpec) -> int:
         """Of one tile."""
-        return self.tile_width // spec.weights_per_output
+        return self.tile_n // spec.weights_per_output
 
     def column_tiles(self, spec: GemmSpec) -> tuple[int, ...]:
         """For each output."""
-        return tuple(ceil_div(width, self.output_width(spec)) for width in spec.widths)
+        return tuple(ceil_div(width, self.output_n(spec)) for width in spec.ns)
 
     def skinny_blocks(self, spec: GemmSpec) -> int:
         return sum(self.column_tiles(spec)) * self.cluster
@@ -131,11 +131,11 @@ def configs_for(spec: GemmSpec, rows: int) -> list[GemmConfig]:
     if rows <= SKINNY_ROWS[-1]:
         return [skinny_config(spec, rows)]
     wide = CONFIGS[bool(spec.gradient_of) :]  # the widest leaves no registers for the loads of an activation's backward
-    return [config for config in wide if config.output_width(spec) % CHUNK == 0]
+    return [config for config in wide if config.output_n(spec) % CHUNK == 0]
 
 
 def skinny_config(spec: GemmSpec, rows: int) -> GemmConfig:
-    """The depth is split no further than it takes to keep memory busy."""
-    tile_rows = next(each for each in SKINNY_ROWS if each >= rows)
-    configs = [GemmConfig(CHUNK * spec.weights_per_output, each, tile_rows) for each in SPLITS if each <= spec.turns]
+    """K is split no further than it takes to keep memory busy."""
+    tile_m = next(each for each in SKINNY_ROWS if each >= rows)
+    configs = [GemmConfig(CHUNK * spec.weights_per_output, each, tile_m) for each in SPLITS if each <= spec.k_tiles]
     return next((each for each in configs if each.skinny_blocks(spec) >= _ENOUGH_BLOCKS), configs[-1])

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import torch
 
-from fused_norm.kernels.row_config import FULL_ALIGNMENT, WARP
+from fused_norm.kernels.units import FULL_ALIGNMENT, WARP
 
 HEADS_PER_THREAD = 2  # they share the loads of the tables and the weight
 _NARROWEST = 16  # then no tensor that fits in memory has 2^32 heads

@@ -1,6 +1,6 @@
 """The GEMM for up to 64 rows, whose cost is streaming the weights.
 
-Each cluster has 64 columns of one output, and its blocks split the depth. As a kernel drains, the next one's blocks
+Each cluster has 64 columns of one output, and its blocks split K. As a kernel drains, the next one's blocks
 start wherever there is room, and fill their rings with weights before their input is ready.
 """
 
@@ -15,14 +15,14 @@ from cutlass import Int32
 from cutlass.memory import SmemAllocator
 
 from fused_norm.kernels.chips import Chip
-from fused_norm.kernels.gemm_config import VECTOR, GemmConfig, GemmSpec
-from fused_norm.kernels.gemm_mainloop import Loader, Multiplier, Ring, Source, describe_sources
-from fused_norm.kernels.gemm_parts import LANES_PER_ROW, Operands, vector_parts
-from fused_norm.kernels.gemm_tiles import GemmArguments, Tile
+from fused_norm.kernels.gemm.accumulators import LANES_PER_ROW, Operands, vector_parts
+from fused_norm.kernels.gemm.config import VECTOR, GemmConfig, GemmSpec
+from fused_norm.kernels.gemm.exchange import Exchange
+from fused_norm.kernels.gemm.mainloop import Loader, Multiplier, Ring, Source, describe_sources
+from fused_norm.kernels.gemm.tiles import GemmArguments, Tile
 from fused_norm.kernels.overlap import can_overlap, let_next_start, wait_for_previous
-from fused_norm.kernels.row_config import WARP
-from fused_norm.kernels.skinny_exchange import Exchange
 from fused_norm.kernels.tracing import either, repeat, when, zeros_of
+from fused_norm.kernels.units import WARP
 
 
 class SkinnyGemm:
@@ -53,7 +53,7 @@ class SkinnyGemm:
         spec, config, shared = self.spec, self.config, SmemAllocator()
         column_tile, rank = cute.arch.block_idx()[0] // config.cluster, cute.arch.block_idx()[0] % config.cluster
         tile = Tile.at(spec, config, Int32(0), column_tile)
-        first, end = (each * spec.turns // config.cluster for each in (rank, rank + 1))
+        first, end = (each * spec.k_tiles // config.cluster for each in (rank, rank + 1))
         warp = cute.arch.make_warp_uniform(cute.arch.warp_idx())
         ring = Ring(spec, config, config.stages(spec, self.chip), shared)
         loader, exchange = Loader(ring, sources, 0), Exchange(config, args.rows, rank, shared)
@@ -75,7 +75,7 @@ class SkinnyGemm:
         either(warp < config.mma_warps, compute, lambda: loader.with_weights(tile, stream))
 
     def _compute(
-        self, operands: Operands, tile: Tile, multiplier: Multiplier, turns: Int32, exchange: Exchange
+        self, operands: Operands, tile: Tile, multiplier: Multiplier, k_tiles: Int32, exchange: Exchange
     ) -> None:
         parts, column = vector_parts(operands), tile.column + cute.arch.lane_idx() % LANES_PER_ROW * VECTOR
         places = [operands.place(tile, step, exchange.row(step), column, operands.args.rows) for step in exchange.steps]
@@ -84,7 +84,7 @@ class SkinnyGemm:
         exchange.wait_for_peers()
         wait_for_previous()
         fetched = [[part.fetch(place) for part in parts] for place in places]
-        multiplier.multiply(turns)
+        multiplier.multiply(k_tiles)
         exchange.send(multiplier.accumulators)
         for step, place in enumerate(places):
             values = exchange.sums(step)

@@ -1,0 +1,1 @@
+"""The GEMM: two main loops that share an epilogue."""
