@@ -15,8 +15,9 @@ from benchmarks.rows import add_rms_norm, both_backends
 from fused_norm.cli.timing import Contenders, microseconds
 from fused_norm.kernels.chips import CHIPS
 from fused_norm.kernels.gemm.config import GemmSpec
-from fused_norm.ops.gemm_launcher import GemmOperands, gemm_launcher
+from fused_norm.ops.gemm.launchers import OurGemm
 from fused_norm.planning.costs import Costs
+from fused_norm.program.library import copy
 
 SWEEP_ROWS = 1, 7, 48, 64, 200, 700, 1300, 2500, 5000, 11000, 32768
 QUACK_TILES = (128, 192, True), (128, 256, False), (128, 128, True)  # rows, columns, ping-pong
@@ -96,12 +97,12 @@ def sweep(form: str, depth: int, width: int, next_width: int, shapes: str) -> di
 
 
 def _plain_gemms(a: Tensor, weight: Tensor, a_index: int, weight_index: int) -> Contenders:
-    spec = GemmSpec(a.dtype, a.shape[1], (weight.shape[0],), output=a.dtype)
-    launch = gemm_launcher(spec, Costs().fastest(spec, len(a)), CHIPS["sm_90"])
+    spec = GemmSpec(a.dtype, a.shape[1], (weight.shape[0],), copy(a.dtype))
+    launch = OurGemm(spec, Costs().fastest(spec, len(a))).launcher(CHIPS["sm_90"])
 
     def ours(*inputs: Tensor) -> Tensor:
         out = a.new_empty(len(a), len(weight))
-        launch(GemmOperands(inputs[a_index], [inputs[weight_index].T], outputs=[out]))
+        launch([(inputs[a_index], spec.k), (inputs[weight_index], spec.k)], [out], len(a), 1, (1.0, 1.0, 1.0, 0.0))
         return out
 
     return {"cublas": lambda *inputs: F.linear(inputs[a_index], inputs[weight_index]), "ours": ours}

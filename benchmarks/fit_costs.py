@@ -12,11 +12,13 @@ from fused_norm.kernels.chips import CHIPS
 from fused_norm.kernels.gemm.config import GemmSpec, configs_for, skinny_config
 from fused_norm.kernels.rows.config import RowSpec
 from fused_norm.ops.building import build_problem
-from fused_norm.ops.gemm_launcher import GemmOperands, gemm_kernel, gemm_launcher
-from fused_norm.ops.gemm_samples import sample_operands
+from fused_norm.ops.direct import Arguments
+from fused_norm.ops.gemm.launchers import OurGemm
+from fused_norm.ops.gemm.samples import sample_arguments
 from fused_norm.ops.row_launcher import row_launcher
 from fused_norm.planning import cost_rule
-from fused_norm.program.library import add_norm
+from fused_norm.program.library import activation, add_norm, copy
+from fused_norm.program.parts import deferred
 
 BF16, HOPPER = torch.bfloat16, CHIPS["sm_90"]
 ROWS = 256, 512, 1024, 1536, 2048, 3072, 4096, 6144, 8192, 16384
@@ -24,27 +26,22 @@ SKINNY_ROWS = 8, 32, 64
 MOST_FLOPS = 2e12
 MORE_THAN_L2 = 2**27  # bytes
 
-_first = partial(GemmSpec, BF16, residual=BF16, output=BF16, sums_squares=True, gamma=BF16, stores_scaled=True)
+_ADD_NORM = add_norm(BF16, BF16, BF16, y=BF16, h=BF16)
 _FIRST = (2048, 1024), (2048, 2048), (8192, 2048), (4096, 4096), (1536, 576), (512, 768), (3072, 1536), (7168, 7168)
 _PLAIN = (1024, 2048, 1024, 1024), (2048, 2048, 512, 512), (576, 576, 192, 192), (4096, 6144), (768, 2304), (6144, 6144)
 _GATED = (1024, 3072), (2048, 8192), (576, 1536), (4096, 5632)
 
-
-def _second(depth: int, *widths: int, **activation: str | bool) -> GemmSpec:
-    return GemmSpec(BF16, depth, widths, partials=-(-depth // 256), output=BF16, **activation)
-
-
 SPECS = [
-    *(_first(depth, (width,)) for depth, width in _FIRST),
-    *(_second(*shape) for shape in _PLAIN),
-    *(_second(*shape, activation="silu", gated=True) for shape in _GATED),
+    *(GemmSpec(BF16, k, (n,), deferred(_ADD_NORM).program) for k, n in _FIRST),
+    *(GemmSpec(BF16, k, tuple(ns), copy(BF16), partials=-(-k // 256)) for k, *ns in _PLAIN),
+    *(GemmSpec(BF16, k, (n,), activation("silu", BF16, True), 2, partials=-(-k // 256)) for k, n in _GATED),
 ]
 Samples = list[tuple[Callable[[Sequence], float], float]]  # a prediction from coefficients, and the measured time
 
 
 def main() -> None:
     kernels = [
-        gemm_kernel(spec, config, HOPPER)
+        OurGemm(spec, config).kernels(HOPPER)[0]
         for spec in SPECS
         for rows in (*SKINNY_ROWS, ROWS[0])
         for config in configs_for(spec, rows)
@@ -56,7 +53,7 @@ def main() -> None:
         for rows in SKINNY_ROWS:
             _measure_skinny(spec, rows, samples)
         for rows in ROWS:
-            if 2 * rows * spec.k * sum(spec.ns) * spec.weights_per_output < MOST_FLOPS:
+            if 2 * rows * spec.k * sum(spec.ns) * spec.products < MOST_FLOPS:
                 _measure(spec, rows, samples)
     for name, each in samples.items():
         coefficients, error = fit(each, getattr(cost_rule, name))
@@ -64,21 +61,21 @@ def main() -> None:
 
 
 def _measure(spec: GemmSpec, rows: int, samples: dict[str, Samples]) -> None:
-    def rotating(launch: Callable, sets: list[GemmOperands]) -> Callable:
-        return lambda index: launch(sets[index])
+    def rotating(launch: Callable, sets: list[Arguments]) -> Callable:
+        return lambda index: launch(*sets[index])
 
     contenders = {}
     for config in configs_for(spec, rows):
-        sets = [sample_operands(spec, config, rows, "cuda") for _ in range(3)]
-        contenders[config] = rotating(gemm_launcher(spec, config, HOPPER), sets)
-    contenders["library"] = rotating(lambda each: each.a @ each.weights[0], sets)
+        sets = [sample_arguments(spec, config, rows, "cuda") for _ in range(3)]
+        contenders[config] = rotating(OurGemm(spec, config).launcher(HOPPER), sets)
+    contenders["library"] = rotating(_library, sets)
     width = spec.ns[0]
-    if spec.residual:
-        launch = row_launcher(RowSpec(width, add_norm(BF16, BF16, BF16, y=BF16, h=BF16)), HOPPER.name)
+    if spec.loaded:
+        launch = row_launcher(RowSpec(width, _ADD_NORM), HOPPER.name)
 
-        def then_norm(each: GemmOperands) -> None:
-            inputs = (each.a @ each.weights[0], width), (each.residual, width), (each.gamma,)
-            launch(inputs, (each.scaled, each.outputs[0]), rows, 1, (1e-6,))
+        def then_norm(inputs: Sequence, outputs: Sequence, *_: object) -> None:
+            h, _, y = outputs
+            launch([(_library(inputs), width), *inputs[2:]], (y, h), rows, 1, (1e-6,))
 
         contenders["with norm"] = rotating(then_norm, sets)
     times = microseconds(contenders, [(0,), (1,), (2,)], calls=6, rounds=5)
@@ -86,7 +83,7 @@ def _measure(spec: GemmSpec, rows: int, samples: dict[str, Samples]) -> None:
         (partial(cost_rule.kernel_time, spec, each, rows), times[each]) for each in configs_for(spec, rows)
     ]
     samples["_LIBRARY"].append((partial(cost_rule.library_time, rows, spec.k, width), times["library"]))
-    if spec.residual:
+    if spec.loaded:
         after_library = partial(_after, times["library"], partial(cost_rule.pass_time, 8 * rows * width))
         samples["_PASS"].append((after_library, times["with norm"]))
 
@@ -95,19 +92,24 @@ def _measure_skinny(spec: GemmSpec, rows: int, samples: dict[str, Samples]) -> N
     """In a layer, about half of the launches overlap with one of ours before them. So half do here."""
     config, tiny = skinny_config(spec, rows), torch.zeros(8, device="cuda")
     count = min(24, 2 + MORE_THAN_L2 // (2 * spec.k * spec.ns[0]))
-    sets = [(sample_operands(spec, config, rows, "cuda")._replace(weights_are_settled=True),) for _ in range(count)]
-    launch = gemm_launcher(spec, config, HOPPER)
+    sets = [(sample_arguments(spec, config, rows, "cuda"),) for _ in range(count)]
+    launch = OurGemm(spec, config, weights_are_settled=True).launcher(HOPPER)
     contenders = {
-        "overlapping": launch,
-        "apart": lambda each: (launch(each), tiny.add_(1)),
+        "overlapping": lambda each: launch(*each),
+        "apart": lambda each: (launch(*each), tiny.add_(1)),
         "between": lambda each: tiny.add_(1),
-        "library": lambda each: each.a @ each.weights[0],
+        "library": lambda each: _library(*each),
     }
     times = microseconds(contenders, sets, calls=24, rounds=5)
     ours = (times["overlapping"] + times["apart"] - times["between"]) / 2
     samples["_SKINNY"].append((partial(cost_rule.skinny_time, spec, config, rows), ours))
     library = partial(cost_rule.skinny_library_time, rows, spec.k, spec.ns[0])
     samples["_SKINNY_LIBRARY"].append((library, times["library"]))
+
+
+def _library(inputs: Sequence, *_: object) -> torch.Tensor:
+    (a, _), (weight, _), *_ = inputs
+    return a @ weight.T
 
 
 def _after(earlier: float, predict: Callable[[Sequence], float], coefficients: Sequence) -> float:

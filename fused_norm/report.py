@@ -14,6 +14,7 @@ from fused_norm.records import TEXT, Schema, read_records
 
 FORMAT_VERSION = 1
 _PARTS = "gemm", "add", "norm", "rope", "next_gemm", "activation", "quant", "backward"  # in their usual order
+_NO_NORMS = {"activation": "quantized activations", "gemm": "GEMMs with an activation"}  # by kind
 
 _SITE: Schema = {
     "kind": TEXT,
@@ -27,9 +28,9 @@ _SITE: Schema = {
 
 @dataclass(kw_only=True)
 class Site:
-    """One norm, or one quantized activation, in a forward graph."""
+    """One norm, quantized activation or GEMM with an activation, in a forward graph."""
 
-    kind: str  # "rms_norm", "layer_norm", "l2_norm", "statistic", "activation", or "near_miss" for a lookalike
+    kind: str  # "rms_norm", "layer_norm", "l2_norm", "statistic", "activation", "gemm", or "near_miss" (a lookalike)
     fused: bool
     absorbed: set[str]  # what else our kernels took over, even if the norm itself is not fused
     reason: str | None  # why it was not fused, or why no more was absorbed
@@ -69,20 +70,17 @@ class Report:
             rows.append((str(modules.total()), module or "-", *rest))  # type: ignore[arg-type]
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
-        norms, activations = count_fused(self.sites)
-        totals = f"{norms} norms and {activations} quantized activations" if activations else f"{norms} norms"
+        totals = " and ".join(f"{count} {name}" for name, count in count_fused(self.sites).items())
         return "\n".join([f"fused-norm: {totals} fused", *lines])
 
 
-def count_fused(sites: Sequence[Site]) -> tuple[str, str | None]:
-    """Such as "3 of 4": for the norms, and for the activations if there are any."""
-
-    def total(counted: list[Site]) -> str:
-        return f"{sum(site.fused for site in counted)} of {len(counted)}"
-
-    norms = [site for site in sites if site.kind not in ("near_miss", "activation")]
-    activations = [site for site in sites if site.kind == "activation"]
-    return total(norms), total(activations) if activations else None
+def count_fused(sites: Sequence[Site]) -> dict[str, str]:
+    """Such as "3 of 4": for the norms, and for each other kind of site that there is."""
+    groups: dict[str, list[Site]] = {"norms": []}
+    for site in sites:
+        if site.kind != "near_miss":
+            groups.setdefault(_NO_NORMS.get(site.kind, "norms"), []).append(site)
+    return {name: f"{sum(site.fused for site in each)} of {len(each)}" for name, each in groups.items()}
 
 
 def any_layer(site: Site) -> str:
@@ -91,7 +89,7 @@ def any_layer(site: Site) -> str:
 
 
 def describe_outcome(site: Site) -> str:
-    parts = site.absorbed | {"norm"} if site.fused and site.kind != "activation" else site.absorbed
+    parts = site.absorbed | {"norm"} if site.fused and site.kind not in _NO_NORMS else site.absorbed
     joined = "+".join([*(part for part in _PARTS if part in parts), *sorted(parts.difference(_PARTS))])
     return joined if site.fused else f"only {joined}" if parts else "no"
 

@@ -20,7 +20,6 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 import fused_norm
 from fused_norm import compat
-from fused_norm.ops.rows import rows
 from fused_norm.program.ir import Program
 
 HAS_GPU = torch.cuda.is_available() and torch.cuda.get_device_capability() == (9, 0)
@@ -219,7 +218,7 @@ def listing(graph):
 
     for node in graph.nodes:
         options = {key: formula(Program.from_text(arg)) if key == "text" else arg for key, arg in node.kwargs.items()}
-        shown = (f"{key}={show(arg)}" for key, arg in options.items() if arg != [] or node.target is not rows)
+        shown = (f"{key}={show(arg)}" for key, arg in options.items() if arg != [])
         arguments = ", ".join([*map(show, node.args), *shown])
         if node.op == "output":
             lines.append(f"return {arguments}")

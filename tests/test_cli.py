@@ -343,9 +343,7 @@ class TestPrecompile:
     def test_it_finds_the_kernels_that_a_compile_launches(self, model, block, training):
         """Over two shapes, the second of which torch.compile takes as dynamic."""
         ops = torch.ops.fused_norm
-        calls = {ops._gemm_norm.default: lowering.GemmNormCall, ops._norm_gemm.default: lowering.NormGemmCall}
-        calls[ops._norm_backward.default] = lowering.NormBackwardCall
-        calls[ops._activation_gradient.default] = lowering.ActivationGradientCall
+        calls = {ops._gemm.default: lowering.GemmCall, ops._norm_backward.default: lowering.NormBackwardCall}
         job, graphs = workload(model(), training=training), []
         with fused_norm.config.patch(emulate="sm_90", force=True):
             found = precompile.kernels_of(job, "sm_90", dynamic=True)
@@ -356,7 +354,7 @@ class TestPrecompile:
         nodes = [node for graph in graphs for node in graph.nodes if node.target in calls]
         plans = [from_nodes(calls[node.target], node.args, node.kwargs).plan() for node in nodes]
         assert {kernel for plan in plans for kernel in plan.kernels(CHIPS["sm_90"])} <= set(found)
-        assert len({node.target for node in nodes}) == (4 if training else 2)
+        assert len({node.target for node in nodes}) == 1 + training
 
     def test_it_fills_the_cache_once(self, cli, model, block, tmp_path, monkeypatch):
         monkeypatch.setenv("FUSED_NORM_CACHE_DIR", str(tmp_path / "cache"))

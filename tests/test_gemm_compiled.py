@@ -14,7 +14,7 @@ import fused_norm
 from fused_norm import compat
 from fused_norm.passes import freezing
 from fused_norm.planning import costs, editing
-from fused_norm.planning.gemm_chain import GemmChain
+from fused_norm.planning.gemm.chain import GemmChain
 from fused_norm.tuning.stock import extract
 
 WHOLE = {"gemm", "add", "next_gemm", "activation"}

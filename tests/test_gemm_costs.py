@@ -5,14 +5,16 @@ from dataclasses import replace
 import pytest
 import torch
 import torch.nn.functional as F
+from gemm_cases import stage_one
 from helpers import add_rms, block_inputs, mlp_block, padded_block, rms
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 import fused_norm
 from fused_norm.kernels.chips import CHIPS
 from fused_norm.kernels.gemm.config import MOST_ROWS, GemmSpec
-from fused_norm.ops.gemm_routes import from_numbers, router, to_numbers
+from fused_norm.ops.gemm.tilings import from_numbers, to_numbers
 from fused_norm.planning.costs import Costs, Stage, choose
+from fused_norm.program.library import copy
 
 bf16 = torch.bfloat16
 
@@ -74,15 +76,18 @@ def test_the_fitted_rule_is_not_trusted_on_another_number_of_sms(monkeypatch):
     [(False, [16, 16, 32, 64, None, None, 128, None]), (True, [16, 16, 32, 64, 128, 128, 128, None])],
 )
 def test_a_dynamic_graph_picks_its_main_loop_from_the_rows(invariant, tile_m):
-    spec = GemmSpec(bf16, 2048, (2048,), residual=bf16, output=bf16, sums_squares=True, stores_scaled=True)
+    spec = GemmSpec(bf16, 2048, (2048,), stage_one())
     stage, rows = Stage(spec, (2048,), stock_pass=8 * 2048), ShapeEnv().create_unbacked_symint()
-    (routes,) = choose([stage], rows, Costs(), forced=invariant, batch_invariant=invariant).routes
-    taken = list(map(router(spec, routes, lambda spec, config: config), (1, 16, 17, 64, 65, 512, 10**6, MOST_ROWS)))
+    (tilings,) = choose([stage], rows, Costs(), forced=invariant, batch_invariant=invariant).tilings
+    taken = [
+        [each for each in tilings if each.first_row_count <= m][-1].config
+        for m in (1, 16, 17, 64, 65, 512, 10**6, MOST_ROWS)
+    ]
     assert [config and config.tile_m for config in taken] == tile_m
     assert taken[0].cluster == (1 if invariant else 3)
-    assert from_numbers(to_numbers(routes)) == routes
+    assert from_numbers(to_numbers(tilings)) == tilings
 
 
 @pytest.mark.parametrize(("rows", "width", "tile"), [(8192, 4096, 256), (16384, 576, 192), (1024, 2048, 128)])
 def test_the_tile_fits_the_shape(rows, width, tile):
-    assert Costs().fastest(GemmSpec(bf16, 2048, (width,), output=bf16), rows).tile_n == tile
+    assert Costs().fastest(GemmSpec(bf16, 2048, (width,), copy(bf16)), rows).tile_n == tile

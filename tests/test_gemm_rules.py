@@ -26,7 +26,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import fused_norm
-from fused_norm.ops.gemm_routes import from_numbers
+from fused_norm.ops.gemm.tilings import from_numbers
+from fused_norm.program.ir import Program
 
 CHAIN = {"gemm", "add", "next_gemm"}
 WHOLE = CHAIN | {"activation"}
@@ -40,8 +41,12 @@ def calls(run, name):
     return [node for node in run.graphs[0].nodes if name in str(node.target)]
 
 
+def next_gemms(run):
+    return [node for node in calls(run, "_gemm") if not Program.from_text(node.kwargs["text"]).norms]
+
+
 def is_deferred(run):
-    return any(node.kwargs.get("deferred") for node in calls(run, "_gemm_norm"))
+    return any(node.kwargs.get("defers") for node in calls(run, "_gemm"))
 
 
 def test_a_block_becomes_two_ops():
@@ -54,17 +59,12 @@ v2: bfloat16[2, 20, 128]
 v3: bfloat16[128]
 v4: bfloat16[192, 128]
 v5: bfloat16[192, 128]
-v6 = reshape(v0, [40, 64])
-v7 = permute(v1, [1, 0])
-v8 = _gemm_norm(v6, v7, None, v2, v3, None, y_dtype=bfloat16, eps=1e-06, h_dtype=bfloat16, routes=[0, 0, 64, 1, 64], deferred=True)
-v9 = reshape(v8[0], [2, 20, 128])
-v10 = reshape(v8[1], [2, 20, 128])
-v11 = reshape(v9, [40, 128])
-v12 = permute(v4, [1, 0])
-v13 = permute(v5, [1, 0])
-v14 = _norm_gemm(v11, [v12, v13], [], routes=[0, 2, 128, 2, 64], activation=silu, gated=True, partials=v8[2], eps=1e-06)
-v15 = reshape(v14[0], [2, 20, 192])
-return [v15, v10]""",
+v6 = permute(v1, [1, 0])
+v7 = _gemm(v0, [v6], [], [v2, v3], text=bfloat16 (norm((a + b), s0) * c); bfloat16 (a + b), defers=True, scalars=[1e-06], tilings=[0, 0, 64, 1, 64])
+v8 = permute(v4, [1, 0])
+v9 = permute(v5, [1, 0])
+v10 = _gemm(v7[0], [v8, v9], [], [], text=bfloat16 (b * silu(a)), products=2, tilings=[0, 2, 128, 2, 64], partials=v7[2], eps=1e-06)
+return [v10[0], v7[1]]""",
     )
 
 
@@ -74,7 +74,7 @@ FIRST_SIDES = {
     "bias added apart": (lambda a, w, b, r: b + a @ w.T + r, {"gemm", "add"}),
     "scalar": (lambda a, w, b, r: F.linear(a, w, b) * 0.3, {"gemm"}),
     "scalar without bias": (lambda a, w, b, r: F.linear(a, w) / 3, {"gemm"}),
-    "scalar then bias": (lambda a, w, b, r: F.linear(a, w) * 3 + b, {"gemm"}),
+    "scalar then bias": (lambda a, w, b, r: F.linear(a, w) * 3 + b, {"gemm", "add"}),
     "residual first": (lambda a, w, b, r: r + F.linear(a, w, b), {"gemm", "add"}),
     "scaled branch": (lambda a, w, b, r: r + F.linear(a, w, b) * 0.22, {"gemm", "add"}),
     "subtracted": (lambda a, w, b, r: r - F.linear(a, w), {"gemm", "add"}),
@@ -82,8 +82,8 @@ FIRST_SIDES = {
     "flattened": (lambda a, w, b, r: (F.linear(a, w) + r).flatten(0, 1), {"gemm", "add"}),
     "addmm": (lambda a, w, b, r: torch.addmm(r[0], a[0], w.T, beta=0.5, alpha=2), {"gemm"}),
     "strided residual": (lambda a, w, b, r: F.linear(a[0, :10], w) + r[0, ::2], {"gemm", "add"}),
-    "scaled residual": (lambda a, w, b, r: F.linear(a, w) + r * 2, {"add"}),
-    "own residual": (lambda a, w, b, r: (x := F.linear(a, w)) + x, {"add"}),
+    "scaled residual": (lambda a, w, b, r: F.linear(a, w) + r * 2, {"gemm", "add"}),
+    "own residual": (lambda a, w, b, r: (x := F.linear(a, w)) + x, {"gemm", "add"}),
 }
 
 
@@ -129,8 +129,16 @@ SECOND_SIDES = {
     "gate kept": (lambda y, w, b: (F.silu(x := F.linear(y, w[0])) * F.linear(y, w[1]), x), WHOLE, 1),
     "up kept": (lambda y, w, b: (F.silu(F.linear(y, w[0])) * (x := F.linear(y, w[1])), x), WHOLE, 1),
     "gate read": (lambda y, w, b: (F.silu(x := F.linear(y, w[0])) * F.linear(y, w[1]), x.cos()), CHAIN, 1),
-    "up read": (lambda y, w, b: (F.silu(F.linear(y, w[0])) * (x := F.linear(y, w[1])), x.cos()), WHOLE, 2),
-    "relu": (lambda y, w, b: F.relu(F.linear(y, w[0])), CHAIN, 1),
+    "up read": (lambda y, w, b: (F.silu(F.linear(y, w[0])) * (x := F.linear(y, w[1])), x.cos()), CHAIN, 1),
+    "relu": (lambda y, w, b: F.relu(F.linear(y, w[0])), WHOLE, 1),
+    "squared relu": (lambda y, w, b: F.relu(F.linear(y, w[0], b)).square(), WHOLE, 1),
+    "gated relu": (lambda y, w, b: F.relu(F.linear(y, w[0])) * F.linear(y, w[1]), WHOLE, 1),
+    "two sums of products": (lambda y, w, b: 0.3 * F.linear(y, w[0]) - b * F.linear(y, w[1]), CHAIN, 1),
+    "three products": (lambda y, w, b: F.linear(y, w[0]) * F.linear(y, w[1]) * F.linear(y, -w[0]), CHAIN, 1),
+    "scaled queries": (lambda y, w, b: [F.linear(y, w[0], b) * 0.125, F.linear(y, w[1], b)], CHAIN, 2),
+    "capped logits": (lambda y, w, b: ((F.linear(y, w[0]) / 3).tanh() * 3).to(torch.promote_types(y.dtype, torch.float32)), WHOLE, 1),
+    "activated heads": (lambda y, w, b: F.linear(y, w[0]).unflatten(-1, (3, 32)).sigmoid(), WHOLE, 1),
+    "clamped halves": (lambda y, w, b: (x := F.linear(y, w[0]))[..., :48].clamp(max=1) * (x[..., 48:] + 1), WHOLE, 1),
 }
 
 
@@ -143,7 +151,7 @@ def test_second_sides(name, dynamic):
         return second(add_rms(F.linear(a, w), r, gamma)[0], (w_gate, w_up), b)
 
     run = forced(site, *block_inputs(2, 20, hidden=96), rand(96), dynamic=dynamic)
-    assert (run.site.absorbed, len(calls(run, "_norm_gemm"))) == (absorbed, launches)
+    assert (run.site.absorbed, len(next_gemms(run))) == (absorbed, launches)
     assert is_deferred(run) and not calls(run, "mm.default")[launches + 1 :]
 
 
@@ -180,7 +188,7 @@ def test_rstd_for_another_reader_comes_from_the_final_reduce():
         return F.linear((h * rstd).to(a.dtype) * gamma, w2), rstd
 
     run = forced(site, *block_inputs(200))
-    assert run.site.absorbed == CHAIN and "rstd" in calls(run, "_norm_gemm")[0].kwargs
+    assert run.site.absorbed == CHAIN and "rstd" in next_gemms(run)[0].kwargs
 
 
 def test_autocast_projections_of_a_stored_norm_share_a_launch():
@@ -190,21 +198,21 @@ def test_autocast_projections_of_a_stored_norm_share_a_launch():
             return y @ q, y @ k, h
 
     run = forced(block, *(rand(*shape, dtype=torch.float32) for shape in [(8, 64), (8, 64), (64,), (64, 16), (64, 16)]))
-    assert run.site.fused and len(calls(run, "_norm_gemm")) == 1
+    assert run.site.fused and len(next_gemms(run)) == 1
 
 
 @pytest.mark.parametrize("rows", [1, 64, 65, 3000])
 def test_batch_invariance_decides_alike_for_every_row_count_and_never_splits_the_depth(rows):
     run = checked(mlp_block, *block_inputs(rows, depth=512), batch_invariant=True)
     assert run.site.absorbed == WHOLE and "batch_invariant" in run.site.reason
-    for call in (*calls(run, "_gemm_norm"), *calls(run, "_norm_gemm")):
-        (route,) = from_numbers(call.kwargs["routes"])
-        assert not call.kwargs.get("deferred") and (route.config.cluster == 1 or not route.config.is_skinny)
+    for call in calls(run, "_gemm"):
+        (route,) = from_numbers(call.kwargs["tilings"])
+        assert not call.kwargs.get("defers") and (route.config.cluster == 1 or not route.config.is_skinny)
 
 
 def test_too_many_partials_to_fold():
     run = forced(mlp_block, *block_inputs(70, depth=8, width=8448, hidden=64))
-    assert run.site.absorbed == WHOLE and "rstd" in calls(run, "_norm_gemm")[0].kwargs
+    assert run.site.absorbed == WHOLE and "rstd" in next_gemms(run)[0].kwargs
 
 
 def test_an_output_that_a_router_reads_is_stored_once():
@@ -256,11 +264,11 @@ def test_fp16_defers_where_there_is_no_gamma():
 
     a, w, r, _, w2, _ = block_inputs(20, dtype=torch.float16)
     run = forced(site, a, w, r * 1e4, w2)
-    assert is_deferred(run) and "h" in calls(run, "_norm_gemm")[0].kwargs
+    assert is_deferred(run) and "h" in next_gemms(run)[0].kwargs
 
 
-def keeps_product(a, w, r, gamma):
-    return *add_rms(x := F.linear(a, w), r, gamma), x
+def reads_product_again(a, w, r, gamma):
+    return add_rms(x := F.linear(a, w), r, gamma)[0] * x
 
 
 def first_side(a, w, r, gamma):
@@ -276,7 +284,7 @@ GUARDS = {
     "repeated input row": (first_side, lambda: (rand(64).expand(20, 64), *block_inputs(20)[1:4]), "input lacks"),
     "weight stride": (first_side, lambda: (rand(20, 64), weight(128, 68)[:, :64], rand(20, 128), rand(128)), "weight lacks"),
     "residual stride": (first_side, lambda: (rand(20, 64), weight(128, 64), rand(20, 132)[:, :128], rand(128)), "not aligned"),
-    "product kept": (keeps_product, lambda: block_inputs(20)[:4], "from before the add"),
+    "product read after the norm": (reads_product_again, lambda: block_inputs(20)[:4], "needed after the norm too"),
 }  # fmt: skip
 
 
@@ -304,7 +312,7 @@ def test_a_weight_made_from_a_sibling_would_be_a_cycle():
 
 def test_a_gamma_made_from_the_product_would_be_a_cycle():
     site = forced(lambda a, w: rms(h := F.linear(a, w), h[0].sign()), rand(20, 64), weight(128, 64)).site
-    assert "gemm" not in site.absorbed and "computed from its GEMM" in site.reason
+    assert "gemm" not in site.absorbed and "is computed from" in site.reason
 
 
 @pytest.mark.parametrize(
@@ -322,7 +330,7 @@ def test_models(family):
     model = decoder(family, **extra.get(family, {}))
     run = forced(model, tokens(2, 16))
     assert run.count("next_gemm", "activation") == 2
-    assert run.count("gemm", "add") == (0 if family == "gemma3_text" else 4)
+    assert run.count("gemm", "add") == (8 if family == "gemma3_text" else 4)
 
 
 @pytest.mark.slow
@@ -352,7 +360,7 @@ def test_random_chains_keep_the_contract(
     depth, width, hidden = sizes
     a, w, r, *rest = block_inputs(*leading, depth=depth, width=width, hidden=hidden, dtype=dtype)
     run = forced(site, a, w, r.float() if wide_stream else r, *rest, rand(width, dtype=dtype), dynamic=dynamic)
-    assert ("gemm" in run.site.absorbed) == ("x" not in returned)
+    assert ("gemm" in run.site.absorbed) 
     assert ("activation" in run.site.absorbed) == bool(activation)
 
 
@@ -370,7 +378,7 @@ def test_wide_heads_do_not_share_a_launch():
         return [F.linear(y, head).float().logsumexp(-1) for head in heads]
 
     run = trace(site, *block_inputs(20, hidden=512), force=True)
-    assert [len(call.args[1]) for call in calls(run, "_norm_gemm")] == [1, 1]
+    assert [len(call.args[1]) for call in next_gemms(run)] == [1, 1]
 
 
 @pytest.mark.parametrize("is_computed", [False, True])

@@ -20,9 +20,10 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
 import fused_norm
-from fused_norm.ops.activation_gradient import activation_gradient
+from fused_norm.ops.gemm.call import gemm
 from fused_norm.ops.norm_backward import norm_backward
-from fused_norm.ops.norm_gemm import norm_gemm
+from fused_norm.program.ir import Program
+from fused_norm.program.library import activation_backward
 
 
 def gradients(run, inputs, frozen=()):
@@ -253,11 +254,7 @@ def mlp_inputs(*leading):
 
 
 def gemms_of(run):
-    forward, backward = run.graphs
-    return (
-        forward.find_nodes(op="call_function", target=norm_gemm),
-        backward.find_nodes(op="call_function", target=activation_gradient),
-    )
+    return [graph.find_nodes(op="call_function", target=gemm) for graph in run.graphs]
 
 
 @pytest.mark.parametrize("name", ACTIVATIONS)
@@ -267,8 +264,9 @@ def test_an_activation_joins_a_gemm_in_both_directions(name, gated, leading, dyn
     fn, frozen = mlp(ACTIVATIONS[name], gated), () if gated else (3,)
     run, _ = checked(fn, *mlp_inputs(*leading), frozen=frozen, force=True, dynamic=dynamic)
     (forward,), (backward,) = gemms_of(run)
-    assert (forward.kwargs["activation"], forward.kwargs["keeps_products"]) == (name, True)
-    assert (backward.args[3], len(backward.args[2])) == (name, 1 + gated)
+    program = Program.from_text(forward.kwargs["text"])
+    assert name in (step.op for step in program.steps) and len(program.stores) == 2 + gated
+    assert Program.from_text(backward.args[4]) == activation_backward(name, torch.bfloat16, gated)
 
 
 @pytest.mark.parametrize(
@@ -281,7 +279,7 @@ def test_another_activations_backward_is_left_alone(activation):
 
 def test_small_products_stay_with_cublas():
     run, _ = checked(mlp(F.silu, gated=True), *mlp_inputs(140))
-    assert gemms_of(run) == ([], [])
+    assert gemms_of(run) == [[], []]
 
 
 def test_a_norm_of_narrowed_tensors_saves_the_narrow_ones():

@@ -30,11 +30,12 @@ from fused_norm.kernels.rows.backward_config import choose_backward_config, exce
 from fused_norm.kernels.rows.config import choose_config, exceeded_limit
 from fused_norm.kernels.units import WARP
 from fused_norm.ops.backward_launcher import BackwardPlan
-from fused_norm.ops.building import Kernel, first_build_problem
-from fused_norm.ops.gemm_norm_launcher import final_reduce_kernel
+from fused_norm.ops.building import first_build_problem
+from fused_norm.ops.gemm.launchers import FinalReduce
 from fused_norm.ops.rope_launcher import rope_kernel
 from fused_norm.ops.row_launcher import row_kernels
 from fused_norm.patterns.terms import cast
+from fused_norm.program.library import activation
 
 HOPPER = CHIPS["sm_90"]
 
@@ -151,7 +152,7 @@ def test_the_skinny_gemm_compiles_and_lets_the_next_kernel_start_only_after_its_
 
 @given(depth=st.integers(1, 4000), width=st.integers(1, 20000), gated=st.booleans(), rows=st.integers(1, 64))
 def test_every_skinny_config_has_work_and_room_for_its_ring(depth, width, gated, rows):
-    gemm = GemmSpec(BF16, 8 * depth, (8 * width,), gated=gated)
+    gemm = GemmSpec(BF16, 8 * depth, (8 * width,), activation("silu", BF16, gated), 1 + gated)
     config = skinny_config(gemm, rows)
     assert rows <= config.tile_m and config.cluster <= min(gemm.k_tiles, HOPPER.max_cluster)
     assert config.stages(gemm, HOPPER) >= min(2, -(-gemm.k_tiles // config.cluster))  # a stage is freed a turn late
@@ -211,6 +212,5 @@ def test_what_passes_the_guards_is_within_the_chips_limits(chip, width, wide):
         assert width > 2048
 
 
-def test_the_gemms_companions_compile():
-    assert callable(final_reduce_kernel(5, True, HOPPER).load())
-    assert callable(Kernel("pointwise.Pointwise", ("gelu", True, BF16, 776), HOPPER).load())
+def test_the_final_reduce_compiles():
+    assert first_build_problem(FinalReduce(5, True).kernels(HOPPER)) is None

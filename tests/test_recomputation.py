@@ -172,9 +172,10 @@ def test_checkpointing_costs_the_forward_no_launch_and_no_store():
     plain, checkpointed = (traced(llama, WAYS[way], force=True) for way in ("none", "whole"))
     assert [site.absorbed for site in checkpointed.sites] == [site.absorbed for site in plain.sites]
     forward, backward = checkpointed.graphs
-    assert launches(forward) == launches(plain.graphs[0]) == {"_rows": 1, "_gemm_norm": 5, "_norm_gemm": 3}
-    assert not any(node.kwargs.get("keeps_products") for node in forward.nodes)
-    recomputed = {"_rows": 3, "_gemm_norm": 3, "_norm_gemm": 3}
+    assert launches(forward) == launches(plain.graphs[0]) == {"_rows": 1, "_gemm": 8}
+    activations = [node for node in forward.nodes if op_name(node) == "_gemm" and "silu" in node.kwargs.get("text", "")]
+    assert activations and all(len(node.meta["val"]) == 1 for node in activations)
+    recomputed = {"_rows": 3, "_gemm": 6}
     assert launches(backward) == launches(plain.graphs[1]) + Counter(recomputed)
 
 

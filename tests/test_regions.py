@@ -92,10 +92,12 @@ def test_compiled_with_changing_shapes_and_gradients(before, after):
         assert_contract(ours, with_gradients(fn, args), with_gradients(fn, in_float64(args)))
 
 
+FORWARD_OPS = [name for name in POINTWISE if not name.endswith("_backward")]  # Inductor decomposes the others
 SPELLINGS = {
     "silu": F.silu,
     "gelu": F.gelu,
     "gelu_tanh": lambda x: F.gelu(x, approximate="tanh"),
+    "fma": lambda x, y: x * y - 0.3 * y,
 }
 OTHER_SPELLINGS = [
     lambda x, y: x.clamp(-0.5, 0.7),
@@ -109,10 +111,10 @@ OTHER_SPELLINGS = [
 
 def spelled(name):
     function = SPELLINGS.get(name) or getattr(torch, name)
-    return (lambda x, y: function(x, y)) if POINTWISE[name].arity == 2 else (lambda x, y: function(y - 0.9 * x.tanh()))
+    return (lambda x, y: function(x, y)) if POINTWISE[name].arity > 1 else (lambda x, y: function(y - 0.9 * x.tanh()))
 
 
-@pytest.mark.parametrize("step", [*map(spelled, POINTWISE), *OTHER_SPELLINGS], ids=[*POINTWISE, *"abcdef"])
+@pytest.mark.parametrize("step", [*map(spelled, FORWARD_OPS), *OTHER_SPELLINGS], ids=[*FORWARD_OPS, *"abcdef"])
 def test_every_op_of_the_table_means_what_pytorch_does(step):
     x, r, w, _ = inputs(dtype=torch.float32)
     assert kernels(checked(lambda x, y, w: rms(step(x, y) + x, w), x, r.abs() + 1, w)) == [rows]
@@ -122,7 +124,7 @@ def test_every_op_of_the_table_means_what_pytorch_does(step):
 @pytest.mark.parametrize("seed", range(12))
 def test_random_regions_keep_their_meaning(seed):
     random = Random(seed)
-    steps = [(spelled(random.choice(list(POINTWISE))), random.randrange(6), random.random()) for _ in range(6)]
+    steps = [(spelled(random.choice(FORWARD_OPS)), random.randrange(6), random.random()) for _ in range(6)]
 
     def fn(x, r, w, gate):
         values, kept = [x, r, w, gate, r[:1], r[..., :1]], []

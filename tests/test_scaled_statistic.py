@@ -6,6 +6,7 @@ import torch.nn.functional as F
 from helpers import DEVICE, assert_contract, block_inputs, checked, compile_and_run, in_float64, trace
 
 import fused_norm
+from fused_norm.program.ir import Program
 
 
 def alone(a, first, residual, gamma, *_):
@@ -27,8 +28,9 @@ def by_hand(a, first, residual, gamma, *_):
 
 
 def is_deferred(run):
-    calls = run.graphs[0].find_nodes(op="call_function", target=torch.ops.fused_norm._gemm_norm.default)
-    return any(call.kwargs.get("deferred") for call in calls)
+    calls = run.graphs[0].find_nodes(op="call_function", target=torch.ops.fused_norm._gemm.default)
+    programs = (Program.from_text(call.kwargs["text"]) for call in calls if call.kwargs.get("defers"))
+    return any(each.follows(step, each.norms) for each in programs for step, _ in each.whole_stores)
 
 
 @pytest.mark.parametrize("fn", [alone, without_residual, before_a_gemm, by_hand])

@@ -70,8 +70,7 @@ def test_dropout_between_the_gemm_and_the_add():
 
 
 def test_where_cublas_takes_our_gemms_place_in_a_dynamic_graph(monkeypatch):
-    for module in "activation_gradient", "norm_gemm_launcher":
-        monkeypatch.setattr(f"fused_norm.ops.{module}.router", lambda *_: lambda rows: None)
+    monkeypatch.setattr("fused_norm.planning.costs.MOST_ROWS", 66)  # from there on, even a forced route is cuBLAS's
     model, batches = Block().to(DEVICE), [(rand(70, 256, device=DEVICE), rand(70, 256, device=DEVICE))]
     with fused_norm.config.patch(emulate="sm_90", force=True):
         ours = accumulated(model, batches, torch.compile(model, backend="fused_norm", dynamic=True))

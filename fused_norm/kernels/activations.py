@@ -1,4 +1,4 @@
-"""Activations and their gradients on fp32 values. Each is x times a gate."""
+"""Activations and their slopes on fp32 values. Each is x times a gate."""
 
 import math
 
@@ -15,13 +15,9 @@ def activate(name: str, values: cute.TensorSSA) -> cute.TensorSSA:
     return vector_of([x * _GATES[name](x)[0] for x in scalars_of(values)])
 
 
-def gradients(
-    name: str, dy: cute.TensorSSA, x: cute.TensorSSA, factor: cute.TensorSSA | None = None
-) -> list[cute.TensorSSA]:
-    """Of `activate(x) [* factor]`, for x and for the factor."""
-    gate, slope = map(vector_of, zip(*map(_GATES[name], scalars_of(x)), strict=True))
-    dx = dy * (gate + x * slope)
-    return [dx] if factor is None else [dx * factor, dy * x * gate]
+def slope_of(name: str, values: cute.TensorSSA) -> cute.TensorSSA:
+    gate, change = map(vector_of, zip(*map(_GATES[name], scalars_of(values)), strict=True))
+    return gate + values * change
 
 
 def _logistic(negated_log2_odds: Float32) -> Float32:

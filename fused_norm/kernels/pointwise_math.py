@@ -6,7 +6,7 @@ from typing import Any
 import cutlass.cute as cute
 from cutlass import Float32
 
-from fused_norm.kernels.activations import activate
+from fused_norm.kernels.activations import activate, slope_of
 from fused_norm.kernels.tracing import largest, scalars_of, smallest, vector_of
 from fused_norm.program.pointwise import ACTIVATIONS, POINTWISE
 
@@ -28,6 +28,12 @@ class _Vectors:
         if function in ACTIVATIONS:
             return activate(function, x)
         return _each(cute.math.absf if function == "abs" else getattr(cute.math, function), x)
+
+    def slope(self, activation: str, x: cute.TensorSSA) -> cute.TensorSSA:
+        return slope_of(activation, x)
+
+    def fma(self, a: cute.TensorSSA, b: Any, c: Any) -> cute.TensorSSA:
+        return _each(cute.math.fma, a, b, c)
 
     def maximum(self, a: cute.TensorSSA, b: Any) -> cute.TensorSSA:
         return _each(largest, a, b)

@@ -10,7 +10,8 @@ from torch import Tensor
 
 from fused_norm import support
 from fused_norm.kernels.rows.config import RowSpec, exceeded_limit
-from fused_norm.ops.row_launcher import Launcher, row_launcher
+from fused_norm.ops.direct import Launcher
+from fused_norm.ops.row_launcher import row_launcher
 from fused_norm.ops.target import find_target
 from fused_norm.program.library import add_norm
 from fused_norm.program.recipe import AMAX, E4M3, Encoding, Recipe, Term, name_of, swizzled_shape

@@ -13,7 +13,7 @@ from fused_norm.kernels.chips import Chip
 from fused_norm.kernels.rows.backward_config import MOST_COPIES, MOST_SUMMANDS, BackwardConfig, BackwardSpec
 from fused_norm.kernels.units import ACCESS_BYTES, ceil_div
 from fused_norm.ops.building import Kernel, usable_chip
-from fused_norm.ops.row_launcher import Launcher
+from fused_norm.ops.direct import Launcher
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from fused_norm.kernels.chips import Chip
 from fused_norm.kernels.heads.config import HEADS_PER_THREAD, RopeSpec
 from fused_norm.kernels.units import ACCESS_BYTES, ceil_div
 from fused_norm.ops.building import Kernel, usable_chip
-from fused_norm.ops.row_launcher import Launcher
+from fused_norm.ops.direct import Launcher
 from fused_norm.program.reference import reference_rstd
 
 

@@ -1,41 +1,37 @@
-"""What generated code calls to run a row kernel, with no dispatcher in between:
+"""Launches a row kernel.
 
-    launch(inputs, outputs, rows, period, scalars)
-
-An input is a tensor followed by its strides. The recipe's inputs come after the program's operands, and the quantizer's
-outputs after the stores. A launcher goes by addresses alone, and writes its outputs densely.
+The recipe's inputs come after the program's operands, and the quantizer's outputs after the stores.
 """
 
 import functools
 import struct
-from collections.abc import Callable, Sequence
-from dataclasses import replace
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from fused_norm import compat
 from fused_norm.kernels.chips import Chip
 from fused_norm.kernels.rows.config import RowConfig, RowSpec, choose_config
-from fused_norm.kernels.units import ACCESS_BYTES
 from fused_norm.ops import row_reference
 from fused_norm.ops.building import Kernel, usable_chip
-from fused_norm.program.recipe import MOST_INPUTS, MOST_MAXIMA, MOST_SCALES, dtype_named
+from fused_norm.ops.direct import Launcher, direct_launcher, realigned
+from fused_norm.program.parts import resumed
+from fused_norm.program.recipe import MOST_INPUTS, MOST_MAXIMA, MOST_SCALES
 
-Launcher = Callable[..., None]
 
-# Host time counts, so each program gets a function without loops. Copies keep the kernel, and so the bits.
-_SOURCE = """
-def launch(inputs, outputs, rows, period, scalars, *quantizer):
-    if rows == 0:
-        return
-    {inputs}, = inputs
-    {addresses}
-    if {misaligned}:
-        return launch(realigned(inputs, rows, period), outputs, rows, period, scalars, *quantizer)
-    kernel(rows, period, {arguments}, *scalars, *quantizer, current_stream(input0.get_device()))
-"""
+@dataclass(frozen=True)
+class RowPass:
+    """As one launch of a plan."""
+
+    spec: RowSpec
+
+    def kernels(self, chip: Chip) -> list[Kernel]:
+        return row_kernels(self.spec, chip)
+
+    def launcher(self, chip: Chip | None) -> Launcher:
+        return row_launcher(self.spec, chip.name if chip else None)
 
 
 def row_kernels(spec: RowSpec, chip: Chip, config: RowConfig | None = None) -> list[Kernel]:
@@ -59,46 +55,20 @@ def _stages(spec: RowSpec) -> list[RowSpec]:
     program = spec.program
     if program.recipe is None or not program.recipe.has_two_stages:
         return [spec]
-    rest = resumption.program if (resumption := program.resumed()) else program
+    rest = resumption.program if (resumption := resumed(program)) else program
     return [replace(spec, only_measures=True), replace(spec, program=replace(rest, stores=()))]
 
 
 def _kernel_launcher(kernel: Kernel) -> Launcher:
     spec, config = kernel.parameters
-    names, tests = [], {}
-    for number, operand in enumerate(spec.program.operands):
-        strides = [f"stride{number}_{each}" for each in range(operand.stride_count)]
-        names.append(strides)
-        if operand.has_columns:
-            size = min(ACCESS_BYTES, config.vector * dtype_named(operand.dtype).itemsize)
-            moving = strides[: 1 if operand.rows == "indexed" else None]
-            tests[number] = [f"address{number} % {size}", *(f"{each} % {config.vector}" for each in moving)]
-    stores = [f"outputs[{number}].data_ptr()" for number in range(len(spec.program.stores))]
-    source = _SOURCE.format(
-        inputs=", ".join(f"[{', '.join([f'input{number}', *each])}]" for number, each in enumerate(names)),
-        addresses="; ".join(f"address{number} = input{number}.data_ptr()" for number in range(len(names))),
-        misaligned=" or ".join(test for each in tests.values() for test in each) or "False",
-        arguments=", ".join([*(", ".join([f"address{number}", *each]) for number, each in enumerate(names)), *stores]),
-    )
-    namespace: dict[str, Any] = {
-        "kernel": kernel.load(),
-        "current_stream": compat.raw_stream_getter(),
-        "realigned": functools.partial(_realigned, spec, config.vector),
-    }
-    exec(compile(source, "<fused_norm row launcher>", "exec"), namespace)
-    return namespace["launch"]
 
+    def retry(inputs: Sequence[Any], outputs: Any, rows: int, period: int, *others: Any) -> None:
+        pairs = zip(spec.program.operands, inputs, strict=True)
+        copies = [realigned(config.vector, operand, spec.width, rows, period, *each) for operand, each in pairs]
+        launch(copies, outputs, rows, period, *others)
 
-def _realigned(spec: RowSpec, vector: int, inputs: Sequence[Sequence[Any]], rows: int, period: int) -> list[Any]:
-    def aligned(operand: Any, tensor: Tensor, *strides: int) -> Sequence[Any]:
-        view = row_reference.stored_rows(operand, spec.width, rows, period, tensor, strides)
-        steps = view.data_ptr() // view.itemsize % min(vector, ACCESS_BYTES // view.itemsize)
-        if not operand.has_columns or not (steps or any(stride % vector for stride in view.stride()[:-1])):
-            return tensor, *strides
-        dense = compat.contiguous_strides(view.shape)
-        return view.new_empty(view.shape).copy_(view), *dense[:-1], *strides[view.ndim - 1 :]
-
-    return [aligned(operand, *each) for operand, each in zip(spec.program.operands, inputs, strict=True)]
+    launch = direct_launcher(kernel, spec.program.operands, len(spec.program.stores), config.vector, retry)
+    return launch
 
 
 def _quantizing_launcher(spec: RowSpec, *stages: Launcher) -> Launcher:
@@ -106,7 +76,7 @@ def _quantizing_launcher(spec: RowSpec, *stages: Launcher) -> Launcher:
     assert recipe is not None
     operand_count, store_count, scale_count = len(program.operands), len(program.stores), len(recipe.scales)
     on_host = [leaf[2] for leaf in recipe.leaves() if leaf[0] == "host"]
-    resumption, absent_scales = program.resumed(), [0] * (MOST_SCALES - scale_count)
+    resumption, absent_scales = resumed(program), [0] * (MOST_SCALES - scale_count)
 
     def launch(inputs: Sequence[Any], outputs: Sequence[Tensor], rows: int, period: int, scalars: Any) -> None:
         words = [0] * MOST_INPUTS
@@ -117,7 +87,7 @@ def _quantizing_launcher(spec: RowSpec, *stages: Launcher) -> Launcher:
             maxima_at, count = outputs[-1].data_ptr(), rows
             stages[0](inputs, outputs, rows, period, scalars, 0, 0, 0, maxima_at, 0, 0, 0)
             if resumption:
-                inputs = [(outputs[resumption.source], spec.width), *(inputs[each] for each in resumption.operands)]
+                inputs = [(outputs[resumption.given[0]], spec.width), *(inputs[each] for each in resumption.operands)]
             if count > MOST_MAXIMA:
                 flat = outputs[-1].as_strided((count + 1,), (1,))
                 torch.amax(flat[:count], 0, out=flat[count])

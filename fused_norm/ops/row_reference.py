@@ -8,6 +8,7 @@ from torch import Tensor
 
 from fused_norm.kernels.rows.config import RowSpec
 from fused_norm.ops import quant_reference
+from fused_norm.ops.direct import stored_rows
 from fused_norm.program.ir import Operand
 from fused_norm.program.reference import evaluate
 
@@ -26,30 +27,22 @@ def run(
         codes, scales = quant_reference.quantize(recipe, values[step].expand(rows, width), recipe_inputs)
         results += codes, *scales
     for output, result in zip(outputs, results, strict=False):
-        output.as_strided((result.numel(),), (1,)).copy_(result.flatten())
+        write_densely(output, result)
+
+
+def write_densely(output: Tensor, result: Tensor) -> None:
+    output.as_strided((result.numel(),), (1,)).copy_(result.flatten())
 
 
 def matrices(spec: RowSpec, inputs: Sequence[Any], rows: int, period: int) -> list[Tensor]:
-    """The program's operands as `evaluate` takes them."""
-
-    def matrix(operand: Operand, tensor: Tensor, *strides: int) -> Tensor:
-        stored = stored_rows(operand, spec.width, rows, period, tensor, strides)
-        if operand.rows in ("grouped", "periodic"):
-            numbers = torch.arange(rows, device=tensor.device)
-            return stored[numbers // period if operand.rows == "grouped" else numbers % period]
-        return stored.reshape(-1, stored.shape[-1])
-
-    return [matrix(operand, *each) for operand, each in zip(spec.program.operands, inputs, strict=False)]
+    pairs = zip(spec.program.operands, inputs, strict=False)
+    return [matrix_of(operand, spec.width, rows, period, *each) for operand, each in pairs]
 
 
-def stored_rows(operand: Operand, width: int, rows: int, period: int, tensor: Tensor, strides: Sequence[int]) -> Tensor:
-    """A view of what the kernel may read, with a dimension for each stride."""
-    counts = {
-        "none": (),
-        "each": (rows,),
-        "grouped": (rows // period,),
-        "periodic": (period,),
-        "split": (rows // period, period),
-    }
-    sizes = strides[1:] if operand.rows == "indexed" else counts[operand.rows]
-    return tensor.as_strided((*sizes, width if operand.has_columns else 1), (*strides[: len(sizes)], 1))
+def matrix_of(operand: Operand, width: int, rows: int, period: int, tensor: Tensor, *strides: int) -> Tensor:
+    """As `evaluate` takes it."""
+    stored = stored_rows(operand, width, rows, period, tensor, *strides)
+    if operand.rows in ("grouped", "periodic"):
+        numbers = torch.arange(rows, device=tensor.device)
+        return stored[numbers // period if operand.rows == "grouped" else numbers % period]
+    return stored.reshape(-1, stored.shape[-1])

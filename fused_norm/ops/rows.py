@@ -143,6 +143,12 @@ class RowsCall(NamedTuple):
         return outputs | ({"maxima": (torch.float32, (rows + 1,))} if recipe.has_two_stages else {})
 
 
+def output_names(program: Program) -> tuple[str, ...]:
+    recipe = program.recipe
+    quantized = ("codes", *SCALES[: len(recipe.scales)], *["maxima"] * recipe.has_two_stages) if recipe else ()
+    return *(f"out{number}" for number in range(len(program.stores))), *quantized
+
+
 def _interpret(call: RowsCall, outputs: dict[str, Tensor], chip: str | None) -> None:
     row_launcher(call.spec(), chip, call.tuned)(*call.launch_arguments(call, list(outputs.values()), int, times))
 

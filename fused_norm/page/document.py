@@ -69,10 +69,8 @@ def _likeness(figure: Figure) -> Hashable:
 
 
 def _totals(figures: Sequence[Figure]) -> str:
-    norms, activations = count_fused([site for figure in figures for site in figure.sites])
-    totals = [(norms, "norms fused")]
-    if activations:
-        totals.append((activations, "activations fused"))
+    counts = count_fused([site for figure in figures for site in figure.sites])
+    totals = [(count, f"{name} fused") for name, count in counts.items()]
     launches, moved = sum(each.launches_saved for each in figures), sum(each.bytes_saved for each in figures)
     totals.append((str(abs(launches)), f"{_launch_noun(launches)} {_saved(launches)}, estimated"))
     totals.append((in_units(abs(moved)), f"of memory traffic {_saved(moved)}, estimated"))

@@ -1,16 +1,18 @@
 """The launches behind each of our ops. An op that is not listed is drawn as one launch under its own name."""
 
+import math
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
-from typing import Any
+from typing import Any, Literal
 
 from torch.fx import Node
 
 from fused_norm.ops.definition import from_nodes
-from fused_norm.ops.gemm_norm import GemmNormCall, gemm_norm
-from fused_norm.ops.gemm_routes import from_numbers, router
-from fused_norm.ops.norm_gemm import NormGemmCall, norm_gemm
+from fused_norm.ops.gemm.call import GemmCall, gemm
+from fused_norm.ops.gemm.launchers import FinalReduce, OurGemm
 from fused_norm.ops.norm_rope import norm_rope
+from fused_norm.ops.plan import Work
+from fused_norm.ops.row_launcher import RowPass
 from fused_norm.ops.rows import RowsCall, rows
 from fused_norm.ops.shapes import hint
 from fused_norm.page.buffers import buffer_of
@@ -29,7 +31,7 @@ def our_launches(node: Node, whole: Launch) -> list[Launch]:
 
 def _row(node: Node, whole: Launch) -> list[Launch]:
     call = from_nodes(RowsCall, node.args, node.kwargs)
-    detail = _joined(*_outline(call.program), call.program.quantize and "quantize")
+    detail = _joined(*_outline(call.program))
     tables = (each for each, own in zip(operand(node), call.program.operands, strict=True) if own.rows == "indexed")
     looked_up = {buffer_of(each).name: (hint(call.rows) or 0) * call.width * value(each).itemsize for each in tables}
     reads = tuple(replace(each, moved=min(each.moved, looked_up.get(each.name, each.moved))) for each in whole.reads)
@@ -49,75 +51,50 @@ def _outline(program: Program) -> Iterator[str]:
         is_whole.append(operand.has_columns and operand.rows != "none" if operand else any(sources))
         if operand and operand.rows == "indexed":
             yield "embedding"
-        elif op == "norm" or (op in POINTWISE and all(sources)):
-            yield "gate" if op == "mul" else op
+        elif op in ("norm", "squares") or (op in POINTWISE and all(sources)):
+            yield {"mul": "gate", "squares": "sums of squares"}.get(op, op)
+    if program.quantize:
+        yield "quantize"
 
 
 def _rope(node: Node, whole: Launch) -> list[Launch]:
     return [replace(whole, title="RoPE kernel", detail=_joined(_counted(len(operand(node)), "norm"), "rotation"))]
 
 
-def _gemm_norm(node: Node, whole: Launch) -> list[Launch]:
-    call = from_nodes(GemmNormCall, node.args, node.kwargs)
-    outputs, add = _outputs(call, whole), call.residual is not None and "add"
-    if not _takes_our_gemm(call, call.a):
-        operands = _among(whole.reads, node.args[:3])
-        product = _product(node, call.a, call.width)
-        writes = tuple(buffer for name, buffer in outputs.items() if name != "partials")
-        reads = (product, *_without(whole.reads, operands))
-        row = replace(whole, title="row kernel", detail=_joined(add, "norm"), reads=reads, writes=writes)
-        return [Launch("library", "GEMM", "mm", operands, (product,), whole.nodes), row]
-    if not call.spec().sums_squares:
-        vectors, h = _among(whole.reads, node.args[4:6]), outputs["h"]
-        gemm = replace(whole, title="fused GEMM", detail=_joined("GEMM", add), reads=_without(whole.reads, vectors))
-        row = replace(whole, title="row kernel", detail="norm", reads=(h, *vectors), writes=_without(whole.writes, [h]))
-        return [replace(gemm, writes=(h,)), row]
-    unwritten = [outputs[name] for name, holds in (("y", call.h_stands_for_y), ("rstd", call.reduces)) if holds]
-    detail = _joined("GEMM", add, "sums of squares")
-    gemm = replace(whole, title="fused GEMM", detail=detail, writes=_without(whole.writes, unwritten))
-    if not call.reduces:
-        return [gemm]
-    reads, writes = (outputs["partials"],), (outputs["rstd"],)
-    return [gemm, replace(whole, title="final reduce", detail="rstd", reads=reads, writes=writes)]
+def _gemm(node: Node, whole: Launch) -> list[Launch]:
+    """The route that its plan takes at the row count of the call being compiled."""
+    call = from_nodes(GemmCall, node.args, node.kwargs)
+    plan, m = call.plan(), hint(math.prod(call.a.shape[:-1])) or 0
+    route, read = plan.route_at(m), {buffer.name: buffer for buffer in whole.reads}
+    sources = GemmCall(*node.args, **node.kwargs).plan_inputs  # type: ignore[arg-type]
+    buffers = {name: read[buffer_of(each).name] for name, each in zip(plan.inputs, sources, strict=True)}  # type: ignore[arg-type]
+    buffers |= dict(zip(plan.outputs, whole.writes, strict=True))
+    for name, width in route.scratch:
+        shape = str(m), str(width)
+        buffers[name] = Buffer(f"{node.name}.{name}", name_of(call.a.dtype), shape, m * width * call.a.itemsize)
+    return [
+        Launch(
+            *_described(launch.work),
+            tuple(dict.fromkeys(buffers[each.buffer] for each in launch.inputs)),
+            tuple(buffers[name] for name in launch.outputs),
+            whole.nodes,
+        )
+        for launch in route.launches
+    ]
 
 
-def _norm_gemm(node: Node, whole: Launch) -> list[Launch]:
-    call = from_nodes(NormGemmCall, node.args, node.kwargs)
-    activation = call.activation, call.gated and "gate"
-    if _takes_our_gemm(call, call.y):
-        detail = _joined(_counted(len(call.weights), "GEMM"), call.statistics is not None and "row scale", *activation)
-        unread = _among(whole.reads, [operand(node)] if call.h is not None else [])
-        return [replace(whole, title="fused GEMM", detail=detail, reads=_without(whole.reads, unread))]
-    gemms = []
-    for index, weight in enumerate(operand(node, 1)):
-        width = hint(call.weights[index].shape[1])
-        product = _product(weight, call.y, width) if call.activation else whole.writes[index]
-        reads = _among(whole.reads, [operand(node), weight, *operand(node, 2)[index : index + 1]])
-        gemms.append(Launch("library", "GEMM", "mm", reads, (product,), whole.nodes))
-    if not call.activation:
-        return gemms
-    products = tuple(gemm.writes[0] for gemm in gemms)
-    return [*gemms, replace(whole, title="pointwise", detail=_joined(*activation), reads=products)]
-
-
-def _takes_our_gemm(call: GemmNormCall | NormGemmCall, matrix: Any) -> bool:
-    """At the row count of the call being compiled."""
-    config_for = router(call.spec(), from_numbers(call.routes), lambda _, config: config)
-    return config_for(hint(matrix.shape[0]) or 0) is not None
-
-
-def _product(named_after: Node, matrix: Any, width: int) -> Buffer:
-    count, dtype = hint(matrix.shape[0]) or 0, name_of(matrix.dtype)
-    return Buffer(f"{named_after.name}.product", dtype, (str(count), str(width)), count * width * matrix.itemsize)
+def _described(work: Work) -> tuple[Literal["library", "ours"], str, str]:
+    if isinstance(work, OurGemm):
+        spec = work.spec
+        steps = _counted(len(spec.weight_ns), "GEMM"), spec.scales_rows and "row scale", *_outline(spec.epilogue)
+        return "ours", "fused GEMM", _joined(*steps)
+    if isinstance(work, RowPass):
+        return "ours", "row kernel", _joined(*_outline(work.spec.program))
+    return ("ours", "final reduce", "rstd") if isinstance(work, FinalReduce) else ("library", "GEMM", "mm")
 
 
 def _outputs(call: Any, whole: Launch) -> dict[str, Buffer]:
     return dict(zip(call.output_dtypes(), whole.writes, strict=True))
-
-
-def _among(buffers: Iterable[Buffer], arguments: Iterable[Any]) -> tuple[Buffer, ...]:
-    names = {buffer_of(each).name for each in arguments if isinstance(each, Node)}
-    return tuple(buffer for buffer in buffers if buffer.name in names)
 
 
 def _without(buffers: Iterable[Buffer], others: Iterable[Buffer]) -> tuple[Buffer, ...]:
@@ -136,6 +113,5 @@ def _counted(count: int, noun: str) -> str:
 _SPLITS: dict[Any, Callable[[Node, Launch], list[Launch]]] = {
     rows: _row,
     norm_rope: _rope,
-    gemm_norm: _gemm_norm,
-    norm_gemm: _norm_gemm,
+    gemm: _gemm,
 }

@@ -15,7 +15,7 @@ from fused_norm import compat
 from fused_norm.patterns.nodes import MUL, RESHAPE_LIKE, is_cast, is_op, is_tensor, strip
 from fused_norm.patterns.norm import Norm, recognise, root_power
 from fused_norm.planning import editing
-from fused_norm.planning.gemm_chain import GemmChain
+from fused_norm.planning.gemm.chain import GemmChain
 from fused_norm.planning.rule import Context
 
 _WIDEST = 16  # times the norm's width. Beyond it, as for a vocabulary, the store is not worth a copy of the weights.
@@ -28,14 +28,14 @@ def fold_norm_weights(gm: GraphModule, context_of: Callable[[Norm], Context | st
         if isinstance(norm, Norm) and _frozen(gm, norm.weight) is not None and not norm.weight_offset:
             if isinstance(context := context_of(norm), str):
                 continue
-            chain = GemmChain.match(replace(norm, weight=None), context)
-            if chain and context.check(chain) is None and chain.first_call.h_stands_for_y:
+            chain = next(GemmChain.plans(replace(norm, weight=None), context), None)
+            if chain and context.check(chain) is None and chain.first.y_stands_in:
                 _fold(gm, norm, chain)
 
 
 def _fold(gm: GraphModule, norm: Norm, chain: GemmChain) -> None:
     site = chain.producer.rows.region.site
-    linears = [linear for projection in chain.readers.projections for linear in projection.linears]
+    linears = [linear for launch in chain.readers.launches for linear in launch.linears]
     weights = [_frozen(gm, linear.weight) for linear in linears]
     if any(weight is None for weight in weights) or not (found := _product_with_gamma(norm, site)):
         return

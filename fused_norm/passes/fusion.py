@@ -24,12 +24,15 @@ from fused_norm.passes.padded_splits import cut_before_splitting
 from fused_norm.passes.snapshot import Snapshot, undone_on_error
 from fused_norm.patterns.activated import Activated
 from fused_norm.patterns.activation import is_gate
-from fused_norm.patterns.nodes import has_bytes, is_aside, readers, value
+from fused_norm.patterns.nodes import has_bytes, is_aside, is_op, readers, value
 from fused_norm.patterns.norm import NearMiss, Norm, recognise, recognise_l2, recognise_statistic, root_power
+from fused_norm.patterns.products import is_activated_product
 from fused_norm.patterns.sums import add_after
 from fused_norm.planning import ACTIVATION_RULES, L2_RULES, RULES, STATISTIC_RULES, editing
 from fused_norm.planning.costs import Costs
-from fused_norm.planning.rule import Context, Outcome, Plans, apply, taken_along, with_backward
+from fused_norm.planning.gemm.activation import fuse_activation
+from fused_norm.planning.gemm.linear import PRODUCTS
+from fused_norm.planning.rule import Context, Outcome, Plans, apply, taken_along, was_offered, with_backward
 from fused_norm.planning.traffic import Traffic
 from fused_norm.report import Report, Site
 from fused_norm.tuning import table
@@ -157,6 +160,11 @@ class FusionPass(compat.CustomGraphPass):
         for root in _branches_last(origins):
             if outcome := taken_along(root):
                 outcomes[root] = outcome
+            elif is_op(root, *PRODUCTS):
+                if not veto and (outcome := self._decide_product(root, traffic)):
+                    outcomes[root] = outcome
+                    if changes:
+                        changes.credit(root)
             elif readers(root) and (found := Activated.at(root) if is_gate(root) else recognise(root)):
                 outcomes[root] = self._decide(root, found, traffic, veto)
                 if changes:
@@ -187,6 +195,11 @@ class FusionPass(compat.CustomGraphPass):
                     reason=f"{outcome.reason}; its statistic does not join its GEMM: {joined.reason}"
                 )
         return outcome
+
+    def _decide_product(self, product: Node, traffic: Traffic) -> Outcome | None:
+        if not readers(product) or was_offered(product) or isinstance(context := self.context(product, traffic), str):
+            return None
+        return fuse_activation(product, context)
 
     def context(self, node: Node, traffic: Traffic, may_measure: bool = True) -> Context | str:
         device, settings = value(node).device, compat.inductor_config
@@ -221,12 +234,18 @@ class FusionPass(compat.CustomGraphPass):
 
 
 def anchors(graph: Graph) -> list[Node]:
-    """The roots of norms and, where anything is quantized, the gates of activations, that are yet to be decided."""
+    """The roots of norms, products with an activation and, where anything is quantized, the gates of activations."""
     quantizes = has_bytes(graph)
-    found = (node for node in graph.nodes if root_power(node) or (quantizes and is_gate(node)))
-    return [node for node in found if not is_aside(node) and _SEEN not in node.meta]
+    undecided = (node for node in graph.nodes if not is_aside(node) and _SEEN not in node.meta)
+    return [
+        node for node in undecided if root_power(node) or is_activated_product(node) or (quantizes and is_gate(node))
+    ]
 
 
 def _branches_last(roots: Iterable[Node]) -> list[Node]:
-    """A norm that only feeds an add waits, so that a norm after that add can take it along."""
-    return sorted(roots, key=lambda root: isinstance(norm := recognise(root), Norm) and bool(add_after(norm)))
+    """A norm that only feeds an add waits, so that a norm after that add can take it along. So does a product."""
+
+    def rank(root: Node) -> int:
+        return 2 if is_op(root, *PRODUCTS) else isinstance(norm := recognise(root), Norm) and bool(add_after(norm))
+
+    return sorted(roots, key=rank)

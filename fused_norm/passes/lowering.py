@@ -9,16 +9,13 @@ import torch
 
 from fused_norm import compat
 from fused_norm.compat import V, ir
-from fused_norm.ops import gemm_norm, norm_backward, norm_gemm
-from fused_norm.ops.activation_gradient import ActivationGradientCall, activation_gradient, activation_gradient_launcher
+from fused_norm.ops import norm_backward
 from fused_norm.ops.backward_launcher import backward_launcher
 from fused_norm.ops.definition import from_nodes
-from fused_norm.ops.gemm_norm import GemmNormCall
-from fused_norm.ops.gemm_norm_launcher import gemm_norm_launcher
+from fused_norm.ops.gemm.call import GemmCall, gemm
 from fused_norm.ops.norm_backward import NormBackwardCall
-from fused_norm.ops.norm_gemm import NormGemmCall
-from fused_norm.ops.norm_gemm_launcher import norm_gemm_launcher
 from fused_norm.ops.norm_rope import NormRopeCall, norm_rope
+from fused_norm.ops.plan import plan_launcher
 from fused_norm.ops.rope_launcher import rope_launcher
 from fused_norm.ops.row_launcher import row_launcher
 from fused_norm.ops.rows import RowsCall, rows
@@ -30,7 +27,7 @@ Describe = Callable[[Any, Any], tuple[Any, list[Any]]]
 
 
 def _lowers(
-    op: Any, call_type: type[Any], make_launcher: Callable[..., Any], dense: bool = False, planned: bool = True
+    op: Any, call_type: type[Any], make_launcher: Callable[..., Any], dense: bool = False
 ) -> Callable[[Describe], Describe]:
     """For a function that gives what `make_launcher` is made from, and the launch's arguments.
 
@@ -58,13 +55,18 @@ def _lowers(
                 f"{make_launcher.__name__}({plan!r}, {chip!r}{f', {tuned!r}' if tuned else ''})",
                 arguments,
                 outputs,
-                planned,
+                not _has_large_gradients(call),
             )
             return [ir.TensorBox.create(buffer) for buffer in launch.get_outputs()]
 
         return describe
 
     return register
+
+
+def _has_large_gradients(call: Any) -> bool:
+    """Inductor would keep one layer's for the next, on top of attention's workspace, which it does not count."""
+    return isinstance(call, GemmCall) and any(step.op.endswith("_backward") for step in call.problem().program.steps)
 
 
 def _imports(plan: Any) -> Iterator[str]:
@@ -108,17 +110,10 @@ def _norm_rope(call: NormRopeCall, buffers: NormRopeCall) -> tuple[Any, list[Any
     return call.spec(), call.launch_arguments(buffers, list(call.output_dtypes()), (call.eps, buffers.eps_factor))
 
 
-@_lowers(gemm_norm.gemm_norm, GemmNormCall, gemm_norm_launcher)
-def _gemm_norm(call: GemmNormCall, buffers: GemmNormCall) -> tuple[Any, list[Any]]:
-    scalars = (call.eps, buffers.eps_factor), (call.x_scale, buffers.x_scale_factor), call.weight_offset
-    stride, is_settled = expression(call.residual_stride), _are_settled([buffers.weight], buffers.a)
-    return call.plan(), [*buffers[:6], *gemm_norm.OUTPUTS, stride, call.alpha, call.beta, *scalars, is_settled]
-
-
-@_lowers(norm_gemm.norm_gemm, NormGemmCall, norm_gemm_launcher)
-def _norm_gemm(call: NormGemmCall, buffers: NormGemmCall) -> tuple[Any, list[Any]]:
-    scalars = call.alpha, call.beta, (call.eps, buffers.eps_factor), _are_settled(buffers.weights, buffers.y)
-    return call.plan(), [*buffers[:3], buffers.h, buffers.statistics, list(call.output_dtypes()), *scalars]
+@_lowers(gemm, GemmCall, plan_launcher)
+def _gemm(call: GemmCall, buffers: GemmCall) -> tuple[Any, list[Any]]:
+    plan = call.plan(_are_settled(buffers.weights, buffers.a))
+    return plan, call.launch_arguments(buffers, list(plan.outputs), expression, lambda *product: product)
 
 
 @_lowers(norm_backward.norm_backward, NormBackwardCall, backward_launcher, dense=True)
@@ -126,9 +121,3 @@ def _norm_backward(call: NormBackwardCall, buffers: NormBackwardCall) -> tuple[A
     return call.plan(), call.launch_arguments(
         buffers, {name: name for name in call.output_dtypes()}, expression(call.rows)
     )
-
-
-# Inductor would keep one layer's large outputs for the next, on top of attention's workspace, which it does not count.
-@_lowers(activation_gradient, ActivationGradientCall, activation_gradient_launcher, planned=False)
-def _activation_gradient(call: ActivationGradientCall, buffers: ActivationGradientCall) -> tuple[Any, list[Any]]:
-    return call.plan(), [*buffers[:3], list(call.output_dtypes())]

@@ -7,7 +7,7 @@ from torch.fx import Graph
 
 from fused_norm.patterns.nodes import SPLITS, aten, is_op, operand, pads_rows, sole_reader
 from fused_norm.planning import editing
-from fused_norm.planning.linear import PRODUCTS
+from fused_norm.planning.gemm.linear import PRODUCTS
 
 
 def cut_before_splitting(graph: Graph) -> None:

@@ -4,7 +4,8 @@ from collections.abc import Iterator
 
 from torch.fx import Graph, Node
 
-from fused_norm.ops.norm_gemm import norm_gemm
+from fused_norm.ops.definition import from_nodes
+from fused_norm.ops.gemm.call import GemmCall, gemm
 from fused_norm.patterns.nodes import aten, is_ours, is_view, operand, value
 from fused_norm.planning import checkpoints, editing
 
@@ -34,7 +35,7 @@ def drop_what_only_the_backward_needs(forward: Graph) -> None:
     for op in list(filter(is_ours, forward.nodes)):
         if checkpoints.REPEATS in op.meta:
             _drop_repeat(op)
-        elif op.target is norm_gemm and checkpoints.region(op) is not None:
+        elif op.target is gemm and checkpoints.region(op) is not None:
             _drop_unread_products(op)
 
 
@@ -46,9 +47,10 @@ def _drop_repeat(op: Node) -> None:
 
 
 def _drop_unread_products(op: Node) -> None:
-    if op.kwargs.get("keeps_products") and all(operand(result, 1) == 0 for result in op.users):
-        op.kwargs = {name: option for name, option in op.kwargs.items() if name != "keeps_products"}
-        op.meta["val"] = value(op)[:1]
+    lean = from_nodes(GemmCall, op.args, op.kwargs).problem().without_products()
+    if lean and all(operand(result, 1) < len(lean.program.stores) for result in op.users):
+        op.update_kwarg("text", lean.program.to_text())
+        op.meta["val"] = value(op)[: len(lean.program.stores)]
 
 
 def _users_through_views(node: Node) -> Iterator[Node]:

@@ -26,7 +26,7 @@ from fused_norm.patterns.moment import match_moment
 from fused_norm.patterns.nodes import aten, is_op, operand
 from fused_norm.patterns.norm import Norm, recognise, root_power
 from fused_norm.planning import editing
-from fused_norm.planning.activation_backward import ActivationBackward
+from fused_norm.planning.gemm.activation_backward import ActivationBackward
 from fused_norm.planning.norm_backward import NormBackward
 from fused_norm.planning.rule import Context, Outcome, apply, note_backward
 from fused_norm.planning.traffic import Traffic

@@ -51,6 +51,10 @@ class Norm:
     def results(self) -> tuple[Node, ...]:
         return self.outputs or self.rstds
 
+    def still_read(self) -> "Norm":
+        """After GEMMs that read several casts of it have joined in one launch, which reads one."""
+        return replace(self, outputs=tuple(filter(readers, self.outputs)))
+
 
 @dataclass(frozen=True)
 class NearMiss:

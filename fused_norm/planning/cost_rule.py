@@ -7,6 +7,7 @@ import math
 from collections.abc import Sequence
 
 from fused_norm.kernels.gemm.config import CONFIGS, TILE_K, TILE_M, GemmConfig, GemmSpec
+from fused_norm.program.recipe import dtype_named
 
 FEWEST_ROWS = 256  # that the coefficients were fitted on
 MULTIPROCESSORS = 132
@@ -15,45 +16,46 @@ _LIBRARY = 3.68, 1.37, 0.292  # a launch, a GFLOP, a MB
 _PASS = 0.848, 0.287  # a launch, a MB
 _SKINNY = 1.18, 0.0218, 0.288, 0.0304, 0.48, 0.0108  # named in `skinny_time`
 _SKINNY_LIBRARY = 3.59, 0.328, 0.0156  # a launch, a MB of weights, that times rows / 64
+_HIDDEN_INSTRUCTIONS = 3  # of the 4 that an SM can issue for each accumulator during one k-tile
 SHORTEST_PASS = 1.9  # Inductor's norm of one row
-_GRADIENT_STALL = 1.2  # a million elements of an activation's backward: the most that two timed shapes exceeded the fit
+_STALL = 1.2  # a million elements of an activation's backward: the most that two timed shapes exceeded the fit
 
 
 def _kernel_terms(spec: GemmSpec, config: GemmConfig, rows: int) -> list[float]:
-    """A launch, the last tile's epilogue, megabytes, the most turns of a block, and the load that lowers the clock."""
+    """A launch, the last epilogue, megabytes, the most k-tiles of a block, and the load that lowers the clock."""
     row_tiles = math.ceil(rows / (TILE_M * config.cluster)) * config.cluster
     waves = row_tiles * sum(config.column_tiles(spec)) / MULTIPROCESSORS
-    turns_to_hide_epilogue = 2 * _epilogue_bytes(spec) / spec.weights_per_output
-    turns = max(math.ceil(spec.k / TILE_K), turns_to_hide_epilogue) * config.tile_n / 256
+    to_hide_epilogue = max(2 * _epilogue_bytes(spec), spec.epilogue.instructions / _HIDDEN_INSTRUCTIONS) / spec.products
+    k_tiles = max(math.ceil(spec.k / TILE_K), to_hide_epilogue) * config.tile_n / 256
     last_epilogue = config.output_n(spec) * _epilogue_bytes(spec) / 512
-    load = [waves * turns if config == each else 0.0 for each in CONFIGS]
-    return [1.0, last_epilogue, _megabytes(spec, rows), math.ceil(waves) * turns, *load]
+    load = [waves * k_tiles if config == each else 0.0 for each in CONFIGS]
+    return [1.0, last_epilogue, _megabytes(spec, rows), math.ceil(waves) * k_tiles, *load]
 
 
 def kernel_time(spec: GemmSpec, config: GemmConfig, rows: int, coefficients: Sequence[float] = _KERNEL) -> float:
     fitted = sum(a * b for a, b in zip(coefficients, _kernel_terms(spec, config, rows), strict=True))
-    stall = _GRADIENT_STALL * rows * spec.ns[0] / 1e6 if spec.gradient_of else 0.0
+    stall = _STALL * rows * spec.ns[0] / 1e6 if spec.computes_on_loads else 0.0
     return max(fitted, pass_time(_megabytes(spec, rows) * 1e6)) + stall
 
 
-def library_time(rows: int, depth: int, width: int, coefficients: Sequence[float] = _LIBRARY) -> float:
+def library_time(rows: int, k: int, width: int, coefficients: Sequence[float] = _LIBRARY) -> float:
     launch, per_gigaflop, per_megabyte = coefficients
-    arithmetic = per_gigaflop * 2e-9 * rows * depth * width
-    traffic = per_megabyte * 2e-6 * (rows * depth + depth * width + rows * width)
+    arithmetic = per_gigaflop * 2e-9 * rows * k * width
+    traffic = per_megabyte * 2e-6 * (rows * k + k * width + rows * width)
     return launch + (arithmetic**3 + traffic**3) ** (1 / 3)
 
 
 def skinny_time(spec: GemmSpec, config: GemmConfig, rows: int, coefficients: Sequence[float] = _SKINNY) -> float:
     """Memory limits it, or with few blocks the rate at which one SM loads."""
     launch, per_row, per_megabyte, with_rows, ramp, per_kilobyte = coefficients
-    megabytes = 2e-6 * spec.k * sum(spec.ns) * spec.weights_per_output
+    megabytes = 2e-6 * spec.k * sum(spec.ns) * spec.products
     memory = megabytes * (per_megabyte + with_rows * rows / 64) + ramp * megabytes**0.5
     one_block = per_kilobyte * 2e-3 * spec.k / config.cluster * (config.tile_n + rows)
     return launch + per_row * config.tile_m + (memory**3 + one_block**3) ** (1 / 3)
 
 
-def skinny_library_time(rows: int, depth: int, width: int, coefficients: Sequence[float] = _SKINNY_LIBRARY) -> float:
-    return coefficients[0] + 2e-6 * depth * width * (coefficients[1] + coefficients[2] * rows / 64)
+def skinny_library_time(rows: int, k: int, width: int, coefficients: Sequence[float] = _SKINNY_LIBRARY) -> float:
+    return coefficients[0] + 2e-6 * k * width * (coefficients[1] + coefficients[2] * rows / 64)
 
 
 def pass_time(moved_bytes: float, coefficients: Sequence[float] = _PASS) -> float:
@@ -62,11 +64,11 @@ def pass_time(moved_bytes: float, coefficients: Sequence[float] = _PASS) -> floa
 
 def _epilogue_bytes(spec: GemmSpec) -> int:
     """For each element of the output."""
-    moved = spec.residual, spec.output, spec.dtype if spec.stores_scaled else None, spec.dtype if spec.addend else None
-    products = 2 * spec.products - 1 if spec.gradient_of else spec.products
-    return sum(dtype.itemsize for dtype in moved if dtype) + products * spec.dtype.itemsize
+    dtypes = [operand.dtype for operand in spec.loaded if operand.is_streamed]
+    dtypes += [store.dtype for store in spec.epilogue.whole_stores]
+    return sum(dtype_named(dtype).itemsize for dtype in dtypes) + spec.addend * spec.dtype.itemsize
 
 
 def _megabytes(spec: GemmSpec, rows: int) -> float:
-    inputs = spec.dtype.itemsize * spec.k * (rows + sum(spec.ns) * spec.weights_per_output)
+    inputs = spec.dtype.itemsize * spec.k * (rows + sum(spec.ns) * spec.products)
     return (inputs + rows * sum(spec.ns) * _epilogue_bytes(spec)) / 1e6

@@ -4,13 +4,15 @@ import functools
 import itertools
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from fused_norm.kernels.gemm.config import MOST_ROWS, SKINNY_ROWS, TILE_M, GemmConfig, GemmSpec, configs_for
-from fused_norm.ops.gemm_routes import Route, Routes, only
+from fused_norm.kernels.rows.config import moved_item_sizes
+from fused_norm.ops.gemm.routes import GemmProblem
+from fused_norm.ops.gemm.tilings import Tiling, Tilings, only
 from fused_norm.ops.shapes import Size, hint, symbols
 from fused_norm.planning import cost_rule
 
@@ -30,6 +32,14 @@ class Stage:
     stock_pass: int = 0
     own_pass: int = 0
     replaced: Collection[Node] = field(default=(), compare=False)
+
+    @classmethod
+    def of(cls, problem: GemmProblem, replaced: Collection[Node], **changes: Any) -> Self:
+        stock = problem.after_library and problem.after_library.program
+        passes = (problem.ns[0] * sum(moved_item_sizes(each)) if each else 0 for each in (stock, problem.rest))
+        stock_pass, own_pass = passes
+        own_pass += 4 * (problem.partial_counts[0] + 1) if problem.rstd_output else 0
+        return cls(replace(problem.spec, **changes), problem.weight_ns, stock_pass, own_pass, set(replaced))
 
 
 class Costs:
@@ -70,7 +80,7 @@ class Costs:
 
 
 class Choice(NamedTuple):
-    routes: tuple[Routes, ...]  # for each stage; all change at the same row counts
+    tilings: tuple[Tilings, ...]  # for each stage; all change at the same row counts
     gain: float  # microseconds, at the row counts that they were tiled for
 
 
@@ -83,7 +93,7 @@ def choose(stages: Sequence[Stage], rows: Size, costs: Costs, forced: bool, batc
 
     def configs_at(count: int) -> Configs:
         configs = (costs.fastest(stage.spec, count) for stage in stages)
-        # A depth that is summed in one run gives the same bits under any tiling.
+        # K that is summed in one run gives the same bits under any tiling.
         return tuple(replace(each, cluster=1) if batch_invariant and each.is_skinny else each for each in configs)
 
     configs = configs_at(tiled_for(rows))
@@ -103,10 +113,10 @@ def choose(stages: Sequence[Stage], rows: Size, costs: Costs, forced: bool, batc
     without_nodes = tuple(replace(stage, replaced=()) for stage in stages)  # the cache must not keep graphs alive
     changes = (starts[-1], MOST_ROWS) if forced else _winning_rows(without_nodes, configs)
     taken |= {starts[-1]: None} | dict(zip(changes, itertools.cycle([configs, None])))
-    routes = (
-        tuple(Route(at, each[index] if each else None) for at, each in taken.items()) for index in range(len(stages))
+    tilings = (
+        tuple(Tiling(at, each[index] if each else None) for at, each in taken.items()) for index in range(len(stages))
     )
-    return Choice(tuple(routes), max(gains[0], 0) + max(gains[1], 0))
+    return Choice(tuple(tilings), max(gains[0], 0) + max(gains[1], 0))
 
 
 def not_faster(rows: Size) -> str:

@@ -77,12 +77,6 @@ def call_ours(
     }
 
 
-def unflatten_rows(node: Node, leading: Sequence[Any] | None, dims: int = 1) -> Node:
-    if leading is None:
-        return node
-    return call(aten.reshape.default, node, [*leading, *(int(size) for size in value(node).shape[-dims:])])
-
-
 def arranged(source: Any, axes: Sequence[int | None]) -> Any:
     """A view of a node or a tensor with these of its dimensions; `None` is a new one. Those left out have size one."""
     is_node, kept = isinstance(source, Node), [axis for axis in axes if axis is not None]

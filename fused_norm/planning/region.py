@@ -14,6 +14,7 @@ from fused_norm.patterns.activated import Activated
 from fused_norm.patterns.nodes import RESHAPE, aten, is_cast, is_op, is_tensor, is_widening, operand, readers, value
 from fused_norm.patterns.norm import Norm, norm_ending_at, norms_of
 from fused_norm.patterns.pointwise import formula_of, leaves
+from fused_norm.patterns.products import Products
 from fused_norm.patterns.quantizer import Quantizer, find_quantizer
 from fused_norm.planning import editing
 from fused_norm.planning.traffic import Traffic, is_stored, needs_memory
@@ -40,7 +41,10 @@ class Region:
         self.quantized: Node | None = None
         self.quantizer_problem: str | None = None
         self._stage, self._inputs = traffic.stage(anchor.input), inputs
-        if isinstance(anchor, Activated):
+        self._products = anchor.outputs if isinstance(anchor, Products) else ()
+        if self._products:
+            self._pull(anchor.input)
+        elif isinstance(anchor, Activated):
             self.members = dict.fromkeys(anchor.activation.nodes)
             for node in list(self.members):
                 self._pull_all(self._sources(node))
@@ -49,6 +53,7 @@ class Region:
         self._inputs = None
         self._add_other_forms()
         self.leading = dict(self.members)  # those that lead to the anchor
+        self.leading_operands = list(self.operands)
 
     def grow_forward(self, to_quantizer: bool = False) -> bool:
         """Takes in what Inductor would compute in the same kernel. Returns whether it could take all of that."""
@@ -90,6 +95,10 @@ class Region:
         values = [node for node in (*self.norms, *self.members) if self.is_whole(node) and self._is_computed(node)]
         return [node for node in values if node in kept or (not passes_on(node) and is_needed(node))]
 
+    @property
+    def following_results(self) -> list[Node]:
+        return [node for node in self.results if node not in self.leading]
+
     @cached_property
     def statistics(self) -> dict[Node, tuple[str, Norm]]:
         """Those that outlive the site."""
@@ -101,7 +110,7 @@ class Region:
         }
 
     def _computed(self) -> dict[Node, None]:
-        found = dict(self.members)
+        found = dict(self.members) | dict.fromkeys(node for node in self._products if node in self.operands)
         for norm in self.distinct_norms:
             inputs = [node for node in (norm.input, norm.weight, norm.bias, norm.eps.factor) if node]
             found |= nodes.between(inputs, norm.results)
@@ -110,6 +119,8 @@ class Region:
     def _is_computed(self, node: Node) -> bool:
         """Not just another form of an operand."""
         while node in self.members and (is_cast(node) or is_op(node, *RESHAPE)):
+            if is_cast(node) and nodes.strip(node, _is_form) in self._products:
+                return True
             node = operand(node)
         return node in self.members or (node in self.norms and bool(self.norms[node].outputs))
 
@@ -138,6 +149,8 @@ class Region:
             self.operands[node] = None
 
     def _lies_in_memory(self, node: Node) -> bool:
+        if nodes.strip(node, _is_form) in self._products:
+            return node in self._products
         return is_stored(node) or (self.is_whole(node) and self._traffic.is_read_earlier(node, self._stage))
 
     def _absorb_whole(self, node: Node) -> bool:
@@ -188,7 +201,7 @@ class Region:
 
     def _can_take(self, norm: Norm) -> bool:
         is_alike = norm.dims == self.dims and same_shape(value(norm.input).shape, self.shape)
-        return is_alike and len(self.distinct_norms) < _MOST_NORMS
+        return is_alike and len(self.distinct_norms) < _MOST_NORMS and not self._products
 
     def _add_other_forms(self) -> None:
         """The narrowing casts of its members, and the repeats of them that an inference graph keeps."""

@@ -11,7 +11,20 @@ from fused_norm.kernels.units import DTYPES
 from fused_norm.ops.addressing import address_of
 from fused_norm.ops.shapes import Size, equal, hint, is_dense, is_row_major, row_order, row_stride, same_shape
 from fused_norm.patterns.activation import activation_through, is_gate
-from fused_norm.patterns.nodes import ADD, RESHAPE, SUB, aten, dtype_name, is_cast, is_op, operand, strip, value
+from fused_norm.patterns.nodes import (
+    ADD,
+    RESHAPE,
+    SUB,
+    aten,
+    dtype_name,
+    is_cast,
+    is_op,
+    keeps_rows,
+    operand,
+    readers,
+    strip,
+    value,
+)
 from fused_norm.patterns.norm import Norm
 from fused_norm.patterns.pointwise import Apply, Formula, formula_of
 from fused_norm.patterns.scalars import Scalar
@@ -39,8 +52,11 @@ class Input(NamedTuple):
 
 
 class RegionProgram:
-    def __init__(self, region: Region, rounds_sum: bool) -> None:
-        """With `rounds_sum` the anchor normalises its input as that is stored. Raises `Unfit`."""
+    def __init__(self, region: Region, rounds_sum: bool, products: Sequence[Node] = ()) -> None:
+        """With `rounds_sum` the anchor normalises its input as that is stored. Raises `Unfit`.
+
+        `products` become the first operands. They are not in memory, so those that the graph needs are stored last.
+        """
         self._region, self._builder = region, Builder()
         self.order = row_order(value(region.anchor.input), region.dims)
         self.inputs: list[Input] = []
@@ -56,13 +72,19 @@ class RegionProgram:
 
         self.activation_nodes = {node for _, each in self._activations.values() for node in each.nodes}
 
+        self._products = products
+        for node in products:
+            self.inputs.append(Input(node, tuple(region.shape)))
+            self._steps[node] = self._builder.load(Operand(dtype_name(node)))
         if rounds_sum:
             self._round_sum()
-        for node in region.results:
+        for node in (each for each in region.results if each not in products):
             self._store(self._step(node, region.shape), value(node).dtype, node)
             self._check_layout(node)
         for node, (name, norm) in region.statistics.items():
             self._store(self._builder.step(name, self._norm(norm)), torch.float32, node)
+        for node in filter(self._is_needed, products):
+            self._store(self._steps[node], value(node).dtype, node)
         if region.quantizer and region.quantized:
             self.program = self._builder.finish(self._step(region.quantized, region.shape), region.quantizer.recipe)
         else:
@@ -72,6 +94,15 @@ class RegionProgram:
     def is_permuted(self) -> bool:
         return self.order != sorted(self.order)
 
+    def _is_needed(self, node: Node) -> bool:
+        region = self._region
+
+        def passes_on(reader: Node) -> bool:
+            is_form = keeps_rows(reader) or (reader in region.site and (is_cast(reader) or is_op(reader, *RESHAPE)))
+            return is_form and reader not in region.results
+
+        return any(self._is_needed(each) if passes_on(each) else each not in region.site for each in readers(node))
+
     def _round_sum(self) -> None:
         region = self._region
         total = strip(
@@ -79,7 +110,8 @@ class RegionProgram:
         )
         stored_as = {value(node).dtype for node in region.results if strip(node) is total}
         is_worth_storing = stored_as or is_op(total, *ADD, *SUB)
-        if total in region.members and is_worth_storing and stored_as <= {dtype := value(total).dtype}:
+        is_computed = total in region.members and total not in self._products
+        if is_computed and is_worth_storing and stored_as <= {dtype := value(total).dtype}:
             self._steps[total] = self._builder.rounded(self._step(total, region.shape), dtype)
             self._store(self._steps[total], dtype)
             self.stored_sum = total
@@ -106,6 +138,8 @@ class RegionProgram:
     def _node(self, node: Node, seen_as: Sequence[Size]) -> int:
         region = self._region
         seen_as = value(node).shape if region.is_whole(node) else seen_as
+        if (source := strip(node, keeps_rows)) in self._products:
+            return self._steps[source]
         if node in region.norms:
             return self._affine(region.norms[node])
         if node not in region.members:

@@ -2,18 +2,19 @@
 
 import math
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import guard_int
 
-from fused_norm.kernels.rows.config import RowSpec, choose_config, exceeded_limit
+from fused_norm.kernels.rows.config import RowConfig, RowSpec, choose_config, exceeded_limit
 from fused_norm.kernels.units import DTYPES
 from fused_norm.ops.building import Kernel
 from fused_norm.ops.definition import without_defaults
-from fused_norm.ops.rows import SCALES, RowsCall, rows
+from fused_norm.ops.row_launcher import row_kernels
+from fused_norm.ops.rows import SCALES, RowsCall, output_names, rows
 from fused_norm.ops.shapes import hint, same_shape, symbols
 from fused_norm.patterns.activated import Activated
 from fused_norm.patterns.nodes import (
@@ -29,6 +30,7 @@ from fused_norm.patterns.nodes import (
     strip,
     value,
 )
+from fused_norm.patterns.products import Products
 from fused_norm.patterns.scalars import Scalar
 from fused_norm.patterns.sums import Sum
 from fused_norm.planning import checkpoints, editing
@@ -36,7 +38,9 @@ from fused_norm.planning.region import Region
 from fused_norm.planning.region_program import Input, RegionProgram, Unfit
 from fused_norm.planning.row_profit import check_profit
 from fused_norm.planning.rule import DYNAMIC_WIDTH, FROZEN_FLOAT, Context, Rule, take_along
+from fused_norm.program import parts
 from fused_norm.program.ir import Program
+from fused_norm.program.parts import Part
 from fused_norm.program.pointwise import ACTIVATIONS
 
 
@@ -44,6 +48,7 @@ from fused_norm.program.pointwise import ACTIVATIONS
 class RowFusion(Rule):
     context: Context
     region: Region
+    products: tuple[Node, ...] = ()  # which a GEMM hands to the program, where that runs as its epilogue
 
     @property
     def switches(self) -> tuple[str, ...]:
@@ -83,15 +88,6 @@ class RowFusion(Rule):
         }
         return {name for name, is_found in found.items() if is_found}
 
-    @property
-    def absorbs_a_follower(self) -> bool:
-        """That reads a second whole tensor."""
-        region = self.region
-        following = (node for node in region.members if node not in region.leading)
-        return any(
-            each in region.operands and region.is_whole(each) for node in following for each in node.all_input_nodes
-        )
-
     def check(self) -> str | None:
         if reason := self.check_guards() or check_profit(self):
             return reason
@@ -103,9 +99,9 @@ class RowFusion(Rule):
         )
 
     def kernels_to_recompute(self, steps: Collection[Node], config: tuple[int, ...] = ()) -> list[Kernel]:
-        if not self._recomputes_from_sum(steps):
-            return []
-        return self._call_of(*self._resumed(Input(self.region.anchor.input)), config).kernels(self.context.target.chip)
+        again = self._recomputed_part(steps)
+        tuned = RowConfig.from_numbers(config) if config else None
+        return row_kernels(replace(self.spec, program=again.program), self.context.target.chip, tuned) if again else []
 
     def check_guards(self) -> str | None:
         region = self.region
@@ -125,27 +121,49 @@ class RowFusion(Rule):
     def rewrite(self) -> set[str]:
         region, source = self.region, self.source
         self.specialize()
-        for norm in region.distinct_norms:
-            if norm is not region.anchor:
-                take_along(norm, self.absorbed - {"quant"})
+        self.credit_other_norms(self.absorbed)
         last = region.anchor.results[0]
         with last.graph.inserting_before(last):
             outputs = self._insert(source.program, source.inputs, self._config, region.site)  # type: ignore[arg-type]
-            outputs |= self._recomputed(outputs)
-            for name, old_nodes in self.replaced.items():
-                editing.substitute(old_nodes, outputs[name], reshapes=not source.is_permuted)
+            self.take_over(outputs, region.site, self._launch_numbers)
         editing.erase_unused(region.site)
         return self.absorbed
+
+    def credit_other_norms(self, absorbed: set[str]) -> None:
+        for norm in self.region.distinct_norms:
+            if norm is not self.region.anchor:
+                take_along(norm, absorbed - {"quant"})
+
+    def take_over(self, outputs: dict[str, Node], steps: Collection[Node], config: tuple[int, ...] = ()) -> None:
+        """Points the readers of its results at the outputs of an op that replaces `steps`."""
+        outputs = outputs | self._recomputed(outputs, steps, config)
+        for name, old_nodes in self.replaced.items():
+            used = [node for node in old_nodes if node.users]
+            editing.substitute(used, outputs[name], reshapes=not self.source.is_permuted)
 
     def specialize(self) -> None:
         for size in (*self._fixed_sizes, *self._group_sizes):
             guard_int(size)
 
-    def recomputed_from(self, h: Node, steps: Collection[Node]) -> list[Node]:
-        """The stores after the sum, from a second op that reads `h`, where a checkpoint starts within `steps`."""
-        if not self._recomputes_from_sum(steps):
-            return []
-        return list(self._insert(*self._resumed(Input(h)), (), self._after_sum).values())
+    def views_of(self, inputs: list[Input]) -> list[Node]:
+        return [node if sizes is None else editing.reshaped(node, sizes, self._shaper) for node, sizes in inputs]
+
+    @property
+    def other_inputs(self) -> list[Node]:
+        """Besides the program's operands."""
+        factors = (scalar.factor for scalar in self.source.scalars if scalar.factor)
+        return [*factors, *(self.region.quantizer.inputs if self.region.quantizer else ())]
+
+    @property
+    def launch_values(self) -> dict[str, Any]:
+        """As an op's arguments."""
+        scalars, quantizer = self.source.scalars, self.region.quantizer
+        factors = tuple(scalar.factor for scalar in scalars)
+        return {
+            "scalars": tuple(scalar.number for scalar in scalars),
+            "factors": factors if any(factors) else (),
+            "recipe_inputs": quantizer.inputs if quantizer else (),
+        }
 
     @property
     def source(self) -> RegionProgram:
@@ -175,7 +193,8 @@ class RowFusion(Rule):
         has_two_stages = region.quantizer and region.quantizer.recipe.has_two_stages
         reads_back = has_two_stages and any(node in region.leading for node in region.results)
         try:
-            return RegionProgram(region, bool(context.may_be_recomputed or context.batch_invariant or reads_back))
+            rounds_sum = bool(context.may_be_recomputed or context.batch_invariant or reads_back)
+            return RegionProgram(region, rounds_sum, self.products)
         except Unfit as reason:
             return str(reason)
 
@@ -189,13 +208,10 @@ class RowFusion(Rule):
         return self._config or choose_config(self.spec, self.context.target.chip).to_numbers()
 
     def _options(self, program: Program, config: tuple[int, ...]) -> dict[str, Any]:
-        source, quantizer = self.source, self.region.quantizer
-        factors = tuple(scalar.factor for scalar in source.scalars)
+        source = self.source
         options = {
             "text": program.to_text(),
-            "scalars": tuple(scalar.number for scalar in source.scalars),
-            "factors": factors if any(factors) else (),
-            "recipe_inputs": quantizer.inputs if quantizer else (),
+            **self.launch_values,
             "dims": self.region.dims,
             "order": tuple(source.order) if source.is_permuted else (),
             "realigns": self.context.batch_invariant,  # a single row shows no stride
@@ -210,9 +226,12 @@ class RowFusion(Rule):
     def _insert(
         self, program: Program, inputs: list[Input], config: tuple[int, ...], steps: Collection[Node]
     ) -> dict[str, Node]:
-        anchor = self.region.anchor
-        views = [node if sizes is None else editing.reshaped(node, sizes, self._shaper) for node, sizes in inputs]
-        return editing.call_ours(rows, RowsCall, (views,), self._options(program, config), anchor.results[0], steps)
+        arguments, options = (self.views_of(inputs),), self._options(program, config)
+        return editing.call_ours(rows, RowsCall, arguments, options, self._origin, steps)
+
+    @property
+    def _origin(self) -> Node:
+        return max(self.region.results) if isinstance(self.region.anchor, Products) else self.region.anchor.results[0]
 
     @property
     def _shaper(self) -> Node:
@@ -225,30 +244,33 @@ class RowFusion(Rule):
     def _after_sum(self) -> list[Node]:
         """What a checkpoint has to recompute as one op."""
         site, total = self.region.site, self.source.stored_sum
-        before = ancestors([total] if total else [], lambda node: node not in site)
+        before = ancestors([total] if total else self.products, lambda node: node not in site)
         return [node for node in site if node not in before]
 
-    def _recomputes_from_sum(self, steps: Collection[Node]) -> bool:
-        return bool(checkpoints.crossed(steps)) and checkpoints.is_recomputed(self._after_sum)
+    def _recomputed_part(self, steps: Collection[Node]) -> Part | None:
+        """Where a checkpoint starts within `steps`: at the stored sum, or else at the stored products."""
+        if not (checkpoints.crossed(steps) and checkpoints.is_recomputed(self._after_sum)):
+            return None
+        program = self.source.program
+        return parts.resumed(program) or parts.after(program, [*parts.copies_of(program, len(self.products)).values()])
 
-    def _resumed(self, h: Input) -> tuple[Program, list[Input]]:
-        if (resumption := self.source.program.resumed()) is None:  # the sum is its first operand
-            return self.source.program, [h, *self.source.inputs[1:]]
-        return resumption.program, [h, *(self.source.inputs[number] for number in resumption.operands)]
-
-    def _recomputed(self, outputs: dict[str, Node]) -> dict[str, Node]:
-        """A checkpoint that starts at the sum recomputes only a second op, which normalises the stored sum again.
+    def _recomputed(
+        self, outputs: dict[str, Node], steps: Collection[Node], config: tuple[int, ...]
+    ) -> dict[str, Node]:
+        """Such a checkpoint recomputes only a second op, which does the rest again from what is stored.
 
         With the same config it sums in the same order. The forward graph drops it after partitioning.
         """
-        if not self._recomputes_from_sum(self.region.site):
+        if (part := self._recomputed_part(steps)) is None:
             return {}
-        resumption, stored = self.source.program.resumed(), list(outputs)
-        assert resumption is not None
-        h = Input(outputs[stored[resumption.source]])
-        again = self._insert(*self._resumed(h), self._launch_numbers, self._after_sum)
-        names = [*(stored[number] for number in resumption.stores), *stored[len(self.source.replaced) :]]
-        return checkpoints.repeating(outputs, dict(zip(names, again.values(), strict=True)))
+        names = output_names(self.source.program)
+        inputs = [
+            *(Input(outputs[names[each]]) for each in part.given),
+            *map(self.source.inputs.__getitem__, part.operands),
+        ]
+        again = self._insert(part.program, inputs, config, self._after_sum)
+        repeated = *map(names.__getitem__, part.stores), *names[len(self.source.replaced) :]
+        return checkpoints.repeating(outputs, dict(zip(repeated, again.values(), strict=True)))
 
     @property
     def _fixed_sizes(self) -> list[Any]:
@@ -267,13 +289,13 @@ class RowFusion(Rule):
         region = self.region
         if not self.context.batch_invariant or isinstance(region.anchor, Activated):
             return None
-        total = Sum.before(region.anchor)
-        if total and total.add in region.members:
+        total = None if isinstance(region.anchor, Products) else Sum.before(region.anchor)
+        if total and total.add in region.members and not self.products:
             if total.is_broadcast:
                 return "one side of the add is broadcast"
             if total.scale != Scalar(1.0) or any(is_pointwise(strip(each, is_view)) for each in total[1:3]):
                 return "under batch_invariant an add of computed values stays apart, as one row would hide a broadcast"
-        own = total[1:3] if total and total.add in region.members else [region.anchor.input]
+        own = *self.products, *(total[1:3] if total and total.add in region.members else [region.anchor.input])
         others = (node for node in region.operands if node not in (*own, region.anchor.weight, region.anchor.bias))
         if any(value(node).ndim > region.dims for node in others):
             return "under batch_invariant its neighbours stay apart, since a batch of one would hide a broadcast"
@@ -286,7 +308,7 @@ class RowFusion(Rule):
         if quantizer and self.source.is_permuted:
             return "its input is permuted, and a quantizer stores rows in order"
         inputs = [
-            *(each.node for each in self.source.inputs),
+            *(each.node for each in self.source.inputs[len(self.products) :]),
             *(each.factor for each in self.source.scalars if each.factor),
         ]
         return (

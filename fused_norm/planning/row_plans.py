@@ -4,11 +4,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from fused_norm.patterns.activated import Activated
+from fused_norm.patterns.nodes import readers_through_views
 from fused_norm.patterns.norm import Norm
 from fused_norm.patterns.sums import Sum
 from fused_norm.planning.region import Region
 from fused_norm.planning.row_fusion import RowFusion
 from fused_norm.planning.rule import Context, Rule
+from fused_norm.planning.traffic import needs_memory
 
 
 @dataclass(frozen=True)
@@ -50,7 +52,10 @@ def quantized_rows(norm: Norm, context: Context) -> Iterator[Rule]:
             return
 
 
-def rows_with_followers(norm: Norm, context: Context) -> Iterator[RowFusion]:
+def rows_with_followers(norm: Norm, context: Context, is_quick: bool = False) -> Iterator[RowFusion]:
+    """`is_quick` looks only for what follows the norm's output, and not for what follows its input."""
+    if is_quick and all(map(needs_memory, (each for y in norm.outputs for each in readers_through_views(y)))):
+        return
     for region in regions_up_to(norm, context):
         extent = len(region.members), len(region.norms)
         if region.grow_forward() and (len(region.members), len(region.norms)) != extent:

@@ -11,7 +11,6 @@ from fused_norm.ops.shapes import hint
 from fused_norm.patterns import nodes
 from fused_norm.patterns.activated import Activated
 from fused_norm.patterns.nodes import RESHAPE, is_cast, is_op, readers, value
-from fused_norm.program.pointwise import POINTWISE
 from fused_norm.program.recipe import AMAX, TENSOR_AMAX
 
 if TYPE_CHECKING:
@@ -28,16 +27,14 @@ def check_profit(fusion: "RowFusion") -> str | None:
     return reason and f"not faster: {reason}{in_training}"
 
 
-def lost_fusion(
-    fusion: "RowFusion", product_steps: Sequence[Node] = (), absorbed_readers: Sequence[Node] = ()
-) -> str | None:
-    """`product_steps` lead from a GEMM to one of the region's operands, where they are absorbed too."""
+def lost_fusion(fusion: "RowFusion", absorbed: Sequence[Node] = ()) -> str | None:
+    """`absorbed` are replaced along with the region, as a GEMM before it is."""
     if (traffic := fusion.context.traffic) is None:
         return None
     region = fusion.region
-    operands = [product_steps[0] if node in product_steps else node for node in region.operands]
+    site = region.site | dict.fromkeys(absorbed)
+    operands = [node for node in region.operands if node not in site]
     vectors = [node for norm in region.distinct_norms for node in (norm.weight, norm.bias) if node in operands]
-    site = region.site | dict.fromkeys([*product_steps[1:], *absorbed_readers])
     broadcast = [node for node in (*operands, *region.members) if not region.is_whole(node)]
     # An embedding's indices are few, and come once in a model.
     rows = [node for node in operands if node not in vectors and value(node).is_floating_point()]
@@ -57,8 +54,7 @@ def lost_time(fusion: "RowFusion") -> str | None:
 def _results(fusion: "RowFusion") -> list[Node]:
     """Those that come after the anchor."""
     region = fusion.region
-    stored = (node for node in region.results if node not in region.leading)
-    return [*fusion.replaced.get("codes", ()), *stored] or list(region.anchor.results)
+    return [*fusion.replaced.get("codes", ()), *region.following_results] or list(region.anchor.results)
 
 
 def _group_scales(fusion: "RowFusion") -> list[Node]:
@@ -97,8 +93,6 @@ def _slower_kernel(fusion: "RowFusion") -> str | None:
         return None
     if spec.width <= 2 or (spec.alignment == 1 and spec.width in _SLOW_UNALIGNED_WIDTHS):
         return "our kernel would move many narrow rows an element or two at a time"
-    steps = (step.op for number, step in enumerate(program.steps) if program.has_columns(number))
-    instructions = sum(POINTWISE[op].instructions for op in steps if op in POINTWISE)
-    if program.norms and instructions > _INSTRUCTIONS_PER_BYTE * sum(moved_item_sizes(program)):
+    if program.norms and program.instructions > _INSTRUCTIONS_PER_BYTE * sum(moved_item_sizes(program)):
         return "its pointwise steps take longer than its memory traffic"
     return None

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple, Self
 
 from torch.fx import Node
@@ -10,7 +10,6 @@ from torch.fx import Node
 from fused_norm.ops.building import Kernel
 from fused_norm.ops.shapes import Size
 from fused_norm.ops.target import Target
-from fused_norm.patterns.nodes import readers
 from fused_norm.patterns.norm import Norm
 from fused_norm.planning.costs import Choice, Costs, Stage, choose
 from fused_norm.planning.traffic import Traffic
@@ -18,6 +17,7 @@ from fused_norm.planning.traffic import Traffic
 log = logging.getLogger(__name__)
 
 _TAKEN_ALONG = "fused_norm_taken_along"
+_OFFERED = "fused_norm_offered"
 _BACKWARD = "fused_norm_backward"
 
 DYNAMIC_WIDTH = "a kernel has one width, and this one is marked dynamic or Dynamo is close to its recompile_limit"
@@ -107,6 +107,16 @@ def taken_along(root: Node) -> Outcome | None:
     return root.meta.pop(_TAKEN_ALONG, None)
 
 
+def note_offered(products: Iterable[Node]) -> None:
+    """So that they are no sites of their own."""
+    for product in products:
+        product.meta[_OFFERED] = True
+
+
+def was_offered(product: Node) -> bool:
+    return _OFFERED in product.meta
+
+
 def note_backward(root: Node, outcome: Outcome) -> None:
     root.meta[_BACKWARD] = outcome
 
@@ -134,7 +144,7 @@ def apply(rules: Iterable[Plans], norm: Norm, context: Context) -> Outcome:
             absorbed |= plan.rewrite()
             if plan.replaces_norm:
                 return Outcome(norm.kind, True, sorted(absorbed), reasons[0][0] if reasons else remark)
-            norm = replace(norm, outputs=tuple(filter(readers, norm.outputs)))  # one launch reads one cast
+            norm = norm.still_read()
     # What kept even the row kernel away says more than what kept a GEMM away.
     reason, _ = min(reasons, key=lambda pair: pair[1], default=(None, False))
     return Outcome(norm.kind, False, sorted(absorbed), reason)

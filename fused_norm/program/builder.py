@@ -3,7 +3,7 @@
 import torch
 
 from fused_norm.program.ir import Operand, Program, Quantize, Statistic, Step, Store
-from fused_norm.program.pointwise import COMMUTATIVE
+from fused_norm.program.pointwise import ACTIVATIONS, COMMUTATIVE
 from fused_norm.program.recipe import Recipe, name_of
 
 
@@ -27,6 +27,8 @@ class Builder:
 
     def step(self, op: str, *arguments: int, parameter: object = None) -> int:
         arguments = tuple(sorted(arguments)) if op in COMMUTATIVE else arguments
+        if op in ("add", "sub") and (fused := self._as_fma(op, *arguments)) is not None:
+            return fused
         return self._steps.setdefault(Step(op, arguments, parameter), len(self._steps))
 
     def rounded(self, x: int, dtype: torch.dtype) -> int:
@@ -44,6 +46,18 @@ class Builder:
     def finish(self, quantized: int | None = None, recipe: Recipe | None = None) -> Program:
         quantize = None if quantized is None or recipe is None else Quantize(quantized, recipe)
         return Program(tuple(self._operands), tuple(self._steps), tuple(self._stores), self._scalar_count, quantize)
+
+    def _as_fma(self, op: str, first: int, second: int) -> int | None:
+        """Of two products, the compiler would fuse one into the sum in one kernel and the other in the next."""
+        steps = list(self._steps)
+        ops = steps[first].op, steps[second].op
+        if "mul" not in ops or not set(ops) <= {"mul", *ACTIVATIONS}:
+            return None
+        sign = (lambda step: self.step("neg", step)) if op == "sub" else (lambda step: step)
+        if ops[0] == "mul":
+            return self.step("fma", *steps[first].arguments, sign(second))
+        a, b = steps[second].arguments
+        return self.step("fma", sign(a), b, first)
 
     def _has_fp32_digits(self, number: int) -> bool:
         found: list[bool] = []

@@ -10,11 +10,12 @@ A step's value has one number for each column of a row, or one for the whole row
 | "round" | x | a dtype's name |
 | "norm" | x, eps | the fields of a `Statistic` |
 | "rstd", "mean" | a norm | |
+| "squares", which a GEMM stores as one sum for each tile of a row | x | |
 """
 
 import ast
 import functools
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, Self
 
@@ -77,15 +78,6 @@ class Quantize(NamedTuple):
     recipe: Recipe
 
 
-class Resumption(NamedTuple):
-    """The rest of a program, from a value that it has stored. That value is its first operand."""
-
-    program: "Program"
-    source: int  # the store that holds the value
-    operands: tuple[int, ...]  # for each of its other operands, the number in the whole program
-    stores: tuple[int, ...]  # likewise
-
-
 @dataclass(frozen=True, repr=False)
 class Program:
     operands: tuple[Operand, ...]
@@ -123,6 +115,17 @@ class Program:
     def norms(self) -> list[int]:
         return [number for number, step in enumerate(self.steps) if step.op == "norm"]
 
+    @property
+    def instructions(self) -> int:
+        """Of its pointwise steps, for each element."""
+        ops = (step.op for number, step in enumerate(self.steps) if self.has_columns(number))
+        return sum(POINTWISE[op].instructions for op in ops if op in POINTWISE)
+
+    @property
+    def whole_stores(self) -> list[Store]:
+        """Those that have an element for each column."""
+        return [store for store in self.stores if self.steps[store.step].op not in ("rstd", "mean", "squares")]
+
     def statistic(self, norm: int) -> Statistic:
         return Statistic(*self.steps[norm].parameter)
 
@@ -133,50 +136,22 @@ class Program:
     def has_columns(self, step: int) -> bool:
         return self._with_columns[step]
 
-    def needed_for(self, steps: Iterable[int], given: int | None = None) -> list[int]:
-        """The steps and all that they are computed from, in order. `given` needs nothing."""
+    def needed_for(self, steps: Iterable[int], given: Collection[int] = ()) -> list[int]:
+        """The steps and all that they are computed from, in order. The `given` ones need nothing."""
         needed = set(steps)
         for number in reversed(range(len(self.steps))):
-            if number in needed and number != given:
+            if number in needed and number not in given:
                 needed.update(self.steps[number].arguments)
         return sorted(needed)
+
+    def follows(self, step: int, sources: Iterable[int]) -> bool:
+        """Whether it is one of them, or is computed from one."""
+        return not set(sources).isdisjoint(self.needed_for([step]))
 
     def operands_for(self, steps: Iterable[int]) -> list[int]:
         """Those that these steps load, and their indices."""
         loaded = {self.steps[number].parameter for number in steps if self.steps[number].op == "load"}
         return sorted(loaded | {index for number in loaded if (index := self.operands[number].indexed_by) is not None})
-
-    def resumed(self) -> Resumption | None:
-        """From the last norm's input that is stored with the very bits that the norm reads, if there is one."""
-        inputs = (self.steps[norm].arguments[0] for norm in reversed(self.norms))
-        exact = (Store(x, self.steps[x].parameter) for x in inputs if self.steps[x].op == "round")
-        if (source := next((store for store in exact if store in self.stores), None)) is None:
-            return None
-
-        def follows(step: int) -> bool:
-            return step != source.step and source.step in self.needed_for([step])
-
-        stores = [number for number, store in enumerate(self.stores) if follows(store.step)]
-        ends = [self.stores[number].step for number in stores] + ([self.quantize.step] if self.quantize else [])
-        kept = self.needed_for(ends, given=source.step)
-        operands = self.operands_for(kept)
-        places = {old: new for new, old in enumerate(operands, 1)}
-
-        def moved(number: int) -> Step:
-            op, arguments, parameter = self.steps[number]
-            if number == source.step or op == "load":
-                return Step("load", (), 0 if number == source.step else places[parameter])
-            return Step(op, tuple(map(kept.index, arguments)), parameter)
-
-        others = (self.operands[number] for number in operands)
-        program = Program(
-            (Operand(source.dtype), *(each._replace(indexed_by=places.get(each.indexed_by)) for each in others)),  # type: ignore[arg-type]
-            tuple(map(moved, kept)),
-            tuple(Store(kept.index(self.stores[number].step), self.stores[number].dtype) for number in stores),
-            self.scalar_count,
-            self.quantize and self.quantize._replace(step=kept.index(self.quantize.step)),
-        )
-        return Resumption(program, self.stores.index(source), tuple(operands), tuple(stores))
 
     @functools.cached_property
     def _with_columns(self) -> list[bool]:

@@ -52,9 +52,29 @@ def add_norm(
     return builder.finish(value, recipe)
 
 
+@functools.cache
+def copy(dtype: torch.dtype) -> Program:
+    builder = Builder()
+    builder.store(builder.load(Operand(name_of(dtype))), dtype)
+    return builder.finish()
+
+
+@functools.cache
 def activation(name: str, dtype: torch.dtype, gated: bool) -> Program:
     """name(x), times a second operand if it is gated."""
     builder = Builder()
     value = builder.step(name, builder.load(Operand(name_of(dtype))))
     builder.store(builder.step("mul", value, builder.load(Operand(name_of(dtype)))) if gated else value, dtype)
+    return builder.finish()
+
+
+@functools.cache
+def activation_backward(name: str, dtype: torch.dtype, gated: bool) -> Program:
+    """From the gradient of `activation`'s result and then its operands, to their gradients."""
+    builder = Builder()
+    dy, x, *factor = (builder.load(Operand(name_of(dtype))) for _ in range(2 + gated))
+    dx = builder.step(f"{name}_backward", dy, x)
+    builder.store(builder.step("mul", dx, *factor) if gated else dx, dtype)
+    if gated:
+        builder.store(builder.step("mul", dy, builder.step(name, x)), dtype)
     return builder.finish()

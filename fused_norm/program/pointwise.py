@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
 ACTIVATIONS = "silu", "gelu", "gelu_tanh"
+ARITHMETIC = "add", "sub", "mul", "div", "fma", "neg"
 COMMUTATIVE = "add", "mul"
 
 
@@ -15,6 +16,10 @@ class Math(Protocol):
 
     def call(self, function: str, x: Any) -> Any:
         """abs, erf, exp, rsqrt, sqrt, tanh, or one of `ACTIVATIONS`."""
+
+    def slope(self, activation: str, x: Any) -> Any: ...
+
+    def fma(self, a: Any, b: Any, c: Any) -> Any: ...
 
     def maximum(self, a: Any, b: Any) -> Any:
         """NaN if either is."""
@@ -32,10 +37,15 @@ def _function(name: str, instructions: int) -> Pointwise:
     return Pointwise(1, instructions, lambda math, x: math.call(name, x))
 
 
+def _backward(activation: str, instructions: int) -> Pointwise:
+    return Pointwise(2, instructions, lambda math, dy, x: dy * math.slope(activation, x))
+
+
 POINTWISE = {
     "add": Pointwise(2, 1, lambda _, a, b: a + b),
     "sub": Pointwise(2, 1, lambda _, a, b: a - b),
     "mul": Pointwise(2, 1, lambda _, a, b: a * b),
+    "fma": Pointwise(3, 1, lambda math, a, b, c: math.fma(a, b, c)),
     "div": Pointwise(2, 10, lambda _, a, b: a / b),
     "neg": Pointwise(1, 0, lambda _, x: x * -1.0),
     "reciprocal": Pointwise(1, 10, lambda _, x: 1.0 / x),
@@ -52,4 +62,7 @@ POINTWISE = {
     "silu": _function("silu", 6),
     "gelu": _function("gelu", 23),
     "gelu_tanh": _function("gelu_tanh", 8),
+    "silu_backward": _backward("silu", 10),
+    "gelu_backward": _backward("gelu", 28),
+    "gelu_tanh_backward": _backward("gelu_tanh", 14),
 }

@@ -23,6 +23,15 @@ class _Torch:
     def call(self, function: str, x: Tensor) -> Tensor:
         return (ACTIVATIONS.get(function) or getattr(torch, function))(x)
 
+    def slope(self, activation: str, x: Tensor) -> Tensor:
+        if activation == "silu":
+            return torch.ops.aten.silu_backward(torch.ones_like(x), x)
+        approximate = "tanh" if activation == "gelu_tanh" else "none"
+        return torch.ops.aten.gelu_backward(torch.ones_like(x), x, approximate=approximate)
+
+    def fma(self, a: Tensor, b: Tensor, c: Tensor) -> Tensor:
+        return a * b + c
+
     def maximum(self, a: Tensor, b: Any) -> Tensor:
         return torch.maximum(a, torch.as_tensor(b).to(a))
 
@@ -49,6 +58,8 @@ def evaluate(
             value, statistics[number] = _norm(inputs[0].expand(-1, width), inputs[1], program.statistic(number))
         elif op in ("rstd", "mean"):
             value = statistics[arguments[0]][op]
+        elif op == "squares":
+            value = inputs[0].square()
         else:
             value = POINTWISE[op].formula(_Torch(), *inputs)
         values.append(value)

@@ -13,8 +13,8 @@ from fused_norm import compat
 from fused_norm.kernels.gemm.config import GemmSpec
 from fused_norm.ops import definition
 from fused_norm.ops.building import Kernel, build_problem_for
-from fused_norm.ops.gemm_launcher import gemm_kernel, gemm_launcher, run_reference
-from fused_norm.ops.gemm_samples import sample_operands, written
+from fused_norm.ops.gemm.launchers import OurGemm
+from fused_norm.ops.gemm.samples import sample_arguments
 from fused_norm.ops.target import Target
 from fused_norm.tuning import spaces
 from fused_norm.tuning.stock import random_like
@@ -47,15 +47,15 @@ def for_op(op: Any, call: Any, configs: Sequence[tuple[int, ...]], target: Targe
 
 def for_gemm(spec: GemmSpec, rows: int, target: Target) -> Iterator[Candidate]:
     def prepare(config: Any) -> tuple[Callable[[], Any], bool]:
-        operands = sample_operands(spec, config, rows, target.device)
-        launch = partial(gemm_launcher(spec, config, None if target.emulated else target.chip), operands)
+        gemm, arguments = OurGemm(spec, config), sample_arguments(spec, config, rows, target.device)
+        launch = partial(gemm.launcher(None if target.emulated else target.chip), *arguments)
         launch()
-        ours = [each.clone() for each in written(spec, operands)]
-        run_reference(spec, config, operands)
-        return launch, all(map(_agree, ours, written(spec, operands)))
+        ours = [each.clone() for each in arguments.outputs]
+        gemm.launcher(None)(*arguments)
+        return launch, all(map(_agree, ours, arguments.outputs))
 
     for config in spaces.gemm_configs(spec, rows):
-        yield Candidate(astuple(config), [gemm_kernel(spec, config, target.chip)], partial(prepare, config))
+        yield Candidate(astuple(config), OurGemm(spec, config).kernels(target.chip), partial(prepare, config))
 
 
 def microseconds(candidate: Candidate, target: Target) -> float | None:
@@ -82,4 +82,8 @@ def _agree(ours: Tensor, expected: Tensor) -> bool:
         return bool((ours.view(torch.uint8) != expected.view(torch.uint8)).float().mean() <= _TOLERANCE)
     ours, expected = ours.float(), expected.float()
     size = expected.abs().nan_to_num(0, 0).mean() + expected.abs()
-    return bool((((ours - expected).abs() <= 5 * _TOLERANCE * size) | (ours == expected)).all())
+    return bool(
+        (
+            ((ours - expected).abs() <= 5 * _TOLERANCE * size) | (ours == expected) | ours.isnan() & expected.isnan()
+        ).all()
+    )

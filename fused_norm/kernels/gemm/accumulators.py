@@ -1,16 +1,5 @@
-"""The parts of which a GEMM's epilogue is composed. In fp32, with every step optional:
+"""What a GEMM applies to its sums before it rounds them: alpha, the rows' scale and the bias."""
 
-x      = round(alpha * rstd * (a @ weight) + beta * bias)    on the accumulators
-x      = activation(x), or activation(x) * x'                from here on, on vectors of a row; x and x' may be kept
-         or that activation's gradients, given x as its own
-h      = branch_scale * x + residual                         stored as the output
-partials[row, tile] = sum(h^2) over the tile's columns
-scaled = h * (gamma + gamma_offset)
-
-rstd is given, or is rsqrt(moment_scale * sum(partials[row]) + eps) from an earlier GEMM's partials.
-"""
-
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,10 +7,9 @@ import cutlass
 import cutlass.cute as cute
 from cutlass import Boolean, Float32, Int32, Int64
 
-from fused_norm.kernels.activations import activate, gradients
+from fused_norm.kernels.gemm.arguments import GemmArguments
 from fused_norm.kernels.gemm.config import CHUNK, VECTOR, GemmConfig, GemmSpec
-from fused_norm.kernels.gemm.tiles import GemmArguments, Tile
-from fused_norm.kernels.overlap import prefetch
+from fused_norm.kernels.gemm.tiles import Tile
 from fused_norm.kernels.tracing import (
     ELEMENT_TYPES,
     in_memory,
@@ -29,7 +17,6 @@ from fused_norm.kernels.tracing import (
     load,
     scalars_of,
     select,
-    store_if,
     sum_over_lanes,
     vector_of,
     widened,
@@ -68,7 +55,7 @@ class Operands:
         """This lane's share of a row's, among a group of `lanes`."""
         count, lane = self.spec.partials or 1, cute.arch.lane_idx() % lanes
         columns = [cutlass.min(first + lane, count - 1) for first in range(0, count, lanes)]
-        return [in_memory(self.args.statistics, Float32, row * count + column, 1)[0] for column in columns]
+        return [in_memory(self.args.statistics[0], Float32, row * count + column, 1)[0] for column in columns]
 
     def rstd(self, loaded: list[Float32], lanes: int) -> Float32:
         spec, args = self.spec, self.args
@@ -77,6 +64,9 @@ class Operands:
         *whole, last = loaded
         last = select(len(whole) * lanes + cute.arch.lane_idx() % lanes < spec.partials, last, Float32(0.0))
         return inverse_root(sum_over_lanes(sum(whole, last), lanes) * args.moment_scale, args.eps, spec.eps_is_floor)
+
+    def bias(self, tile: Tile, product: int) -> Int64:
+        return tile.pick([address for address, *_ in self.args.biases[product :: self.spec.products]])
 
     def biased(self, values: cute.TensorSSA, bias: cute.TensorSSA) -> cute.TensorSSA:
         """Left to itself, the compiler fuses alpha's product into the add in one main loop and beta's in the other."""
@@ -128,9 +118,9 @@ class Bias(AccumulatorPart):
 
     def fetch(self) -> None:
         operands, tile = self.operands, self.tile
-        per_output, last_pair = operands.spec.weights_per_output, operands.width(tile) // 2 - 1
+        per_output, last_pair = operands.spec.products, operands.width(tile) // 2 - 1
         self._pairs = [
-            in_memory(tile.pick(operands.args.biases[side::per_output]), Int32, cutlass.min(pair, last_pair), 1)[0]
+            in_memory(operands.bias(tile, side), Int32, cutlass.min(pair, last_pair), 1)[0]
             for side in range(per_output)
             for first in range(0, operands.config.output_n(operands.spec) // 2, WARP)
             for pair in [tile.column // 2 + first + cute.arch.lane_idx()]
@@ -148,11 +138,11 @@ class Addend(AccumulatorPart):
     """`addmm` rounds once, so its matrix cannot wait for the vectors as a residual does."""
 
     def apply(self, values: cute.TensorSSA, block: int) -> cute.TensorSSA:
-        operands, args = self.operands, self.operands.args
+        operands, ((address, stride),) = self.operands, self.operands.args.biases
         column = self.tile.column + 8 * block + 2 * (cute.arch.lane_idx() % QUAD)
         column = cutlass.min(column, operands.width(self.tile) - 2)
         upper, lower = (
-            load(in_memory(args.biases[0], operands.dtype, row * args.addend_stride + column, 2)).to(Float32)
+            load(in_memory(address, operands.dtype, row * stride + column, 2)).to(Float32)
             for row in operands.accumulator_rows(self.tile)
         )
         return operands.biased(values, vector_of([upper[0], upper[1], lower[0], lower[1]]))
@@ -171,36 +161,21 @@ class Place:
     has_column: Boolean
 
 
-class VectorPart:
-    """Acts on rounded values, while the tensor cores compute the next tile."""
-
-    def __init__(self, operands: Operands) -> None:
-        self.operands = operands
-
-    def warm(self, place: Place) -> None:
-        """Brings parameters into L2, which is safe while the kernel before still runs."""
-
-    def fetch(self, place: Place) -> Any:
-        """Starts the loads that `apply` will need a little later."""
-
-    def apply(self, values: Any, place: Place, fetched: Any) -> cute.TensorSSA:
-        raise NotImplementedError
-
-
-class FinishSums(VectorPart):
+@dataclass(frozen=True)
+class FinishSums:
     """In place of the accumulator parts, where blocks split K and their sums meet as vectors."""
+
+    operands: Operands
 
     def fetch(self, place: Place) -> tuple[Any, list[cute.TensorSSA]]:
         operands, spec, args = self.operands, self.operands.spec, self.operands.args
-        sides = spec.weights_per_output
-        offset = place.row * args.addend_stride + place.column if spec.addend else place.column
-        addresses = [place.tile.pick(args.biases[side::sides]) for side in range(sides) if spec.bias or spec.addend]
+        offset = place.row * args.biases[0][1] + place.column if spec.addend else place.column
+        addresses = [operands.bias(place.tile, product) for product in range(spec.products) if args.biases]
         statistics = operands.load_statistics(place.row, LANES_PER_ROW) if spec.scales_rows else None
         return statistics, [load(in_memory(address, operands.dtype, offset, VECTOR)) for address in addresses]
 
-    def apply(self, values: Any, place: Place, fetched: tuple[Any, list[cute.TensorSSA]]) -> Any:
+    def apply(self, sides: list[cute.TensorSSA], fetched: tuple[Any, list[cute.TensorSSA]]) -> list[cute.TensorSSA]:
         operands, (statistics, biases) = self.operands, fetched
-        sides = values
         if statistics or operands.spec.has_alpha:
             scale = (
                 operands.rstd(statistics, LANES_PER_ROW) * operands.args.alpha if statistics else operands.args.alpha
@@ -208,98 +183,7 @@ class FinishSums(VectorPart):
             sides = [each * scale for each in sides]
         if biases:
             sides = list(map(operands.biased, sides, biases))
-        sides = [widened(each.to(operands.dtype)) for each in sides]
-        return sides if operands.spec.gated else sides[0]
-
-
-class Activation(VectorPart):
-    def apply(self, values: Any, place: Place, fetched: None) -> cute.TensorSSA:
-        name = self.operands.spec.activation
-        assert name is not None
-        return activate(name, values[0]) * values[1] if self.operands.spec.gated else activate(name, values)
-
-
-class KeepProducts(VectorPart):
-    def apply(self, values: Any, place: Place, fetched: None) -> Any:
-        operands = self.operands
-        for address, product in zip(operands.args.products, values if operands.spec.gated else [values], strict=False):
-            Store(operands, [address], operands.dtype).apply(product, place, None)
-        return values
-
-
-class ActivationGradient(VectorPart):
-    """Passes the first gradient on, and stores the factor's itself."""
-
-    def fetch(self, place: Place) -> list[cute.TensorSSA]:
-        spec, args = self.operands.spec, self.operands.args
-        offset = place.row * spec.ns[0] + place.column
-        return [
-            load(in_memory(address, self.operands.dtype, offset, VECTOR)) for address in args.products[: spec.products]
-        ]
-
-    def apply(self, values: cute.TensorSSA, place: Place, fetched: list[cute.TensorSSA]) -> cute.TensorSSA:
-        operands = self.operands
-        assert operands.spec.gradient_of is not None
-        dx, *dfactor = gradients(operands.spec.gradient_of, values, *map(widened, fetched))
-        if dfactor:
-            Store(operands, [operands.args.outputs[1]], operands.dtype).apply(dfactor[0], place, None)
-        return dx
-
-
-class Residual(VectorPart):
-    def fetch(self, place: Place) -> cute.TensorSSA:
-        spec, args = self.operands.spec, self.operands.args
-        offset = place.row * args.residual_stride + place.column
-        return load(in_memory(args.residual, ELEMENT_TYPES[spec.residual], offset, VECTOR))
-
-    def apply(self, values: cute.TensorSSA, place: Place, fetched: cute.TensorSSA) -> cute.TensorSSA:
-        return values * self.operands.args.branch_scale + fetched.to(Float32)
-
-
-class Store(VectorPart):
-    def __init__(self, operands: Operands, addresses: Sequence[Int64], dtype: Any) -> None:
-        super().__init__(operands)
-        self._addresses, self._dtype = addresses, dtype
-
-    def apply(self, values: cute.TensorSSA, place: Place, fetched: None) -> cute.TensorSSA:
-        offset = place.row * self.operands.width(place.tile) + place.column
-        destination = in_memory(place.tile.pick(self._addresses), self._dtype, offset, VECTOR)
-        store_if(place.has_row & place.has_column, destination, values)
-        return values
-
-
-class SumOfSquares(VectorPart):
-    def __init__(self, operands: Operands) -> None:
-        super().__init__(operands)
-        self._sums: dict[int, Float32] = {}
-
-    def apply(self, values: cute.TensorSSA, place: Place, fetched: None) -> cute.TensorSSA:
-        squares = Float32((values * values).reduce(cute.ReductionOp.ADD, 0.0, 0))
-        total = select(place.has_column, squares, Float32(0.0)) + self._sums.get(place.row_index, 0.0)
-        self._sums[place.row_index] = total
-        if place.is_last_chunk:
-            operands = self.operands
-            (tiles,) = operands.config.column_tiles(operands.spec)
-            partial = in_memory(operands.args.statistics, Float32, place.row * tiles + place.tile.column_tile, 1)
-            is_leader = cute.arch.lane_idx() % LANES_PER_ROW == 0
-            store_if(place.has_row & is_leader, partial, vector_of([sum_over_lanes(total, LANES_PER_ROW)]))
-        return values
-
-
-class Gamma(VectorPart):
-    def warm(self, place: Place) -> None:
-        prefetch(self._vector(place))
-
-    def fetch(self, place: Place) -> cute.TensorSSA:
-        if place.row_index == 0:
-            self._of_chunk = load(self._vector(place))
-        return self._of_chunk
-
-    def _vector(self, place: Place) -> cute.Tensor:
-        return in_memory(self.operands.args.gamma, ELEMENT_TYPES[self.operands.spec.gamma], place.column, VECTOR)
-
-    def apply(self, values: cute.TensorSSA, place: Place, fetched: cute.TensorSSA) -> cute.TensorSSA:
-        return values * (fetched.to(Float32) + self.operands.args.gamma_offset)
+        return [widened(each.to(operands.dtype)) for each in sides]
 
 
 def accumulator_parts(operands: Operands, tile: Tile) -> list[AccumulatorPart]:
@@ -311,19 +195,3 @@ def accumulator_parts(operands: Operands, tile: Tile) -> list[AccumulatorPart]:
         Addend: spec.addend,
     }
     return [part(operands, tile) for part, is_wanted in wanted.items() if is_wanted]
-
-
-def vector_parts(operands: Operands) -> list[VectorPart]:
-    spec, args = operands.spec, operands.args
-    parts = [
-        operands.config.is_skinny and FinishSums(operands),
-        spec.activation and spec.products and KeepProducts(operands),
-        spec.activation and Activation(operands),
-        spec.gradient_of and ActivationGradient(operands),
-        spec.residual and Residual(operands),
-        spec.output and Store(operands, args.outputs, ELEMENT_TYPES[spec.output]),
-        spec.sums_squares and SumOfSquares(operands),
-        spec.gamma and Gamma(operands),
-        spec.stores_scaled and Store(operands, [args.scaled], operands.dtype),
-    ]
-    return [part for part in parts if isinstance(part, VectorPart)]

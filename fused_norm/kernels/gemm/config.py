@@ -1,11 +1,15 @@
 """What a GEMM kernel computes (`GemmSpec`) and how it is tiled (`GemmConfig`)."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
 from fused_norm.kernels.chips import Chip
 from fused_norm.kernels.units import FULL_ALIGNMENT, ceil_div
+from fused_norm.program.ir import Operand, Program
+from fused_norm.program.recipe import dtype_named, name_of
 
 GEMM_DTYPES = (torch.float16, torch.bfloat16)
 MOST_WEIGHTS = 3
@@ -22,35 +26,31 @@ SKINNY_ROWS = 8, 16, 32, 64  # the tiles of the main loop for few rows
 PAIR_WORDS = 2 * CHUNK + 4  # two rows of fp32 sums in shared memory, padded to spread them over the banks
 SPLITS = 1, 2, 3, 4, 6, 8
 _ENOUGH_BLOCKS = 96
+_FEW_INSTRUCTIONS = 8  # for an element
+_MOST_REGISTERS_WHEN_WIDEST = 8  # for a step's loads
 
 
 @dataclass(frozen=True)
 class GemmSpec:
-    """All that is fixed when a GEMM kernel is compiled. `gemm_parts.py` has the algebra."""
+    """All that is fixed when a GEMM kernel is compiled. For each output, `epilogue` runs on its rounded `products`:
+
+        round(alpha * rstd * (a @ weight) + beta * bias)
+
+    rstd is given, or is rsqrt(moment_scale * sum(partials[row]) + eps) from an earlier GEMM's partials.
+    """
 
     dtype: torch.dtype
     k: int
-    ns: tuple[int, ...]  # of each output
-    k_major: bool = True  # in the weights, as in `nn.Linear`
+    ns: tuple[int, ...]  # of each output. With several, the epilogue has no other operand, and one store
+    epilogue: Program  # pointwise
+    products: int = 1  # the epilogue's first operands, each from a weight of its own
+    k_major: bool = True  # the weights, as in `nn.Linear`
     partials: int = 0  # sums of squares a row, from which the rows' scale is computed
     reads_rstd: bool = False  # the rows' scale is given instead
     eps_is_floor: bool = False
     has_alpha: bool = False
     bias: bool = False
     addend: bool = False  # a matrix in the place of the bias
-    activation: str | None = None
-    gated: bool = False  # two weights make one output
-    gradient_of: str | None = None  # an activation, whose backward makes an output for each of `products`
-    products: int = 0  # matrices that an activation reads: stored before it, or loaded for its backward
-    residual: torch.dtype | None = None
-    output: torch.dtype | None = None
-    sums_squares: bool = False
-    gamma: torch.dtype | None = None
-    stores_scaled: bool = False
-
-    @property
-    def weights_per_output(self) -> int:
-        return 2 if self.gated else 1
 
     @property
     def scales_rows(self) -> bool:
@@ -59,6 +59,51 @@ class GemmSpec:
     @property
     def k_tiles(self) -> int:
         return ceil_div(self.k, TILE_K)
+
+    @property
+    def weight_ns(self) -> list[int]:
+        return [n for n in self.ns for _ in range(self.products)]
+
+    @property
+    def loaded(self) -> tuple[Operand, ...]:
+        """The epilogue's operands that lie in memory."""
+        return self.epilogue.operands[self.products :]
+
+    @property
+    def inputs(self) -> list[Operand]:
+        """Of a launch: a, the weights, their biases, rstd or the partials, and what the epilogue loads."""
+        matrix, count = Operand(name_of(self.dtype)), len(self.weight_ns)
+        biases = [matrix] if self.addend else [matrix._replace(rows="none")] * count * self.bias
+        statistics = [Operand("float32", "none", has_columns=False)] * self.scales_rows
+        return [matrix, *[matrix] * count, *biases, *statistics, *self.loaded]
+
+    def input_sizes(self, m: int) -> list[tuple[int, int]]:
+        """For each of `inputs`, how many rows it stands for, and how many columns."""
+        weights = [(n, self.k) if self.k_major else (self.k, n) for n in self.weight_ns]
+        biases = [(m, n) for n in self.weight_ns if self.bias or self.addend]
+        return [(m, self.k), *weights, *biases, *[(m, 1)] * self.scales_rows, *[(m, self.ns[0])] * len(self.loaded)]
+
+    def sorted_inputs(self, inputs: Sequence[Any]) -> tuple[Any, Sequence[Any], Sequence[Any], Any, Sequence[Any]]:
+        """Into those five kinds, from one thing for each of `inputs`."""
+        first_bias, first_loaded = 1 + len(self.weight_ns), len(inputs) - len(self.loaded)
+        biases = inputs[first_bias : first_loaded - self.scales_rows]
+        statistics = inputs[first_loaded - 1] if self.scales_rows else None
+        return inputs[0], inputs[1:first_bias], biases, statistics, inputs[first_loaded:]
+
+    @property
+    def output_count(self) -> int:
+        return len(self.ns) * len(self.epilogue.stores)
+
+    @property
+    def registers_per_step(self) -> int:
+        """That the epilogue's loads for one vector of a row take while they are on their way."""
+        sizes = (dtype_named(each.dtype).itemsize * VECTOR // 4 if each.has_columns else 1 for each in self.loaded)
+        return sum(size for size, each in zip(sizes, self.loaded, strict=True) if each.rows != "none")
+
+    @property
+    def computes_on_loads(self) -> bool:
+        """As an activation's backward does. Its steps then need many registers, and stall the tensor cores."""
+        return self.registers_per_step > 0 and self.epilogue.instructions > _FEW_INSTRUCTIONS
 
 
 @dataclass(frozen=True)
@@ -114,7 +159,7 @@ class GemmConfig:
 
     def output_n(self, spec: GemmSpec) -> int:
         """Of one tile."""
-        return self.tile_n // spec.weights_per_output
+        return self.tile_n // spec.products
 
     def column_tiles(self, spec: GemmSpec) -> tuple[int, ...]:
         """For each output."""
@@ -130,12 +175,12 @@ CONFIGS = GemmConfig(256), GemmConfig(192), GemmConfig(128, cluster=1)
 def configs_for(spec: GemmSpec, rows: int) -> list[GemmConfig]:
     if rows <= SKINNY_ROWS[-1]:
         return [skinny_config(spec, rows)]
-    wide = CONFIGS[bool(spec.gradient_of) :]  # the widest leaves no registers for the loads of an activation's backward
-    return [config for config in wide if config.output_n(spec) % CHUNK == 0]
+    spills_when_widest = spec.computes_on_loads or spec.registers_per_step > _MOST_REGISTERS_WHEN_WIDEST
+    return [config for config in CONFIGS[spills_when_widest:] if config.output_n(spec) % CHUNK == 0]
 
 
 def skinny_config(spec: GemmSpec, rows: int) -> GemmConfig:
     """K is split no further than it takes to keep memory busy."""
     tile_m = next(each for each in SKINNY_ROWS if each >= rows)
-    configs = [GemmConfig(CHUNK * spec.weights_per_output, each, tile_m) for each in SPLITS if each <= spec.k_tiles]
+    configs = [GemmConfig(CHUNK * spec.products, each, tile_m) for each in SPLITS if each <= spec.k_tiles]
     return next((each for each in configs if each.skinny_blocks(spec) >= _ENOUGH_BLOCKS), configs[-1])

@@ -1,4 +1,4 @@
-"""Takes a tile from the accumulators through the epilogue's parts, without holding up the tensor cores.
+"""Takes a tile from the accumulators through the epilogue, without holding up the tensor cores.
 
 A finished tile is only rounded into half as many registers. The rest is cut into chores for the next tile's main loop:
 each warp passes its 16 rows through shared memory, a chunk at a time, which leaves every thread with whole 16-byte
@@ -13,8 +13,9 @@ import cutlass.cute as cute
 from cutlass import Float32, Int32
 from cutlass.cute.nvgpu.warp import StMatrix8x8x16bOp
 
-from fused_norm.kernels.gemm.accumulators import LANES_PER_ROW, AccumulatorPart, Operands, Place, vector_parts
+from fused_norm.kernels.gemm.accumulators import LANES_PER_ROW, AccumulatorPart, Operands, Place
 from fused_norm.kernels.gemm.config import CHUNK, VECTOR, WARP_ROWS
+from fused_norm.kernels.gemm.epilogue import Epilogue
 from fused_norm.kernels.gemm.tiles import Tile
 from fused_norm.kernels.tracing import load, vector_of
 from fused_norm.kernels.units import ACCESS_BYTES, WARP
@@ -69,16 +70,16 @@ class HeldTile:
 class Drain:
     """The chores that finish a held tile. They store nothing from `row_limit` on.
 
-    A step's loads start `lookahead` steps before it, or all at once if that is `None`.
+    A step's loads start `lookahead` steps before it.
     """
 
-    def __init__(self, held: HeldTile, tile: Tile, row_limit: Int32, lookahead: int | None) -> None:
+    def __init__(self, held: HeldTile, tile: Tile, row_limit: Int32, lookahead: int) -> None:
         self._held, self._operands, self._tile, self._row_limit = held, held.operands, tile, row_limit
-        self._parts = vector_parts(held.operands)
+        self._epilogue = Epilogue(held.operands)
         self._chunks = held.operands.config.output_n(held.operands.spec) // CHUNK  # of the output
         self._steps = self._chunks * _ROWS_PER_THREAD
-        self._lookahead = self._steps if lookahead is None else lookahead
-        self._fetched: dict[int, list[Any]] = {}
+        self._lookahead = lookahead
+        self._fetched: dict[int, Any] = {}
 
     def chores(self, next_parts: Sequence[AccumulatorPart] = ()) -> list[Chore]:
         """The next tile's parts load early, or their latency would fall at its end, where the tensor cores idle."""
@@ -103,25 +104,22 @@ class Drain:
     def _step(self, step: int) -> None:
         spec, config = self._operands.spec, self._operands.config
         chunk, row_index = divmod(step, _ROWS_PER_THREAD)
-        slot = chunk * spec.weights_per_output % config.staged_chunks
+        slot = chunk * spec.products % config.staged_chunks
         if step and slot == row_index == 0:
             self._stage(chunk)
-        sides = [self._held.vector(slot + side, self._row(row_index)) for side in range(spec.weights_per_output)]
-        values, place = sides if spec.gated else sides[0], self._place(step)
-        for part, fetched in zip(self._parts, self._fetched.pop(step), strict=True):
-            values = part.apply(values, place, fetched)
+        sides = [self._held.vector(slot + side, self._row(row_index)) for side in range(spec.products)]
+        self._epilogue.run(sides, self._place(step), self._fetched.pop(step))
         self._fetch(step + self._lookahead)
 
     def _stage(self, first: int) -> None:
-        """A gated tile's second weight fills the second half of its accumulators."""
-        sides = range(self._operands.spec.weights_per_output)
+        """A tile's second product fills the second half of its accumulators."""
+        sides = range(self._operands.spec.products)
         remaining = [side * self._chunks + chunk for chunk in range(first, self._chunks) for side in sides]
         self._held.stage(remaining[: self._operands.config.staged_chunks])
 
     def _fetch(self, step: int) -> None:
         if step < self._steps:
-            place = self._place(step)
-            self._fetched[step] = [part.fetch(place) for part in self._parts]
+            self._fetched[step] = self._epilogue.fetch(self._place(step))
 
     def _row(self, row_index: int) -> Int32:
         return row_index * _ROWS_AT_ONCE + cute.arch.lane_idx() // LANES_PER_ROW

@@ -10,8 +10,9 @@ from cutlass import Float32, Int32, Int64
 from cutlass.cute.nvgpu import OperandMajorMode, cpasync, warpgroup
 from cutlass.memory import SmemAllocator
 
+from fused_norm.kernels.gemm.arguments import GemmArguments
 from fused_norm.kernels.gemm.config import TILE_K, TILE_M, VECTOR, GemmConfig, GemmSpec
-from fused_norm.kernels.gemm.tiles import GemmArguments, Tile
+from fused_norm.kernels.gemm.tiles import Tile
 from fused_norm.kernels.tracing import ELEMENT_TYPES, Variable, repeat, select, when
 
 _MMA_M, _MMA_K = 64, 16
@@ -38,12 +39,11 @@ def describe_sources(spec: GemmSpec, config: GemmConfig, args: GemmArguments) ->
         destination = cute.slice_(_staged_layout(dtype, box, k_major, 1), (None, None, 0))
         return Source(*cpasync.make_tiled_tma_atom(op, matrix, destination, (box, TILE_K), sharers))
 
-    widths = [width for width in spec.ns for _ in range(spec.weights_per_output)]
     weights = (
         describe(address, width, stride, config.output_n(spec), spec.k_major, config.sharers)
-        for width, address, stride in zip(widths, args.weights, args.weight_strides, strict=False)
+        for width, (address, stride) in zip(spec.weight_ns, args.weights, strict=True)
     )
-    return describe(args.a, args.rows, args.a_stride, config.tile_m, True, 1), *weights
+    return describe(args.a[0], args.rows, args.a[1], config.tile_m, True, 1), *weights
 
 
 def _staged_layout(dtype: Any, length: int, k_major: bool, stages: int) -> cute.ComposedLayout:
@@ -120,7 +120,7 @@ class Loader:
         spec = self._ring.spec
         output = tile.pick([Int32(index) for index in range(len(spec.ns))])
         for index in range(len(spec.ns)):
-            weights = self._sources[1 + index * spec.weights_per_output :][: spec.weights_per_output]
+            weights = self._sources[1 + index * spec.products :][: spec.products]
             when(output == index, partial(body, weights))
 
     def request(self, weights: Sequence[Source], tile: Tile, k_tile: Int32) -> None:

@@ -4,25 +4,27 @@ from typing import Any
 
 import cutlass
 import cutlass.cute as cute
-from cuda.bindings.driver import CUstream
 from cutlass import Boolean, Int32, Int64
 from cutlass.memory import SmemAllocator
 
 from fused_norm.kernels.chips import Chip
 from fused_norm.kernels.gemm.accumulators import Operands, accumulator_parts
+from fused_norm.kernels.gemm.arguments import GemmArguments, example_arguments, unpacked
 from fused_norm.kernels.gemm.config import CHUNK, MMA_WARPS, TILE_M, WARP_ROWS, GemmConfig, GemmSpec
 from fused_norm.kernels.gemm.drain import Drain, HeldTile
 from fused_norm.kernels.gemm.mainloop import Loader, Multiplier, Ring, Source, describe_sources
-from fused_norm.kernels.gemm.tiles import GemmArguments, Schedule, Tile
+from fused_norm.kernels.gemm.tiles import Schedule, Tile
 from fused_norm.kernels.overlap import can_overlap, let_next_start, wait_for_previous
-from fused_norm.kernels.tracing import Variable, either, when, zeros_of
+from fused_norm.kernels.tracing import Variable, either, when
 from fused_norm.kernels.units import WARP
+from fused_norm.program.recipe import dtype_named
 
 # Registers move between whole warpgroups, so the loading warp brings three idle ones.
 _THREADS = (MMA_WARPS + 4) * WARP
 _LOADER_REGISTERS, _MMA_REGISTERS = 24, 240
 _LOOKAHEAD = 2  # steps; one does not cover a trip to memory, and three gain nothing
-_GRADIENT_LOOKAHEAD = 4  # its steps are shorter than a trip to memory
+_LONG_LOOKAHEAD = 4  # for an activation's backward, whose steps are shorter than a trip to memory
+_LAST_TILES_REGISTERS = 96  # for loads, in the accumulators' place
 _PREFETCHED_ROWS = 8  # for each k-tile
 
 
@@ -31,24 +33,24 @@ class Gemm:
         self.spec, self.config, self.chip = spec, config, chip
 
     def example_arguments(self) -> tuple[Any, ...]:
-        return zeros_of(GemmArguments), cute.runtime.make_fake_stream()
+        return *example_arguments(self.spec), cute.runtime.make_fake_stream()
 
     @cute.jit
-    def __call__(self, args: GemmArguments, stream: CUstream) -> None:
-        config = self.config
+    def __call__(self, *arguments: Any) -> None:
+        config, args = self.config, unpacked(self.spec, arguments[:-1])
         clusters = cutlass.min(Schedule(self.spec, config, args.rows).length, args.multiprocessors // config.cluster)
-        self.kernel(args, describe_sources(self.spec, config, args)).launch(
+        self.kernel(arguments[:-1], describe_sources(self.spec, config, args)).launch(
             grid=[clusters * config.cluster, 1, 1],
             block=[_THREADS, 1, 1],
             cluster=[config.cluster, 1, 1] if config.cluster > 1 else None,
             min_blocks_per_mp=1,
-            stream=stream,
+            stream=arguments[-1],
             use_pdl=can_overlap(),
         )
 
     @cute.kernel
-    def kernel(self, args: GemmArguments, sources: tuple[Source, ...]) -> None:
-        self._run(args, sources)
+    def kernel(self, arguments: tuple[Any, ...], sources: tuple[Source, ...]) -> None:
+        self._run(unpacked(self.spec, arguments), sources)
 
     def _run(self, args: GemmArguments, sources: tuple[Source, ...]) -> None:
         shared = SmemAllocator()
@@ -84,9 +86,11 @@ class Gemm:
     def _prefetch_inputs(self, is_last: Boolean, args: GemmArguments, tile: Tile, remaining: Int32) -> None:
         """Nothing hides the last tile's epilogue, so what that reads comes into L2 during the last k-tiles."""
         spec, lane = self.spec, cute.arch.lane_idx()
-        matrices = [(args.residual, args.residual_stride, spec.residual.itemsize)] if spec.residual else []
-        if spec.gradient_of:
-            matrices += [(address, spec.ns[0], spec.dtype.itemsize) for address in args.products[: spec.products]]
+        matrices = [
+            (*place, dtype_named(operand.dtype).itemsize)
+            for operand, place in zip(spec.loaded, args.loaded, strict=True)
+            if operand.has_columns and operand.rows == "each"
+        ]
         row = tile.row + remaining * _PREFETCHED_ROWS + lane
 
         def prefetch() -> None:
@@ -100,7 +104,7 @@ class Gemm:
 
     def _compute(self, multiplier: Multiplier, held: HeldTile, schedule: Schedule) -> None:
         rows = held.operands.args.rows
-        lookahead = _GRADIENT_LOOKAHEAD if self.spec.gradient_of else _LOOKAHEAD
+        lookahead = _LONG_LOOKAHEAD if self.spec.computes_on_loads else _LOOKAHEAD
         # Nothing is held during the first tile, so its chores get no rows to store.
         held_index, held_rows = Variable(schedule.first), Variable(Int32(0))
 
@@ -115,7 +119,8 @@ class Gemm:
         wait_for_previous()
         schedule.for_each(compute_tile)
         let_next_start()
-        for chore in Drain(held, schedule.tile(held_index.get()), rows, lookahead=None).chores():
+        lookahead = max(lookahead, _LAST_TILES_REGISTERS // max(self.spec.registers_per_step, 1))
+        for chore in Drain(held, schedule.tile(held_index.get()), rows, lookahead).chores():
             chore()
 
 

@@ -10,18 +10,19 @@ from typing import Any
 
 import cutlass
 import cutlass.cute as cute
-from cuda.bindings.driver import CUstream
 from cutlass import Int32
 from cutlass.memory import SmemAllocator
 
 from fused_norm.kernels.chips import Chip
-from fused_norm.kernels.gemm.accumulators import LANES_PER_ROW, Operands, vector_parts
+from fused_norm.kernels.gemm.accumulators import LANES_PER_ROW, FinishSums, Operands
+from fused_norm.kernels.gemm.arguments import GemmArguments, example_arguments, unpacked
 from fused_norm.kernels.gemm.config import VECTOR, GemmConfig, GemmSpec
+from fused_norm.kernels.gemm.epilogue import Epilogue
 from fused_norm.kernels.gemm.exchange import Exchange
 from fused_norm.kernels.gemm.mainloop import Loader, Multiplier, Ring, Source, describe_sources
-from fused_norm.kernels.gemm.tiles import GemmArguments, Tile
+from fused_norm.kernels.gemm.tiles import Tile
 from fused_norm.kernels.overlap import can_overlap, let_next_start, wait_for_previous
-from fused_norm.kernels.tracing import either, repeat, when, zeros_of
+from fused_norm.kernels.tracing import either, repeat, when
 from fused_norm.kernels.units import WARP
 
 
@@ -30,24 +31,24 @@ class SkinnyGemm:
         self.spec, self.config, self.chip = spec, config, chip
 
     def example_arguments(self) -> tuple[Any, ...]:
-        return zeros_of(GemmArguments), cute.runtime.make_fake_stream()
+        return *example_arguments(self.spec), cute.runtime.make_fake_stream()
 
     @cute.jit
-    def __call__(self, args: GemmArguments, stream: CUstream) -> None:
-        config = self.config
-        self.kernel(args, describe_sources(self.spec, config, args)).launch(
+    def __call__(self, *arguments: Any) -> None:
+        config, args = self.config, unpacked(self.spec, arguments[:-1])
+        self.kernel(arguments[:-1], describe_sources(self.spec, config, args)).launch(
             grid=[config.skinny_blocks(self.spec), 1, 1],
             block=[(config.mma_warps + 1) * WARP, 1, 1],
             cluster=[config.cluster, 1, 1] if config.cluster > 1 else None,
             min_blocks_per_mp=1,
             preferred_smem_carveout=100,
-            stream=stream,
+            stream=arguments[-1],
             use_pdl=can_overlap(),
         )
 
     @cute.kernel
-    def kernel(self, args: GemmArguments, sources: tuple[Source, ...]) -> None:
-        self._run(args, sources)
+    def kernel(self, arguments: tuple[Any, ...], sources: tuple[Source, ...]) -> None:
+        self._run(unpacked(self.spec, arguments), sources)
 
     def _run(self, args: GemmArguments, sources: tuple[Source, ...]) -> None:
         spec, config, shared = self.spec, self.config, SmemAllocator()
@@ -77,19 +78,17 @@ class SkinnyGemm:
     def _compute(
         self, operands: Operands, tile: Tile, multiplier: Multiplier, k_tiles: Int32, exchange: Exchange
     ) -> None:
-        parts, column = vector_parts(operands), tile.column + cute.arch.lane_idx() % LANES_PER_ROW * VECTOR
+        finish, epilogue = FinishSums(operands), Epilogue(operands)
+        column = tile.column + cute.arch.lane_idx() % LANES_PER_ROW * VECTOR
         places = [operands.place(tile, step, exchange.row(step), column, operands.args.rows) for step in exchange.steps]
-        for part in parts:
-            part.warm(places[0])
+        epilogue.warm(places[0])
         exchange.wait_for_peers()
         wait_for_previous()
-        fetched = [[part.fetch(place) for part in parts] for place in places]
+        fetched = [(finish.fetch(place), epilogue.fetch(place)) for place in places]
         multiplier.multiply(k_tiles)
         exchange.send(multiplier.accumulators)
-        for step, place in enumerate(places):
-            values = exchange.sums(step)
-            for part, loaded in zip(parts, fetched[step], strict=True):
-                values = part.apply(values, place, loaded)
+        for step, (place, (for_sums, for_epilogue)) in enumerate(zip(places, fetched, strict=True)):
+            epilogue.run(finish.apply(exchange.sums(step), for_sums), place, for_epilogue)
 
 
 SkinnyGemm.kernel.set_name_prefix("fused_norm_skinny_gemm", remove_cutlass_symbol=True, keep_mangled_name=False)

@@ -1,45 +1,18 @@
-"""A GEMM's run-time arguments, and the order in which its persistent blocks take tiles."""
+"""The order in which a GEMM's persistent blocks take tiles."""
 
 import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import cutlass
 import cutlass.cute as cute
-from cutlass import Float32, Int32, Int64
+from cutlass import Int32
 
 from fused_norm.kernels.gemm.config import TILE_M, GemmConfig, GemmSpec
 from fused_norm.kernels.tracing import repeat, select
 
 _BAND = 8  # rows of tiles that are finished together, so that their part of `a` stays in L2
-
-
-class GemmArguments(NamedTuple):
-    """Addresses, then strides in elements, then scalars. What the spec lacks is never read."""
-
-    a: Int64
-    weights: tuple[Int64, Int64, Int64]
-    biases: tuple[Int64, Int64, Int64]  # the first is the addend, where there is one
-    outputs: tuple[Int64, Int64, Int64]
-    products: tuple[Int64, Int64, Int64]
-    residual: Int64
-    gamma: Int64
-    scaled: Int64
-    statistics: Int64  # partial sums of squares to read or to write, or rstd
-    a_stride: Int64
-    weight_strides: tuple[Int64, Int64, Int64]
-    addend_stride: Int64
-    residual_stride: Int64
-    rows: Int32
-    multiprocessors: Int32
-    weights_are_settled: Int32  # no kernel that may still be running writes them
-    alpha: Float32
-    beta: Float32
-    branch_scale: Float32
-    gamma_offset: Float32
-    moment_scale: Float32
-    eps: Float32
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ import torch
 from fused_norm.kernels.chips import Chip
 from fused_norm.kernels.units import ACCESS_BYTES, FULL_ALIGNMENT, WARP, ceil_div, round_up
 from fused_norm.program.ir import Program
+from fused_norm.program.parts import resumed
 from fused_norm.program.recipe import AMAX, FP8, Recipe, dtype_named
 
 MOST_THREADS = 1024
@@ -45,7 +46,7 @@ class RowSpec:
 def moved_item_sizes(program: Program) -> list[int]:
     """Of each operand and store that has elements of its own for every row."""
     dtypes = [operand.dtype for operand in program.operands if operand.is_streamed]
-    dtypes += [store.dtype for store in program.stores if not program.is_statistic(store.step)]
+    dtypes += [store.dtype for store in program.whole_stores]
     return [dtype_named(dtype).itemsize for dtype in dtypes] or [torch.float32.itemsize]
 
 
@@ -108,7 +109,7 @@ def _threads_per_row(spec: RowSpec, share: int, vector: int, full_vector: int) -
     threads = next((count for count in candidates if count <= 256), 512)
     if not spec.recipe:
         # A rounded sum is reduced in the order of its norm alone, so that the two give the same bits.
-        resumption = spec.program.resumed()
+        resumption = resumed(spec.program)
         traffic = share * sum(moved_item_sizes(resumption.program if resumption else spec.program))
         if share <= _WIDEST_IN_A_WARP:
             lane_bytes = _MOST_LANE_BYTES if vector > 1 else _MOST_LANE_BYTES // 2

@@ -10,7 +10,7 @@ from fused_norm.ops.shapes import same_shape, symbols
 from fused_norm.patterns.moment import Moment
 from fused_norm.patterns.nodes import MUL, is_cast, is_op, readers, sole_reader, value
 from fused_norm.patterns.norm import Norm, match_weight
-from fused_norm.planning.gemm_norm import GemmNorm
+from fused_norm.planning.gemm.before_norm import GemmNorm
 from fused_norm.planning.rule import Context
 
 
@@ -26,15 +26,13 @@ class _Halves(Norm):
 @dataclass(frozen=True)
 class ScaledStatistic(GemmNorm):
     @classmethod
-    def match(cls, norm: Norm, context: Context) -> Self | None:
-        halves = next(_with_scaled_input(norm, norm.input), None)
-        match = super().match(halves, context) if halves else None
-        if match is None or value(match.norm.outputs[0]).dtype != value(match.linear.a).dtype:
-            return None
-        return replace(match, deferred=True)
+    def plans(cls, norm: Norm, context: Context) -> Iterator[Self]:
+        if halves := next(_with_scaled_input(norm, norm.input), None):
+            dtype = value(halves.outputs[0]).dtype
+            yield from (plan for plan in super().plans(halves, context) if value(plan.linear.a).dtype == dtype)
 
     def check(self) -> str | None:
-        if symbols(self.row_count):
+        if symbols(value(self.linear.a).shape[0]):
             return "its row count is dynamic, and only our GEMM stores the weighted sum without rstd"
         return super().check()
 

@@ -2,21 +2,21 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Self
+from typing import Self
 
 from torch.fx import Node
 
-from fused_norm.ops.activation_gradient import ActivationGradientCall, activation_gradient
-from fused_norm.ops.definition import from_nodes
-from fused_norm.ops.gemm_routes import ANY_ROUTES, Routes, to_numbers
-from fused_norm.ops.shapes import is_row_major
+from fused_norm.ops.gemm.call import NO_VALUES, GemmCall, gemm
+from fused_norm.ops.gemm.tilings import ANY_TILINGS, Tilings, to_numbers
+from fused_norm.ops.shapes import hint, is_row_major
 from fused_norm.patterns.activation_gradient import ActivationGradient, gradient_after
-from fused_norm.patterns.nodes import path, value
+from fused_norm.patterns.nodes import aten, path, value
 from fused_norm.planning import editing
 from fused_norm.planning.costs import Choice, Stage, not_faster
-from fused_norm.planning.linear import Linear, last_reshape, leading_sizes
+from fused_norm.planning.gemm.linear import Linear, last_reshape
 from fused_norm.planning.rule import Context
 from fused_norm.planning.traffic import is_stored
+from fused_norm.program.library import activation_backward
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,12 @@ class ActivationBackward:
     @classmethod
     def match(cls, product: Node, context: Context) -> Self | None:
         linear = Linear.starting_at(product)
-        if linear is None or linear.bias or not (gradient := gradient_after(dy := last_reshape(linear.result))):
+        if (
+            linear is None
+            or linear.bias
+            or linear.alpha != 1
+            or not (gradient := gradient_after(dy := last_reshape(linear.result)))
+        ):
             return None
         return cls(context, linear, dy, gradient)
 
@@ -51,16 +56,21 @@ class ActivationBackward:
                 return "not faster: Inductor recomputes the activation's inputs in its backward"
             if self._choice.gain <= 0:
                 return not_faster(value(self.linear.a).shape[0])
-        return context.build_problem(self._call(self._choice.routes[0]).plan().kernels(context.target.chip))
+        return context.build_problem(self._call(self._choice.tilings[0]).plan().kernels(context.target.chip))
 
     def rewrite(self) -> None:
         self.linear.specialize()
-        first, leading = self.linear.steps[0], leading_sizes(self.dy)
-        options = {"routes": to_numbers(self._choice.routes[0])}
+        linear, first = self.linear, self.linear.steps[0]
+        options = {"tilings": to_numbers(self._choice.tilings[0]), **NO_VALUES}
         with first.graph.inserting_before(first):
-            outputs = editing.call_ours(activation_gradient, ActivationGradientCall, self._operands, options, first)
+            shape = [-1, hint(value(linear.weight).shape[1])]
+            products = [editing.call(aten.reshape.default, each, shape) for each in self.gradient.products]
+            outputs = editing.call_ours(
+                gemm, GemmCall, (linear.a, [linear.weight], [], products, self._text), options, first
+            )
             for result, output in zip(self.gradient.results, outputs.values(), strict=True):
-                editing.substitute([result], editing.unflatten_rows(output, leading))
+                shaped = output if self.dy is linear.result else editing.reshaped(output, value(self.dy).shape, self.dy)
+                editing.substitute([result], shaped)
         editing.erase_unused(self._nodes)
 
     @cached_property
@@ -69,14 +79,14 @@ class ActivationBackward:
 
     @cached_property
     def _choice(self) -> Choice:
-        spec = self._call().plan().gemm
-        stock_pass = spec.ns[0] * spec.dtype.itemsize * (1 + 2 * spec.products)
-        stage = Stage(spec, spec.ns, stock_pass, replaced=set(self._nodes))
-        return self.context.choose([stage], value(self.linear.a).shape[0])
+        return self.context.choose([Stage.of(self._call().problem(), self._nodes)], value(self.linear.a).shape[0])
 
     @property
-    def _operands(self) -> tuple[Any, ...]:
-        return self.linear.a, self.linear.weight, list(self.gradient.products), self.gradient.name
+    def _text(self) -> str:
+        gradient = self.gradient
+        return activation_backward(gradient.name, value(self.dy).dtype, gated=len(gradient.products) == 2).to_text()
 
-    def _call(self, routes: Routes = ANY_ROUTES) -> ActivationGradientCall:
-        return from_nodes(ActivationGradientCall, self._operands, {"routes": to_numbers(routes)})
+    def _call(self, tilings: Tilings = ANY_TILINGS) -> GemmCall:
+        a, weight, product = editing.values_of((self.linear.a, self.linear.weight, self.linear.result))
+        inputs = [product] * len(self.gradient.products)
+        return GemmCall(a, [weight], [], inputs, self._text, to_numbers(tilings), **NO_VALUES)

@@ -1,4 +1,4 @@
-"""A matrix product with the bias and the scalars that follow it, and whether our GEMM can take it."""
+"""A matrix product with its bias, and whether our GEMM can take it."""
 
 from dataclasses import dataclass, replace
 from typing import Any, Self, TypeGuard
@@ -10,7 +10,6 @@ from torch.fx.experimental.symbolic_shapes import guard_int
 from fused_norm.kernels.gemm.config import GEMM_DTYPES, MOST_ROWS, VECTOR
 from fused_norm.ops.shapes import alignment, equal, hint, k_major, same_shape, symbols
 from fused_norm.patterns.nodes import (
-    RESHAPE,
     aten,
     dtype_name,
     is_op,
@@ -21,7 +20,7 @@ from fused_norm.patterns.nodes import (
     sole_reader,
     value,
 )
-from fused_norm.patterns.scalars import constant, match_scaled
+from fused_norm.patterns.scalars import constant
 from fused_norm.planning import cost_rule
 from fused_norm.planning.rule import DYNAMIC_WIDTH, Context
 
@@ -43,11 +42,6 @@ class Linear:
     @property
     def nodes(self) -> list[Node]:
         return [node for node in (self.padding, *self.steps) if node]
-
-    @property
-    def current_a(self) -> Node:
-        """Rewriting the norm that `a` comes from may have replaced it."""
-        return operand(self.padding) if self.padding else operand(self.steps[0], -2)
 
     @property
     def result(self) -> Node:
@@ -77,14 +71,11 @@ class Linear:
             for term, bias in (node.args, node.args[::-1]):
                 if _is_bias(bias, node) and (inner := cls._feeding(term, node)) and inner.bias is None:
                     return replace(inner, bias=bias, beta=1.0)
-        if (scaled := match_scaled(node)) and (scale := scaled[1]) and scale.factor is None:
-            inner = cls._feeding(scaled[0], node)
-            return inner and replace(inner, alpha=inner.alpha * scale.number, beta=inner.beta * scale.number)
         return None
 
     @classmethod
     def starting_at(cls, product: Node) -> Self | None:
-        """With a bias that is added afterwards, but with no scalar."""
+        """With a bias that is added afterwards."""
         cut = sole_reader(product)
         linear = (is_op(cut, aten.slice.Tensor) and cls._unpadded(cut)) or cls.ending_at(product)
         add = linear and sole_reader(last_reshape(linear.result))
@@ -132,8 +123,8 @@ class Linear:
         if 0 in (*map(hint, weight.shape), hint(a.shape[0])) or (hint(a.shape[0]) or 0) >= MOST_ROWS:
             return f"{{gemm}} is empty, or has {MOST_ROWS} rows or more"
         if alignment(weight.shape) < VECTOR:
-            depth, width = map(hint, weight.shape)
-            return f"{{gemm}}'s weight is {width} x {depth}, and TMA needs multiples of {VECTOR}"
+            k, n = map(hint, weight.shape)
+            return f"{{gemm}}'s weight is {n} x {k}, and TMA needs multiples of {VECTOR}"
         return None
 
     def _check_layout(self) -> str | None:
@@ -171,15 +162,6 @@ def last_reshape(node: Node) -> Node:
     while keeps_rows(following := sole_reader(node)):
         node = following
     return node
-
-
-def leading_sizes(node: Node) -> list[Any] | None:
-    """As arguments of a reshape, for a node that is computed from a product's rows. `None` if it is still a matrix."""
-    while not is_op(node, *PRODUCTS):
-        if is_op(node, *RESHAPE):
-            return list(operand(node, 1)[:-1])
-        node = max(node.all_input_nodes, key=lambda each: getattr(value(each), "ndim", 0))
-    return None
 
 
 def _is_bias(arg: Any, add: Node) -> TypeGuard[Node]:

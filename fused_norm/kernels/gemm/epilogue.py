@@ -1,0 +1,94 @@
+"""Runs a pointwise program on a GEMM's rounded products, for one vector of a row at a time."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import cutlass.cute as cute
+from cutlass import Float32, Int64, Uint32
+
+from fused_norm.kernels.gemm.accumulators import LANES_PER_ROW, Operands, Place
+from fused_norm.kernels.gemm.config import VECTOR
+from fused_norm.kernels.overlap import prefetch
+from fused_norm.kernels.pointwise_math import apply_pointwise, spread
+from fused_norm.kernels.rows.scale_terms import rounded_vector
+from fused_norm.kernels.tracing import (
+    ELEMENT_TYPES,
+    in_memory,
+    load,
+    select,
+    store_if,
+    sum_over_lanes,
+    vector_of,
+    widened,
+)
+from fused_norm.program.recipe import dtype_named
+
+
+class Epilogue:
+    """For one tile. Its places come row after row within a chunk of columns, and chunk after chunk."""
+
+    def __init__(self, operands: Operands) -> None:
+        self._operands, self._spec, self._args = operands, operands.spec, operands.args
+        self._latest: dict[int, cute.TensorSSA] = {}
+        self._sums_of_squares: dict[int, Float32] = {}
+
+    def warm(self, place: Place) -> None:
+        """Brings what all rows share into L2, which is safe while the kernel before still runs."""
+        for number, operand in enumerate(self._spec.loaded):
+            if operand.rows == "none" and operand.has_columns:
+                prefetch(self._source(number, place))
+
+    def fetch(self, place: Place) -> list[cute.TensorSSA]:
+        """Starts the loads that `run` will need a little later."""
+        for number, operand in enumerate(self._spec.loaded):
+            if operand.rows != "none" or place.row_index == 0:
+                self._latest[number] = load(self._source(number, place))
+        return list(self._latest.values())
+
+    def run(self, products: Sequence[cute.TensorSSA], place: Place, fetched: Sequence[cute.TensorSSA]) -> None:
+        program, outputs = self._spec.epilogue, len(self._spec.ns)
+
+        @functools.cache
+        def value(step: int) -> Any:
+            op, arguments, parameter = program.steps[step]
+            if op == "load" and parameter < len(products):
+                return products[parameter]
+            if op == "load":
+                values = widened(fetched[parameter - len(products)])
+                return values if program.operands[parameter].has_columns else Float32(values[0])
+            if op == "scalar":
+                return self._args.scalars[parameter]
+            if op == "round":
+                return rounded_vector(spread(value(arguments[0]), VECTOR), parameter)
+            return apply_pointwise(op, *map(value, arguments))
+
+        for number, (step, dtype) in enumerate(program.stores):
+            address = place.tile.pick(self._args.outputs[number * outputs :][:outputs])
+            if program.steps[step].op == "squares":
+                self._sum_squares(value(*program.steps[step].arguments), address, place)
+            else:
+                offset = place.row * self._operands.width(place.tile) + place.column
+                destination = in_memory(address, ELEMENT_TYPES[dtype_named(dtype)], offset, VECTOR)
+                store_if(place.has_row & place.has_column, destination, spread(value(step), VECTOR))
+
+    def _source(self, number: int, place: Place) -> cute.Tensor:
+        operand, (address, *strides) = self._spec.loaded[number], self._args.loaded[number]
+        coordinates = [place.row]
+        if operand.rows not in ("none", "each"):
+            group = Int64(Uint32(place.row) // Uint32(self._args.period))
+            within = place.row - group * self._args.period
+            coordinates = [within] if operand.rows == "periodic" else [group, within]
+        start = sum(coordinate * stride for coordinate, stride in zip(coordinates, strides, strict=False))
+        column, count = (place.column, VECTOR) if operand.has_columns else (0, 1)
+        return in_memory(address, ELEMENT_TYPES[dtype_named(operand.dtype)], start + column, count)
+
+    def _sum_squares(self, values: cute.TensorSSA, address: Int64, place: Place) -> None:
+        squares = Float32((values * values).reduce(cute.ReductionOp.ADD, 0.0, 0))
+        total = select(place.has_column, squares, Float32(0.0)) + self._sums_of_squares.get(place.row_index, 0.0)
+        self._sums_of_squares[place.row_index] = total
+        if place.is_last_chunk:
+            (tiles,) = self._operands.config.column_tiles(self._spec)
+            partial = in_memory(address, Float32, place.row * tiles + place.tile.column_tile, 1)
+            is_leader = cute.arch.lane_idx() % LANES_PER_ROW == 0
+            store_if(place.has_row & is_leader, partial, vector_of([sum_over_lanes(total, LANES_PER_ROW)]))

@@ -1,0 +1,1 @@
+"""`fused_norm::_gemm`: matrix products, and a program that runs on them."""

@@ -1,0 +1,127 @@
+"""The op's arguments and outputs. It exists only between our pass and our lowering."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from fused_norm.ops.definition import define, times
+from fused_norm.ops.gemm.routes import GemmProblem
+from fused_norm.ops.gemm.tilings import from_numbers
+from fused_norm.ops.plan import Plan, plan_launcher
+from fused_norm.ops.rows import RowsCall
+from fused_norm.ops.shapes import hint, k_major, row_stride
+from fused_norm.program.ir import Program
+from fused_norm.program.recipe import name_of
+
+NO_VALUES: dict[str, Any] = {"scalars": (), "factors": (), "recipe_inputs": ()}  # a schema has no such defaults
+
+
+class GemmCall(NamedTuple):
+    """Runs a program whose first operands are products: `alpha * a @ weight + beta * bias`.
+
+    Where there are more weights than that, the program only stores its product, and each weight has an output.
+    `GemmProblem` explains the other options.
+    """
+
+    a: Tensor  # with the program's leading dimensions
+    weights: Sequence[Tensor]
+    biases: Sequence[Tensor]
+    inputs: Sequence[Tensor]  # the program's other operands
+    text: str  # the program
+    tilings: Sequence[int]
+    scalars: Sequence[float]
+    factors: Sequence[Tensor | None]
+    recipe_inputs: Sequence[Tensor]
+    products: int = 1
+    alpha: float = 1.0
+    beta: float = 1.0
+    merged: Sequence[int] = ()  # for products within one weight: their width, and where each starts
+    h_dtype: torch.dtype | None = None
+    defers: bool = False
+    # From an op that deferred. On the routes to our GEMM, `rstd` or `partials` complete `a`, or `h` in its place.
+    h: Tensor | None = None
+    rstd: Tensor | None = None
+    partials: Tensor | None = None
+    eps: float = 0.0
+    eps_factor: Tensor | None = None
+    eps_is_floor: bool = False
+
+    def problem(self) -> GemmProblem:
+        return GemmProblem(
+            self.a.dtype,
+            hint(self.weights[0].shape[0]),
+            tuple(hint(weight.shape[1]) for weight in self.weights),
+            k_major(self.weights[0]),
+            Program.from_text(self.text),
+            from_numbers(self.tilings),
+            self.products,
+            self.biases[0].ndim if self.biases else 0,
+            self.alpha,
+            self.beta,
+            tuple(self.merged),
+            len(self.recipe_inputs),
+            name_of(self.h_dtype) if self.h_dtype else None,
+            self.defers,
+            self.h is not None,
+            "rstd" if self.rstd is not None else "partials" if self.partials is not None else None,
+            self.eps_is_floor,
+        )
+
+    @property
+    def plan_inputs(self) -> list[Tensor]:
+        """In the order of the plan's names."""
+        given = (each for each in (self.h, self.partials if self.rstd is None else self.rstd) if each is not None)
+        return [self.a, *self.weights, *self.biases, *given, *self.inputs, *self.recipe_inputs]
+
+    def plan(self, weights_are_settled: bool = False) -> Plan:
+        return self.problem().plan(weights_are_settled)
+
+    def empty_outputs(self) -> dict[str, Tensor]:
+        a, problem = self.a, self.problem()
+        own = {} if len(problem.ns) > 1 else self._rows_call().empty_outputs()
+        further = problem.further_outputs.items()
+        return own | {name: a.new_empty((*a.shape[:-1], width), dtype=dtype) for name, (width, dtype) in further}
+
+    def launch_arguments(self, buffers: "GemmCall", outputs: Sequence[Any], size: Any, scalar: Any) -> list[Any]:
+        """As `RowsCall` makes them, in the order of the plan's names."""
+        own = self._rows_call()
+        stand_ins = own._replace(
+            inputs=[*[None] * self.products, *buffers.inputs],  # type: ignore[list-item]
+            factors=buffers.factors,
+            recipe_inputs=buffers.recipe_inputs,
+        )
+        inputs, _, _, period, scalars = own.launch_arguments(stand_ins, (), size, scalar)
+        axis = int(k_major(self.weights[0]))
+
+        def with_stride(buffer: Any, matrix: Tensor) -> list[Any]:
+            return [buffer, size(row_stride(matrix, range(matrix.ndim - 1)))]
+
+        biases = zip(buffers.biases, self.biases, strict=True)
+        statistics = buffers.partials if self.rstd is None else buffers.rstd
+        inputs = [
+            with_stride(buffers.a, self.a),
+            *([buffer, size(each.stride(axis))] for buffer, each in zip(buffers.weights, self.weights, strict=True)),
+            *([buffer] if bias.ndim == 1 else with_stride(buffer, bias) for buffer, bias in biases),
+            *([] if self.h is None else [with_stride(buffers.h, self.h)]),
+            *([] if statistics is None else [[statistics]]),
+            *inputs[self.products :],
+        ]
+        rows = size(math.prod(self.a.shape[:-1]))
+        return [inputs, outputs, rows, period, [*scalars, scalar(self.eps, buffers.eps_factor)]]
+
+    def _rows_call(self) -> RowsCall:
+        """The program alone. Only the shape of its products counts."""
+        n = self.merged[0] if self.merged else hint(self.weights[0].shape[1])
+        product = self.a.new_empty((*self.a.shape[:-1], n))
+        inputs = [*[product] * self.products, *self.inputs]
+        return RowsCall(inputs, self.text, self.scalars, self.factors, self.recipe_inputs)
+
+
+def _interpret(call: GemmCall, outputs: dict[str, Tensor], chip: str | None) -> None:
+    plan_launcher(call.plan(), chip)(*call.launch_arguments(call, list(outputs.values()), int, times))
+
+
+gemm = define("_gemm", GemmCall, _interpret)

@@ -1,0 +1,1 @@
+"""The plans that take a GEMM from cuBLAS."""

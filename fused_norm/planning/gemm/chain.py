@@ -1,0 +1,139 @@
+"""GEMM -> RMSNorm -> GEMMs: the norm has no kernel of its own.
+
+rstd is one number a row, so it commutes with the second product:
+
+    (h * rstd * gamma) @ weight = rstd * ((h * gamma) @ weight)
+"""
+
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, ClassVar, Self
+
+import torch
+
+from fused_norm.ops.gemm.routes import GemmProblem
+from fused_norm.ops.gemm.tilings import Tilings, only
+from fused_norm.patterns.nodes import value
+from fused_norm.patterns.norm import Norm
+from fused_norm.planning.costs import Choice, not_faster, tiled_for
+from fused_norm.planning.gemm.after_norm import NextGemm
+from fused_norm.planning.gemm.before_norm import GemmNorm
+from fused_norm.planning.gemm.readers import Readers, absorbed_by, check_launch
+from fused_norm.planning.row_plans import rows_up_to, rows_with_followers
+from fused_norm.planning.rule import Context, Rule
+
+
+@dataclass(frozen=True)
+class GemmChain(Rule):
+    has_gemm: ClassVar[bool] = True
+
+    context: Context
+    producer: GemmNorm
+    readers: Readers
+
+    @classmethod
+    def plans(cls, norm: Norm, context: Context) -> Iterator[Self]:
+        """For the widest region that has a GEMM before it and GEMMs after it."""
+        if norm.centered or norm.dims != 1:
+            return
+        for rows in itertools.chain(rows_with_followers(norm, context, is_quick=True), rows_up_to(norm, context)):
+            producers = list(GemmNorm.before(rows, defers=True)) if len(rows.region.distinct_norms) == 1 else []
+            if producers and (readers := Readers.of(rows.region.following_results, context)).launches:
+                yield from (cls(context, producer, readers) for producer in producers)
+                return
+
+    @property
+    def switches(self) -> tuple[str, ...]:
+        return *self.producer.switches, *NextGemm.switches
+
+    def check(self) -> str | None:
+        return (
+            self.producer.linear.check(self.context)
+            or self._check_storage()
+            or self.producer.check_guards()
+            or self.producer.gemm.check_neighbours(self.readers.paddings)
+            or next(filter(None, map(check_launch, self.readers.launches)), None)
+            or self._check_dtypes()
+            or self.readers.check_cycle()
+            or self._check_profit()
+            or self._check_build()
+        )
+
+    def rewrite(self) -> set[str]:
+        absorbed = self.producer.absorbed.union(*map(absorbed_by, self.readers.launches))
+        first, norm, next_tilings = self.first, self.producer.rows.region.anchor, self._next_tilings
+        outputs = self.producer.gemm.add_op(self._choice.tilings[0])
+        from_before: dict[str, Any] = {"h": outputs.get(first.y_stands_in or "")}
+        if first.rstd_output:
+            from_before |= {"rstd": outputs[first.rstd_output]}
+        else:
+            from_before |= {"partials": outputs["partials"], "eps_is_floor": norm.eps_is_floor}
+            from_before |= {"eps": norm.eps.number, "eps_factor": norm.eps.factor}
+        # Before the producer's nodes are gone, since an epilogue may read its sum.
+        for launch, tilings in zip(self.readers.launches, next_tilings, strict=True):
+            launch.take_over(launch.add_op(tilings, **from_before))
+        self.producer.gemm.take_over(outputs)
+        return absorbed
+
+    @cached_property
+    def first(self) -> GemmProblem:
+        return self.producer.gemm.problem(self._choice.tilings[0])
+
+    @cached_property
+    def _next_tilings(self) -> list[Tilings]:
+        counts = [0 if self.first.rstd_output else count for count in self.first.partial_counts]
+        return [
+            tuple(replace(tiling, partials=count) for tiling, count in zip(tilings, counts, strict=True))
+            for tilings in self._choice.tilings[1:]
+        ]
+
+    @cached_property
+    def _choice(self) -> Choice:
+        gemm = self.producer.gemm
+        stage = gemm.stage()
+        likely = gemm.problem(only(self.context.costs.fastest(stage.spec, tiled_for(gemm.m))))
+        scale: Any = {"reads_rstd": True} if likely.rstd_output else {"partials": max(likely.partial_counts)}
+        scale |= {"eps_is_floor": self._has_floor(likely)}
+        return self.context.choose([stage, *(launch.stage(**scale) for launch in self.readers.launches)], gemm.m)
+
+    def _has_floor(self, first: GemmProblem) -> bool:
+        return self.producer.rows.region.anchor.eps_is_floor and not first.rstd_output
+
+    def _check_storage(self) -> str | None:
+        loaded = {node for launch in self.readers.launches for node in launch.parameters}
+        if not self.readers.are_all or loaded.intersection(self.producer.rows.region.following_results):
+            return "its output has to be stored, since more than GEMMs read it"
+        if self.context.may_be_recomputed:
+            return "its output has to be stored, so that a backward recomputes the same bits"
+        return None
+
+    def _check_dtypes(self) -> str | None:
+        region, program = self.producer.rows.region, self.producer.gemm.program
+        results, dtype = region.following_results, value(self.producer.linear.a).dtype
+        if any(value(y).dtype != dtype for y in results):
+            return "the GEMMs before and after it have different dtypes"
+        has_factor = not any(store.step in program.norms for store in program.stores)
+        if dtype == torch.float16 and (has_factor or value(region.anchor.input).dtype != dtype):
+            return "in float16, a value that is not yet divided by the norm could overflow"
+        return None
+
+    def _check_profit(self) -> str | None:
+        if self.context.traffic is None:
+            return None
+        if self._choice.gain <= 0:
+            return not_faster(self.producer.gemm.m)
+        first_side = replace(self.producer, defers=False)
+        apart = sum(choice.gain for _, choice in NextGemm(self.context, self.readers).choices)
+        apart += 0 if first_side.check_guards() else max(first_side.choice.gain, 0)
+        return "not faster: one of the GEMMs around it is better left to cuBLAS" if apart > self._choice.gain else None
+
+    def _check_build(self) -> str | None:
+        scale: Any = {"statistics": "rstd" if self.first.rstd_output else "partials"}
+        scale |= {"eps_is_floor": self._has_floor(self.first)}
+        pairs = zip(self.readers.launches, self._next_tilings, strict=True)
+        kernels = (
+            kernel for each, tilings in pairs for kernel in each.kernels(replace(each.problem(tilings), **scale))
+        )
+        return self.producer.check_build(self._choice.tilings[0]) or self.context.build_problem(kernels)
