@@ -76,8 +76,24 @@ def two_norms(b, eps, x, y, residual):
 
 def every_op(b, eps, x, y):
     positive = b.step("add", b.step("abs", y), eps)
-    values = [b.step(op, *(x, positive)[-row.arity :]) for op, row in POINTWISE.items()]
+    values = [b.step(op, *(y, x, positive)[-row.arity :]) for op, row in POINTWISE.items()]
     return [b.norm(functools.reduce(functools.partial(b.step, "add"), values), eps, centered=False)]
+
+
+def experts(width, count, looked_up):
+    """A weighted sum of `count` rows, added to a residual and normalised."""
+    b = Builder()
+    index = b.operand(Operand("int64", has_columns=False, terms=count)) if looked_up else None
+    kind = (
+        Operand("bfloat16", "indexed", indexed_by=index, wraps=True) if looked_up else Operand("bfloat16", terms=count)
+    )
+    loads = b.load(kind), b.load(kind._replace(has_columns=False))
+    h = b.load(Operand("bfloat16"))
+    for term in range(count):
+        h = b.step("add", h, b.step("mul", *(b.step("term", load, parameter=term) for load in loads)))
+    for step in b.norm(h, b.scalar(), centered=False), h:
+        b.store(step, BF16)
+    return RowSpec(width, b.finish())
 
 
 SPECS = {
@@ -107,6 +123,8 @@ SPECS = {
     "gate before, in groups": written(520, gate_before, "each split periodic"),
     "modulated": written(1536, modulated, "each each grouped grouped grouped"),
     "a gate for each row, and one number": written(100, modulated, "each periodic each. none. grouped."),
+    "eight experts": experts(2048, 8, looked_up=False),
+    "experts that are looked up": experts(2880, 4, looked_up=True),
     "embedding": written(768, early_weight, "indexed periodic none"),
     "two norms": written(4096, two_norms, "each each each"),
     "two norms in shared memory": written(147456, two_norms, "each each each"),

@@ -134,7 +134,8 @@ class TestMatches:
         def mlp(h, gate, up, down):
             return (FUNCTIONS[name](h @ gate) * (h @ up)) @ down
 
-        (graph,) = trace(mlp, rand(4, 16), rand(16, 64), rand(16, 64), rand(64, 16), dynamic=dynamic).graphs
+        args = rand(4, 16), rand(16, 64), rand(16, 64), rand(64, 16)
+        (graph,) = trace(mlp, *args, dynamic=dynamic, next_gemm=False).graphs
         gate, up, down = graph.find_nodes(op="call_function", target=aten.mm.default)
         assert readings(graph, gate) == [f"{name} * factor", name]
         assert activations_of(gate)[0].factor is up

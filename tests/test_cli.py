@@ -77,7 +77,7 @@ class TestExplain:
         report = Report.from_json((tmp_path / "r.json").read_text())
         assert result.status == 0
         assert result.out == f"{tmp_path}: inference, 4 x 512 tokens, bfloat16, sm_90\n{report}\n"
-        assert [site.fused for site in report.sites] == [False, True, True]
+        assert [site.fused for site in report.sites] == [True] * 3
         assert "<h2>model.layers.0.post_attention_layernorm</h2>" in (tmp_path / "r.html").read_text()
 
     def test_the_flags_reach_the_graph(self, cli, model, tmp_path):
@@ -360,7 +360,7 @@ class TestPrecompile:
         monkeypatch.setenv("FUSED_NORM_CACHE_DIR", str(tmp_path / "cache"))
         arguments = "precompile", model(), "--dtype", "float32", "--tokens", 8, "--jobs", 2
         first = cli(*arguments)
-        assert first.out.endswith("1 built, 0 already there\n") and "RowNorm built" in first.err
+        assert first.out.endswith("1 built, 0 already there\n") and "RowKernel built" in first.err
         assert len(list((tmp_path / "cache").glob("*.o"))) == 1
         assert cli(*arguments).out.endswith("0 built, 1 already there\n")
 
@@ -496,7 +496,7 @@ def test_on_a_gpu_bench_builds_nothing_after_precompile(cli, model, flags):
     assert cli("precompile", model(), *flags).status == 0
     compiled, result = counters.compiled, cli("bench", model(), *flags)
     assert result.status == 0, result.err
-    assert "2 of 3 norms fused" in result.out and counters.compiled == compiled
+    assert "3 of 3 norms fused" in result.out and counters.compiled == compiled
 
 
 def test_tune_refuses_to_measure_what_it_cannot_store(model, monkeypatch):
@@ -519,6 +519,6 @@ def test_tune_shows_its_progress_and_fills_the_table(cli, model, monkeypatch, tm
     with fused_norm.config.patch(emulate="sm_90"):
         result = cli("tune", model(), "--batch", "2", "--tokens", "4")
     assert result.status == 0, result.err
-    assert "site 2: " in result.err and "2 of 3 norms fused" in result.out
+    assert "site 2: " in result.err and "3 of 3 norms fused" in result.out
     (path,) = (tmp_path / "tuning").glob("*.json")
     assert len(json.loads(path.read_text())["entries"]) >= 2

@@ -55,7 +55,7 @@ def ranks(tmp_path_factory):
 
 
 def sites(results, case):
-    return Report.from_json(results[case]["report"]).sites
+    return [site for site in Report.from_json(results[case]["report"]).sites if site.kind != "gemm"]
 
 
 @pytest.mark.parametrize("case", CASES)
@@ -76,7 +76,7 @@ def test_ranks_make_the_same_decisions(ranks, case):
 @pytest.mark.parametrize(
     ("case", "modules"),
     [
-        pytest.param("ddp", NORMS, id="ddp"),
+        pytest.param("ddp", [f"module.{name}" for name in NORMS], id="ddp"),
         pytest.param("fsdp2", ["norm1", "norm2"], id="fsdp2"),  # the blocks share one graph
         pytest.param("tensor_parallel", NORMS, id="tensor_parallel"),
         pytest.param("sequence_parallel", NORMS, id="sequence_parallel"),

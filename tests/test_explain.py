@@ -19,7 +19,7 @@ def test_it_matches_a_real_compile(device):
 def test_with_gradients_on():
     with torch.enable_grad():
         report = fused_norm.explain(decoder("llama"), input_ids=tokens(2, 8))
-    assert sum(site.fused for site in report.sites) == 4
+    assert sum(site.fused for site in report.sites) == 5
 
 
 def test_it_follows_graph_breaks_as_often_as_it_is_called():

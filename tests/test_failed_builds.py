@@ -68,7 +68,7 @@ def test_a_full_disk_is_named_and_not_remembered(mode, monkeypatch, caplog):
     disk, trains = Disk(monkeypatch), mode in ("training", "backward")
     model, x = Block().to(DEVICE), rand(80, 64, device=DEVICE)
     with fresh_cache(), torch._inductor.config.patch(freezing=mode == "freezing"):
-        disk.refuses = lambda parameters: mode != "backward" or getattr(parameters[0], "gradient_of", None)
+        disk.refuses = lambda parameters: mode != "backward" or "silu_backward" in repr(parameters)
         site, launches = as_a_new_process(model, x, trains)
         (warning,) = (each.message for each in caplog.records if each.name.startswith("fused_norm"))
         assert "No space left on device" in warning and "DSL" not in warning

@@ -109,11 +109,16 @@ def run_out_of_memory(*_):
     raise torch.OutOfMemoryError
 
 
+def reads_the_sum(code):
+    """Whether the next GEMM does, in place of a second tensor that has gamma applied."""
+    return "Read(buffer='a_h'" in code
+
+
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_freezing_folds_gamma_and_drops_the_second_store(dtype):
     run, (code,) = run_and_get_code(frozen, Block(dtype))
     assert run.site.absorbed == WHOLE
-    assert "sums_squares=True" in code and "stores_scaled=True" not in code
+    assert "'squares'" in code and reads_the_sum(code)
 
 
 @pytest.mark.parametrize("folds", [True, False])
@@ -126,7 +131,7 @@ def test_freezing_sees_through_products_that_inductor_padded_and_joined(folds, m
     with torch._inductor.config.patch({"force_shape_pad": True, "cpp.enable_concat_linear": True}):
         run, (code,) = run_and_get_code(frozen, Block(torch.bfloat16))
     assert "(128, 384)" in code  # the joined weight
-    assert run.site.absorbed == WHOLE and ("stores_scaled=True" in code) != folds
+    assert run.site.absorbed == WHOLE and reads_the_sum(code) == folds
 
 
 def split_before_the_cut(kept):
@@ -176,14 +181,14 @@ def test_freezing_keeps_the_tiny_gamma_of_a_huge_channel():
 def test_freezing_goes_on_without_folding_when_memory_runs_out(monkeypatch):
     monkeypatch.setattr(freezing, "_scaled", run_out_of_memory)
     run, (code,) = run_and_get_code(frozen, Block(torch.bfloat16))
-    assert run.site.absorbed == WHOLE and "stores_scaled=True" in code
+    assert run.site.absorbed == WHOLE and not reads_the_sum(code)
 
 
 def test_stock_compiles_a_section_from_within_the_pass(monkeypatch):
     shapes = []
 
     def check(chain, original=GemmChain.check):
-        for stage in (chain.producer.stage, chain.readers.projections[0].stage()):
+        for stage in (chain.producer.gemm.stage(), chain.readers.launches[0].stage()):
             with compat.outside_of_compilation():
                 section, inputs = extract(stage.replaced)
                 outputs = compat.compile_with_stock(section, inputs)(*inputs)
@@ -212,4 +217,4 @@ def test_weights_load_early_only_if_a_kernel_of_this_graph_has_waited_for_them(p
 
     with fused_norm.config.patch(emulate="sm_90", force=True):
         _, (code,) = run_and_get_code(torch.compile(site, backend="fused_norm"), *block_inputs(8, device=DEVICE))
-    assert re.findall(r"fused_norm_\w{8}\(.*, (True|False)\)", code) == [settled]
+    assert re.findall(r"weights_are_settled=(True|False)", code) == [settled]

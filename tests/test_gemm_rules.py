@@ -136,7 +136,11 @@ SECOND_SIDES = {
     "two sums of products": (lambda y, w, b: 0.3 * F.linear(y, w[0]) - b * F.linear(y, w[1]), CHAIN, 1),
     "three products": (lambda y, w, b: F.linear(y, w[0]) * F.linear(y, w[1]) * F.linear(y, -w[0]), CHAIN, 1),
     "scaled queries": (lambda y, w, b: [F.linear(y, w[0], b) * 0.125, F.linear(y, w[1], b)], CHAIN, 2),
-    "capped logits": (lambda y, w, b: ((F.linear(y, w[0]) / 3).tanh() * 3).to(torch.promote_types(y.dtype, torch.float32)), WHOLE, 1),
+    "capped logits": (
+        lambda y, w, b: ((F.linear(y, w[0]) / 3).tanh() * 3).to(torch.promote_types(y.dtype, torch.float32)),
+        WHOLE,
+        1,
+    ),
     "activated heads": (lambda y, w, b: F.linear(y, w[0]).unflatten(-1, (3, 32)).sigmoid(), WHOLE, 1),
     "clamped halves": (lambda y, w, b: (x := F.linear(y, w[0]))[..., :48].clamp(max=1) * (x[..., 48:] + 1), WHOLE, 1),
 }
@@ -360,7 +364,7 @@ def test_random_chains_keep_the_contract(
     depth, width, hidden = sizes
     a, w, r, *rest = block_inputs(*leading, depth=depth, width=width, hidden=hidden, dtype=dtype)
     run = forced(site, a, w, r.float() if wide_stream else r, *rest, rand(width, dtype=dtype), dynamic=dynamic)
-    assert ("gemm" in run.site.absorbed) 
+    assert "gemm" in run.site.absorbed
     assert ("activation" in run.site.absorbed) == bool(activation)
 
 

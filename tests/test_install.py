@@ -76,7 +76,7 @@ def test_an_installed_copy_runs_the_demo(route, tmp_path):
     shutil.copy(ROOT / "examples" / "demo.py", tmp_path)
     save_a_tiny_model(tmp_path / "model")
     out = run(sys.executable, "demo.py", "--model", "model", "--prompt", "w5 w6 w7", "--tokens", "8", **outside)
-    assert "fused-norm: 2 of 3 norms fused" in out  # the first stays with its embedding
+    assert "fused-norm: 3 of 3 norms fused" in out
     assert re.search(r"post_attention_layernorm +rms_norm +gemm\+add\+norm\+next_gemm\+activation", out)
     assert re.search(r"^> w5 w6 w7\nw\d+", out, re.MULTILINE)
     table = {name: list(map(float, figures)) for name, *figures in map(str.split, out.splitlines()[-3:])}

@@ -228,3 +228,78 @@ def test_a_table_of_positions_for_what_turns_out_to_be_one_sample():
 def test_a_dynamic_width_that_only_the_weight_spells_out():
     run = checked(lambda x, w: rms(x.view(-1, N), w), rand(1, 6, N // 2), rand(N), dynamic=True)
     assert run.site.fused
+
+
+def in_token_order(out, order, weights):
+    return (out[order].view(-1, 4, N) * weights.unsqueeze(-1)).sum(1)
+
+
+def weighted_while_sorted(out, order, weights):
+    return (out * weights.view(-1, 1))[order].view(-1, 4, N).sum(dim=-2)
+
+
+EXPERT_SUMS = {
+    "stored": lambda out, order, weights: (out.view(-1, 4, N) * weights.unsqueeze(-1)).sum(1),
+    "unweighted": lambda out, order, weights: out.view(3, -1, 4, N).sum(2),
+    "looked up": in_token_order,
+    "weighted while sorted": weighted_while_sorted,
+    "bag of embeddings": lambda out, order, weights: F.embedding(order.view(-1, 4).abs(), out).sum(1),
+}
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("name", EXPERT_SUMS)
+def test_a_sum_over_experts_joins_the_next_norm(name, dynamic):
+    def fn(out, order, weights, r, w):
+        h = r + EXPERT_SUMS[name](out.view(-1, N), order.flatten(), weights.view(-1, 4)).view_as(r)
+        return rms(h, w), h
+
+    _, r, w, _ = inputs(device=DEVICE)
+    order = torch.randperm(60, device=DEVICE) - 30  # half of them count from the end
+    args = rand(3, 5, 4, N, device=DEVICE), order.view(3, 5, 4), rand(3, 5, 4, device=DEVICE), r, w
+    for each in args[:4]:
+        torch._dynamo.mark_static(each, [0, *range(2, each.ndim)])
+    run = checked(fn, *args, dynamic=dynamic, runner=compile_and_run if DEVICE == "cuda" else trace)
+    assert run.site.fused and run.site.reason is None
+
+
+@pytest.mark.parametrize("other", [lambda x: x.sum(0), lambda x: (x * x[0, :, :1]).sum(1), lambda x: x.mT.sum(2)])
+def test_other_sums_keep_their_meaning(other):
+    checked(lambda x, r, w: rms(other(x) + r, w), rand(4, 4, N), rand(4, N), rand(N), force=True)
+
+
+def test_a_table_of_positions_that_is_indexed_flat():
+    def fn(x, table, positions, w):
+        return F.layer_norm(x + table[positions.flatten()].view_as(x), (N,), w)
+
+    x, _, w, _ = inputs()
+    assert kernels(checked(fn, x, rand(9, N), tokens(3, 5) % 18 - 9, w)) == [rows]
+
+
+def after_a_convolution(norm, leak=lambda h: ()):
+    def fn(channels_first, w, mix):
+        h, leaked = F.gelu(channels_first).mT, []
+        for layer in range(5):
+            h = h + norm(h, w).contiguous() @ mix
+            leaked += leak(h) if layer == 1 else ()
+        return norm(h, w).contiguous(), leaked
+
+    return fn
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("norm", [rms, lambda h, w: F.layer_norm(h, w.shape, w)], ids=["rms", "layer"])
+def test_a_transposed_stream_is_made_contiguous_once(norm, dynamic):
+    run = checked(after_a_convolution(norm), rand(3, N, 10), rand(N), rand(N, N) / 8, dynamic=dynamic)
+    assert [site.fused for site in run.sites[2:]] == [True] * 4
+
+
+@pytest.mark.parametrize("leak", [lambda h: [h], lambda h: [h.mT.reshape(3, -1), h[:, 2]], lambda h: [h.amax(1)]])
+def test_other_readers_of_a_transposed_stream_see_its_layout(leak):
+    fn, args = (
+        after_a_convolution(rms, leak),
+        (rand(3, N, 10, device=DEVICE), *(rand(*s, device=DEVICE) / 8 for s in ([N], [N, N]))),
+    )
+    run = checked(fn, *args, runner=compile_and_run)
+    assert run.count() >= 3
+    assert [each.stride() for each in run.output[1]] == [each.stride() for each in fn(*args)[1]]

@@ -77,6 +77,7 @@ def stored_rows(operand: Operand, width: int, rows: int, period: int, tensor: Te
         "split": (rows // period, period),
     }
     sizes = strides[1:] if operand.rows == "indexed" else counts[operand.rows]
+    sizes = *sizes, *[operand.terms] * bool(operand.terms)
     return tensor.as_strided((*sizes, width if operand.has_columns else 1), (*strides[: len(sizes)], 1))
 
 

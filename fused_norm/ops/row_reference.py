@@ -45,4 +45,4 @@ def matrix_of(operand: Operand, width: int, rows: int, period: int, tensor: Tens
     if operand.rows in ("grouped", "periodic"):
         numbers = torch.arange(rows, device=tensor.device)
         return stored[numbers // period if operand.rows == "grouped" else numbers % period]
-    return stored.reshape(-1, stored.shape[-1])
+    return stored.reshape(-1, *stored.shape[-1 - bool(operand.terms) :])

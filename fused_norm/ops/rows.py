@@ -80,11 +80,14 @@ class RowsCall(NamedTuple):
             if address.rows == operand.rows:
                 return address.strides
             (stride,) = address.strides or (0,)
-            return (stride * period, stride)[-operand.stride_count :]
+            return (stride * period, stride)[-operand._replace(terms=0).stride_count :]
+
+        def term_stride(operand: Operand, tensor: Tensor) -> tuple[Size, ...]:
+            return (tensor.stride(_terms_dim(tensor)),) if operand.terms else ()
 
         return [
-            Address(operand.rows, operand.has_columns, strides(operand, tensor, address), period)
-            for operand, tensor, address in zip(operands, self.inputs, found, strict=True)
+            Address(each.rows, each.has_columns, (*strides(each, tensor, address), *term_stride(each, tensor)), period)
+            for each, tensor, address in zip(operands, self.inputs, found, strict=True)
         ]
 
     def output_dtypes(self) -> dict[str, torch.dtype]:
@@ -123,11 +126,14 @@ class RowsCall(NamedTuple):
         ]
 
     def _roles(self) -> Iterator[tuple[Tensor, int | None, int]]:
-        """Each input with the number of its index, if it has one, and how many dimensions it lacks for being one."""
+        """Each input with the number of its index, if it has one, and how many dimensions it lacks for being one.
+
+        Its first term stands for all.
+        """
         operands = self.program.operands
         indices = {operand.indexed_by for operand in operands}
         for number, (tensor, operand) in enumerate(zip(self.inputs, operands, strict=True)):
-            yield tensor, operand.indexed_by, int(number in indices)
+            yield first_term(tensor) if operand.terms else tensor, operand.indexed_by, int(number in indices)
 
     def _row_order(self, shape: Sequence[Size]) -> Sequence[int]:
         return self.order or range(len(shape) - self.dims)
@@ -141,6 +147,15 @@ class RowsCall(NamedTuple):
         for name, (term, layout) in zip(SCALES, recipe.scales, strict=False):
             outputs[name] = dtype_named(term[1]), shapes.get(layout) or swizzled_shape(rows, groups)
         return outputs | ({"maxima": (torch.float32, (rows + 1,))} if recipe.has_two_stages else {})
+
+
+def first_term(tensor: Tensor) -> Tensor:
+    return tensor.select(_terms_dim(tensor), 0)
+
+
+def _terms_dim(tensor: Tensor) -> int:
+    """An index has no columns after them."""
+    return -2 if tensor.is_floating_point() else -1
 
 
 def output_names(program: Program) -> tuple[str, ...]:

@@ -1,5 +1,6 @@
 """The launches behind each of our ops. An op that is not listed is drawn as one launch under its own name."""
 
+import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
@@ -33,7 +34,8 @@ def _row(node: Node, whole: Launch) -> list[Launch]:
     call = from_nodes(RowsCall, node.args, node.kwargs)
     detail = _joined(*_outline(call.program))
     tables = (each for each, own in zip(operand(node), call.program.operands, strict=True) if own.rows == "indexed")
-    looked_up = {buffer_of(each).name: (hint(call.rows) or 0) * call.width * value(each).itemsize for each in tables}
+    count = (hint(call.rows) or 0) * call.width * max(map(call.program.terms, range(len(call.inputs))))
+    looked_up = {buffer_of(each).name: count * value(each).itemsize for each in tables}
     reads = tuple(replace(each, moved=min(each.moved, looked_up.get(each.name, each.moved))) for each in whole.reads)
     last = replace(whole, title="row kernel", detail=detail, reads=reads)
     if (maxima := _outputs(call, whole).get("maxima")) is None:
@@ -50,7 +52,7 @@ def _outline(program: Program) -> Iterator[str]:
         operand = program.operands[parameter] if op == "load" else None
         is_whole.append(operand.has_columns and operand.rows != "none" if operand else any(sources))
         if operand and operand.rows == "indexed":
-            yield "embedding"
+            yield "lookup" if operand.wraps else "embedding"
         elif op in ("norm", "squares") or (op in POINTWISE and all(sources)):
             yield {"mul": "gate", "squares": "sums of squares"}.get(op, op)
     if program.quantize:
@@ -103,7 +105,7 @@ def _without(buffers: Iterable[Buffer], others: Iterable[Buffer]) -> tuple[Buffe
 
 
 def _joined(*steps: Any) -> str:
-    return " + ".join(filter(None, steps))
+    return " + ".join(step for step, _ in itertools.groupby(filter(None, steps)))
 
 
 def _counted(count: int, noun: str) -> str:

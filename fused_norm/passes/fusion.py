@@ -22,6 +22,7 @@ from fused_norm.passes.freezing import fold_norm_weights
 from fused_norm.passes.origins import Origins
 from fused_norm.passes.padded_splits import cut_before_splitting
 from fused_norm.passes.snapshot import Snapshot, undone_on_error
+from fused_norm.passes.streams import straighten_streams
 from fused_norm.patterns.activated import Activated
 from fused_norm.patterns.activation import is_gate
 from fused_norm.patterns.nodes import has_bytes, is_aside, is_op, readers, value
@@ -152,6 +153,8 @@ class FusionPass(compat.CustomGraphPass):
                 return {}
 
     def _decide_all(self, graph: Graph, veto: str | None, changes: Changes | None = None) -> dict[str, Decision]:
+        if not veto:
+            self._straighten_streams(graph)
         traffic = Traffic(graph)
         editing.count_mutations(graph)
         origins = {root: self.origins.number(root) for root in anchors(graph)}
@@ -177,6 +180,13 @@ class FusionPass(compat.CustomGraphPass):
         if any(outcome.fused or outcome.absorbed for _, outcome in decisions.values()):
             graph.lint()
         return decisions
+
+    def _straighten_streams(self, graph: Graph) -> None:
+        """Only where their norms can then be fused. A backward graph is traced for the layouts as they are."""
+        if self.may_be_recomputed or "add_norm" in self.settings_off:
+            return
+        roots = (root for root in anchors(graph) if root_power(root) and _has_a_target(root))
+        straighten_streams(norm for norm in map(recognise, roots) if isinstance(norm, Norm))
 
     def _decide(self, root: Node, found: Norm | NearMiss, traffic: Traffic, veto: str | None) -> Outcome:
         def by(rules: Iterable[Plans], norm: Norm) -> Outcome:
@@ -240,6 +250,10 @@ def anchors(graph: Graph) -> list[Node]:
     return [
         node for node in undecided if root_power(node) or is_activated_product(node) or (quantizes and is_gate(node))
     ]
+
+
+def _has_a_target(node: Node) -> bool:
+    return isinstance(target := find_target(value(node).device, config.emulate), Target) and target.chip.is_measured
 
 
 def _branches_last(roots: Iterable[Node]) -> list[Node]:

@@ -6,7 +6,6 @@ Each node becomes a polynomial in `x`, the gates and that factor, so the order o
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch.fx import Node
 
 from fused_norm.kernels.units import DTYPES
@@ -41,9 +40,9 @@ class Activation:
     nodes: frozenset[Node]
 
 
-def activations_of(x: Node, in_any_dtype: bool = False) -> list[Activation]:
-    """The gated reading, then the ungated one, each where there is one. By default, from and to one 16-bit dtype."""
-    if not is_tensor(x) or value(x).dtype not in (DTYPES if in_any_dtype else (torch.float16, torch.bfloat16)):
+def activations_of(x: Node) -> list[Activation]:
+    """The gated reading, then the ungated one, each where there is one."""
+    if not is_tensor(x) or value(x).dtype not in DTYPES:
         return []
     known = {x: gates.X}
     pending = set(inner_readers(x))
@@ -58,8 +57,7 @@ def activations_of(x: Node, in_any_dtype: bool = False) -> list[Activation]:
             break
         known[node] = polynomial
         # With no reader pending, all that leaves x passes through this node.
-        is_end = not pending and (in_any_dtype or value(node).dtype == value(x).dtype)
-        if is_end and (name := _name(polynomial, factor is not None)):
+        if not pending and (name := _name(polynomial, factor is not None)):
             longest[factor] = Activation(name, node, factor, frozenset(known) - {x})
         pending.update(readers(node))
     return list(reversed(longest.values()))
@@ -74,7 +72,7 @@ def activation_through(gate: Node) -> tuple[Node, Activation] | None:
     """The longest one that `gate` is part of, and its `x`."""
     x: Any = gate
     while is_pointwise(x) and (x := next((arg for arg in x.args if is_tensor(arg) and value(arg).ndim), None)):
-        if found := next((each for each in activations_of(x, in_any_dtype=True) if gate in each.nodes), None):
+        if found := next((each for each in activations_of(x) if gate in each.nodes), None):
             return strip(x, is_widening), found
     return None
 

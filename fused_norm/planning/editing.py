@@ -51,11 +51,15 @@ def delay(nodes: Iterable[Node], until: Node) -> None:
         until.append(node)
 
 
-def call(op: Any, source: Node, *args: Any) -> Node:
-    """Adds `op(source, *args)` at the graph's insertion point."""
-    node = source.graph.call_function(op, (source, *args))
+def call(op: Any, source: Node, *args: Any, **kwargs: Any) -> Node:
+    """Adds `op(source, *args, **kwargs)` at the graph's insertion point."""
+    node = source.graph.call_function(op, (source, *args), kwargs)
     with value(source).fake_mode:
         return _introduce(node, _evaluate(node), source, checkpoints.tags_of(source))
+
+
+def contiguous(source: Node) -> Node:
+    return call(aten.clone.default, source, memory_format=torch.contiguous_format)
 
 
 def call_ours(

@@ -7,15 +7,15 @@ from functools import cached_property
 import torch
 from torch.fx import Node
 
-from fused_norm.kernels.units import DTYPES
 from fused_norm.ops.shapes import equal, same_shape
 from fused_norm.patterns import nodes
 from fused_norm.patterns.activated import Activated
-from fused_norm.patterns.nodes import RESHAPE, aten, is_cast, is_op, is_tensor, is_widening, operand, readers, value
+from fused_norm.patterns.nodes import RESHAPE, is_cast, is_op, is_tensor, is_widening, operand, readers, value
 from fused_norm.patterns.norm import Norm, norm_ending_at, norms_of
 from fused_norm.patterns.pointwise import formula_of, leaves
 from fused_norm.patterns.products import Products
 from fused_norm.patterns.quantizer import Quantizer, find_quantizer
+from fused_norm.patterns.short_sum import ShortSum, lookup_of, short_sum_of
 from fused_norm.planning import editing
 from fused_norm.planning.traffic import Traffic, is_stored, needs_memory
 
@@ -24,7 +24,7 @@ _MOST_NORMS = 3
 
 
 class Region:
-    """Norms of one shape, and the pointwise ops, casts, reshapes and embeddings around them: its `members`.
+    """Norms of one shape, and the pointwise ops, casts, reshapes, lookups and short sums around them: its `members`.
 
     A node is *whole* if it has as many elements as the anchor's input. Any other is broadcast, and is never stored.
     """
@@ -37,6 +37,7 @@ class Region:
         self.members: dict[Node, None] = {}
         self.norms: dict[Node, Norm] = {}  # by their results, and by what those are casts of
         self.operands: dict[Node, None] = {}
+        self.sums: dict[Node, ShortSum] = {}
         self.quantizer: Quantizer | None = None
         self.quantized: Node | None = None
         self.quantizer_problem: str | None = None
@@ -160,6 +161,11 @@ class Region:
             if self._can_take(norm):
                 self._add_norm(norm)
             return node in self.norms
+        if self._has_our_rows(node) and not self._products and (total := short_sum_of(node)):
+            self.sums[node] = total
+            self.members |= dict.fromkeys(total.nodes)
+            self.operands |= dict.fromkeys(total.sources)
+            return True
         if not self._is_known(node):
             return False
         if is_op(node, *RESHAPE) and not self.is_whole(operand(node)):
@@ -188,14 +194,18 @@ class Region:
         return True
 
     def _is_known(self, node: Node) -> bool:
-        if is_op(node, aten.embedding.default):
-            has_our_rows = self.dims == 1 and equal(value(node).shape[-1], self.shape[-1])
-            return has_our_rows and value(node).dtype in DTYPES and is_stored(operand(node))
+        if lookup := lookup_of(node):
+            return self._has_our_rows(node) and is_stored(lookup.table)
         return (is_op(node, *RESHAPE) and self.is_whole(node)) or formula_of(node) is not None
 
+    def _has_our_rows(self, node: Node) -> bool:
+        return self.dims == 1 and same_shape(value(node).shape[-1:], self.shape[-1:])
+
     def _sources(self, node: Node) -> list[Node]:
-        if is_op(node, aten.embedding.default):
-            return list(node.args[:2])  # type: ignore[arg-type]
+        if node in self.sums:
+            return []
+        if lookup := lookup_of(node):
+            return [lookup.table, lookup.index]
         found = [operand(node)] if is_op(node, *RESHAPE) else leaves(formula_of(node))
         return [each for each in found if isinstance(each, Node)]
 
@@ -247,6 +257,7 @@ class Region:
         if has_grown and not repeats_a_step and not editing.depends_on(new_operands, filter(self.is_whole, inside)):
             return True
         self.members, self.norms, self.operands = before
+        self.sums = {node: total for node, total in self.sums.items() if node in self.members}
         return False
 
     def _find_quantizer(self, tried: set[Node]) -> bool:

@@ -1,5 +1,6 @@
 """Turns a region into a program, with the nodes that its operands and stores stand for."""
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -9,13 +10,13 @@ from torch.fx import Node
 
 from fused_norm.kernels.units import DTYPES
 from fused_norm.ops.addressing import address_of
+from fused_norm.ops.rows import first_term
 from fused_norm.ops.shapes import Size, equal, hint, is_dense, is_row_major, row_order, row_stride, same_shape
 from fused_norm.patterns.activation import activation_through, is_gate
 from fused_norm.patterns.nodes import (
     ADD,
     RESHAPE,
     SUB,
-    aten,
     dtype_name,
     is_cast,
     is_op,
@@ -28,6 +29,7 @@ from fused_norm.patterns.nodes import (
 from fused_norm.patterns.norm import Norm
 from fused_norm.patterns.pointwise import Apply, Formula, formula_of
 from fused_norm.patterns.scalars import Scalar
+from fused_norm.patterns.short_sum import Lookup, ShortSum, Terms, lookup_of
 from fused_norm.planning.region import Region
 from fused_norm.program.builder import Builder
 from fused_norm.program.ir import Operand
@@ -153,8 +155,10 @@ class RegionProgram:
                 Apply("mul", (activated, self._source_of(activation.factor))) if activation.factor else activated,
                 seen_as,
             )
-        if is_op(node, aten.embedding.default):
-            return self._embedding(node, seen_as)
+        if node in region.sums:
+            return self._short_sum(region.sums[node])
+        if lookup := lookup_of(node):
+            return self._lookup(lookup, seen_as)
         if is_op(node, *RESHAPE) and self.is_permuted:
             raise Unfit("the sum is permuted and then reshaped")
         formula: Any = operand(node) if is_op(node, *RESHAPE) else formula_of(node)
@@ -191,13 +195,55 @@ class RegionProgram:
             self._steps["vector", node] = self._builder.load(Operand(dtype_name(node), "none"))
         return self._steps["vector", node]
 
-    def _embedding(self, node: Node, seen_as: Sequence[Size]) -> int:
-        table, indices = operand(node), operand(node, 1)
-        if not same_shape(seen_as, self._region.shape) or not equal(value(table).stride(1), 1):
+    def _lookup(self, lookup: Lookup, seen_as: Sequence[Size]) -> int:
+        index = Input(lookup.index)
+        if not same_shape(seen_as, self._region.shape):
+            index = self._with_our_rows(lookup.index)
+        return self._load_through(lookup, lookup.table, self._add_input(index, missing=1))
+
+    def _load_through(self, lookup: Lookup, table: Node, index: int) -> int:
+        rows, columns = value(table).shape
+        has_columns = equal(columns, self._region.shape[-1])
+        if not equal(rows, value(lookup.table).shape[0]) or (has_columns and not equal(value(table).stride(1), 1)):
             raise Unfit(_UNEVEN)
-        index = self._add_input(Input(indices), missing=1)
         self.inputs.append(Input(table))
-        return self._builder.load(Operand(dtype_name(table), "indexed", indexed_by=index))
+        return self._builder.load(Operand(dtype_name(table), "indexed", has_columns, index, lookup.wraps))
+
+    def _short_sum(self, total: ShortSum) -> int:
+        @functools.cache
+        def index_of(lookup: Lookup) -> int:
+            return self._add_input(self._with_our_rows(lookup.index, total.count), missing=1, terms=total.count)
+
+        @functools.cache
+        def loaded(terms: Terms) -> int:
+            tensor = value(terms.node)
+            if terms.through and tensor.ndim == 2:
+                return self._load_through(terms.through, terms.node, index_of(terms.through))
+            if terms.through or not tensor.ndim:
+                raise Unfit(_UNEVEN)
+            viewed = self._with_our_rows(terms.node, total.count, tensor.shape[-1])
+            return self._builder.step("load", parameter=self._add_input(viewed, terms=total.count))
+
+        def term(formula: Any, number: int) -> int:
+            if isinstance(formula, Apply):
+                return self._builder.step(formula.op, *(term(each, number) for each in formula.arguments))
+            if isinstance(formula, Terms):
+                return self._builder.step("term", loaded(formula), parameter=number)
+            return self._step(formula, ())
+
+        terms = (term(total.term, number) for number in range(total.count))
+        return functools.reduce(functools.partial(self._builder.step, "add"), terms)
+
+    def _with_our_rows(self, node: Node, *trailing: Size) -> Input:
+        """A tensor that has something for each of the region's rows, in their order."""
+        sizes, tensor = (*self._region.shape[:-1], *trailing), value(node)
+        if self.is_permuted or not equal(math.prod(sizes), tensor.numel()):
+            raise Unfit(_UNEVEN)
+        if same_shape(sizes, tensor.shape):
+            return Input(node)
+        if not is_row_major(tensor):
+            raise Unfit(_UNEVEN)
+        return Input(node, sizes)
 
     def _operand(self, node: Node, seen_as: Sequence[Size]) -> int:
         if value(node).dtype not in DTYPES:
@@ -217,8 +263,9 @@ class RegionProgram:
             raise Unfit(_UNEVEN)
         return self._add_input(Input(node, tuple(sizes)))
 
-    def _add_input(self, added: Input, missing: int = 0) -> int:
-        address = address_of(added.tensor, self._region.shape, self.order, missing)
+    def _add_input(self, added: Input, missing: int = 0, terms: int = 0) -> int:
+        tensor = first_term(added.tensor) if terms else added.tensor
+        address = address_of(tensor, self._region.shape, self.order, missing)
         if address is None:
             raise Unfit(_UNEVEN)
         if address.period is not None:
@@ -226,9 +273,9 @@ class RegionProgram:
                 raise Unfit("its operands are broadcast over different dimensions")
             self._period = address.period
         self.inputs.append(added)
-        is_vector = added.tensor.ndim + missing <= self._region.dims < len(self._region.shape)
+        is_vector = tensor.ndim + missing <= self._region.dims < len(self._region.shape)
         return self._builder.operand(
-            Operand(dtype_name(added.node), "none" if is_vector else address.rows, address.has_columns)
+            Operand(dtype_name(added.node), "none" if is_vector else address.rows, address.has_columns, terms=terms)
         )
 
     def _check_layout(self, result: Node) -> None:

@@ -36,8 +36,9 @@ def lost_fusion(fusion: "RowFusion", absorbed: Sequence[Node] = ()) -> str | Non
     operands = [node for node in region.operands if node not in site]
     vectors = [node for norm in region.distinct_norms for node in (norm.weight, norm.bias) if node in operands]
     broadcast = [node for node in (*operands, *region.members) if not region.is_whole(node)]
-    # An embedding's indices are few, and come once in a model.
-    rows = [node for node in operands if node not in vectors and value(node).is_floating_point()]
+    # Indices, and the weights of a short sum, are few.
+    weights = [node for total in region.sums.values() for node in total.sources if nodes.is_small(node)]
+    rows = [node for node in operands if node not in (*vectors, *weights) and value(node).is_floating_point()]
     return traffic.lost_fusion(site, rows, vectors, _results(fusion), [*broadcast, *_group_scales(fusion)])
 
 

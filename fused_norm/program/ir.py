@@ -5,6 +5,7 @@ A step's value has one number for each column of a row, or one for the whole row
 | Step | Arguments | Parameter |
 |---|---|---|
 | "load" | | the operand's number |
+| "term" | a load | which of its operand's terms, or of its index's |
 | "scalar" | | the number of a float that is given at launch |
 | a row of `POINTWISE` | its operands | |
 | "round" | x | a dtype's name |
@@ -37,16 +38,20 @@ class Operand(NamedTuple):
     periodic  r % n * stride, as for a table of positions
     split     r // n * outer stride + r % n * inner stride
     indexed   index[r] * stride, as for an embedding. Its second number is how many rows it has
+
+    One with `terms` has several rows for each of the program's, and a last stride that leads from one to the next.
     """
 
     dtype: str
     rows: Rows = "each"
     has_columns: bool = True  # which are contiguous
     indexed_by: int | None = None  # the number of another operand
+    wraps: bool = False  # a negative index counts from the end
+    terms: int = 0
 
     @property
     def stride_count(self) -> int:
-        return _STRIDES[self.rows]
+        return _STRIDES[self.rows] + bool(self.terms)
 
     @property
     def is_streamed(self) -> bool:
@@ -144,6 +149,11 @@ class Program:
                 needed.update(self.steps[number].arguments)
         return sorted(needed)
 
+    def terms(self, operand: int) -> int:
+        """How many rows of it each row of the program reads."""
+        index = self.operands[operand].indexed_by
+        return self.operands[operand if index is None else index].terms or 1
+
     def follows(self, step: int, sources: Iterable[int]) -> bool:
         """Whether it is one of them, or is computed from one."""
         return not set(sources).isdisjoint(self.needed_for([step]))
@@ -160,5 +170,6 @@ class Program:
             if op == "load":
                 found.append(self.operands[parameter].has_columns)
             else:
-                found.append(op in ("norm", "round") or (op in POINTWISE and any(found[each] for each in arguments)))
+                is_pointwise = op in POINTWISE or op == "term"
+                found.append(op in ("norm", "round") or (is_pointwise and any(found[each] for each in arguments)))
         return found

@@ -42,14 +42,22 @@ class _Torch:
 def evaluate(
     program: Program, width: int, operands: Sequence[Tensor], scalars: Sequence[float], dtype: Any = torch.float32
 ) -> list[Tensor]:
-    """Each step's value. Values and operands broadcast to rows x width, except that an indexed operand is whole."""
+    """Each step's value. Values and operands broadcast to rows x width, except that an indexed operand is whole.
+
+    Terms have a dimension between the two.
+    """
     values: list[Tensor] = []
     statistics: dict[int, dict[str, Tensor]] = {}
     for number, (op, arguments, parameter) in enumerate(program.steps):
         inputs = [values[each] for each in arguments]
         if op == "load":
             operand, index = operands[parameter], program.operands[parameter].indexed_by
-            value = (operand if index is None else F.embedding(operands[index][:, 0], operand)).to(dtype)
+            if index is not None:
+                picked = operands[index][..., 0]
+                operand = operand[picked] if program.operands[parameter].wraps else F.embedding(picked, operand)
+            value = operand.to(dtype)
+        elif op == "term":
+            value = inputs[0][:, parameter]
         elif op == "scalar":
             value = operands[0].new_full((1, 1), scalars[parameter], dtype=dtype)
         elif op == "round":

@@ -38,9 +38,10 @@ def extract(nodes: Collection[Node]) -> tuple[GraphModule, list[torch.Tensor]]:
 
 
 def random_like(fake: torch.Tensor) -> torch.Tensor:
-    """A single number is positive, since it may be an eps or a scale."""
+    """A single number is positive, since it may be an eps or a scale. Integers are zero, since they are indices."""
     sizes, strides = ([hint(each) for each in sizes] for sizes in (fake.shape, fake.stride()))
     offset = hint(fake.storage_offset()) % FULL_ALIGNMENT
     extent = offset + 1 + sum((size - 1) * stride for size, stride in zip(sizes, strides, strict=True))
     values = torch.randn(extent, device=fake.device, generator=torch.Generator(fake.device).manual_seed(next(_seeds)))
+    values *= fake.is_floating_point()
     return (values.abs() + 0.1 if extent == offset + 1 else values).to(fake.dtype).as_strided(sizes, strides, offset)

@@ -39,11 +39,13 @@ class Case:
         period = next(each for each in (7, 3, 2, 1) if rows % each == 0)
 
         def make(operand):
+            terms = [operand.terms] * bool(operand.terms)
             if operand.dtype == "int64":
-                return [torch.randint(TABLE_ROWS, (rows,), device="cuda"), 1]
+                lowest = -TABLE_ROWS * any(each.wraps for each in row.program.operands)
+                return [(index := torch.randint(lowest, TABLE_ROWS, (rows, *terms), device="cuda")), *index.stride()]
             groups, width = rows // period, row.width if operand.has_columns else 1
             counts = {"none": [], "each": [rows], "grouped": [groups], "periodic": [period], "indexed": [TABLE_ROWS]}
-            sizes = counts.get(operand.rows, [groups, period])
+            sizes = counts.get(operand.rows, [groups, period]) + terms
             room = rand(*(size + 1 for size in sizes), width + padding, dtype=dtype_named(operand.dtype), device="cuda")
             tensor = (room + 0.25)[tuple(map(slice, [*sizes, width]))]
             return [tensor, *tensor.stride()[:-1], *[TABLE_ROWS] * (operand.rows == "indexed")]
@@ -155,7 +157,7 @@ def test_random_programs_against_their_reference(seed):
         for _ in range(2):
             for op in random.choices(list(POINTWISE), k=4):
                 x, y = values[-1], b.step("add", b.step("abs", random.choice(values)), eps)  # in every op's domain
-                values.append(b.step("add", x, b.step(op, *(x, y)[-POINTWISE[op].arity :])))
+                values.append(b.step("add", x, b.step(op, *(y, x, y)[-POINTWISE[op].arity :])))
             values.append(b.norm(b.step("add", b.step("tanh", values[-1]), values[0]), eps, random.random() < 0.5))
         return values[-1], values[-6]
 

@@ -45,7 +45,8 @@ class RowSpec:
 
 def moved_item_sizes(program: Program) -> list[int]:
     """Of each operand and store that has elements of its own for every row."""
-    dtypes = [operand.dtype for operand in program.operands if operand.is_streamed]
+    streamed = ((number, operand) for number, operand in enumerate(program.operands) if operand.is_streamed)
+    dtypes = [operand.dtype for number, operand in streamed for _ in range(program.terms(number))]
     dtypes += [store.dtype for store in program.whole_stores]
     return [dtype_named(dtype).itemsize for dtype in dtypes] or [torch.float32.itemsize]
 

@@ -137,7 +137,8 @@ class _Row:
             if total <= _MOST_EARLY_BYTES
         ]
         for vector, number in itertools.product(self._tile.steps, [*first_pass, *fitting]):
-            self._operands.fetch(number, vector)
+            for term in range(program.terms(number)):
+                self._operands.fetch(number, vector, term)
 
     def _pass(self, holding: int | None) -> None:
         """Stores what the statistics so far allow, and leaves one step's values in the held row."""
@@ -193,6 +194,8 @@ class _Row:
         op, arguments, parameter = self._program.steps[step]
         if op == "load":
             return self._operands.load(parameter, vector)
+        if op == "term":
+            return self._operands.load(self._program.steps[arguments[0]].parameter, vector, parameter)
         if op == "scalar":
             return self._args.scalars[parameter]
         if op in ("rstd", "mean"):

@@ -74,8 +74,8 @@ class FusedGemm:
             return reason
         if self.rows.source.is_permuted:
             return "its sum is permuted, and our GEMM stores rows in order"
-        if any(each.rows == "indexed" for each in self.program.operands):
-            return "our GEMM's epilogue looks up no embedding"
+        if any(each.rows == "indexed" or each.terms for each in self.program.operands):
+            return "our GEMM's epilogue looks up no rows, and sums none"
         if self.rows.spec.alignment < VECTOR:
             return "its residual, weight or bias is not aligned to 16 bytes"
         sources = *(node for node, _ in self._inputs), *self.rows.other_inputs
