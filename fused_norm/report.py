@@ -10,6 +10,7 @@ from dataclasses import asdict, dataclass, field
 from typing import Self
 
 from fused_norm.printable import printable
+from fused_norm.reasons import code_in
 from fused_norm.records import TEXT, Schema, read_records
 
 FORMAT_VERSION = 1
@@ -36,6 +37,11 @@ class Site:
     reason: str | None  # why it was not fused, or why no more was absorbed
     module: str  # as in `named_modules()`; empty outside any submodule
     source: str  # "file:line"
+
+    @property
+    def code(self) -> str | None:
+        """Of its reason. Unlike the wording, it stays the same from release to release."""
+        return code_in(self.reason)
 
 
 @dataclass

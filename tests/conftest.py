@@ -7,7 +7,7 @@ import pytest
 import torch
 from hypothesis import settings
 
-from fused_norm import support
+from fused_norm import record, support
 from fused_norm.kernels.cache import toolchain
 from fused_norm.ops import building
 from fused_norm.ops.target import dsl_problem
@@ -64,6 +64,13 @@ def no_bug_is_swallowed(request, caplog):
     if not request.node.get_closest_marker("plants_a_bug"):
         assert not [each.exc_info for each in caplog.get_records("call") if "a bug in fused-norm" in each.message]
         assert not support.problem
+
+
+@pytest.fixture(autouse=True)
+def every_reason_has_a_code():
+    with record() as report:
+        yield
+    assert not [site.reason for site in report.sites if site.reason and not site.code]
 
 
 @pytest.fixture(autouse=True)

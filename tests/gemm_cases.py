@@ -58,7 +58,7 @@ CASES = {
     "silu_gradient": (GemmSpec(bf16, 1024, (1000,), activation_backward("silu", bf16, True), k_major=False), GemmConfig(192)),
     "tanh_gradient": (GemmSpec(bf16, 136, (384,), activation_backward("gelu_tanh", bf16, True), k_major=False), GemmConfig(192)),
     "gelu_gradient": (GemmSpec(fp16, 256, (264,), activation_backward("gelu", fp16, False)), GemmConfig(128, cluster=1)),
-    "gate_of_each_sample": (GemmSpec(bf16, 768, (776,), chained(("mul", "grouped"), ("add", "each")), bias=True), GemmConfig(256)),
+    "gate_of_each_sample": (GemmSpec(bf16, 768, (776,), chained(("mul", "grouped"), ("add", "each")), bias=True), GemmConfig(192)),
     "other_broadcasts": (
         GemmSpec(bf16, 128, (200,), chained(("add", "periodic"), ("mul", "each", False), ("relu",), ("sub", "split"), ("mul", "none", False))),
         GemmConfig(192),

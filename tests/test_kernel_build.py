@@ -23,15 +23,16 @@ from kernel_cases import (
 )
 from quantizers import every_step, quant_spec, with_recipe
 
+from fused_norm.kernels import cache
 from fused_norm.kernels.chips import CHIPS
-from fused_norm.kernels.gemm.config import GemmSpec, skinny_config
+from fused_norm.kernels.gemm.config import CONFIGS, GemmSpec, configs_for, skinny_config
 from fused_norm.kernels.heads.config import exceeded_rope_limit
 from fused_norm.kernels.rows.backward_config import choose_backward_config, exceeded_backward_limit
 from fused_norm.kernels.rows.config import choose_config, exceeded_limit
 from fused_norm.kernels.units import WARP
 from fused_norm.ops.backward_launcher import BackwardPlan
 from fused_norm.ops.building import first_build_problem
-from fused_norm.ops.gemm.launchers import FinalReduce
+from fused_norm.ops.gemm.launchers import FinalReduce, OurGemm
 from fused_norm.ops.rope_launcher import rope_kernel
 from fused_norm.ops.row_launcher import row_kernels
 from fused_norm.patterns.terms import cast
@@ -40,10 +41,20 @@ from fused_norm.program.library import activation
 HOPPER = CHIPS["sm_90"]
 
 
+def stack_bytes(kernels):
+    """Builds them, and reads the largest frame from their cubins. The PTX shows no spills."""
+    kernels = list(kernels)
+    assert first_build_problem(kernels) is None
+    files = (cache.path_of(name, parameters, chip.arch).read_bytes() for name, parameters, chip in kernels)
+    frame_sizes = (size for code in files for size in re.findall(rb"\x04\x11\x08\x00....(....)", code, re.DOTALL))
+    return max(int.from_bytes(size, "little") for size in frame_sizes)
+
+
 @pytest.mark.parametrize("name", SPECS)
 def test_it_compiles_and_loads(name):
     assert exceeded_limit(SPECS[name], HOPPER) is None
-    assert first_build_problem(row_kernels(SPECS[name], HOPPER)) is None
+    looks_up = any(operand.rows == "indexed" for operand in SPECS[name].program.operands)
+    assert stack_bytes(row_kernels(SPECS[name], HOPPER)) <= 8 * looks_up  # for the message about an index
 
 
 def ptx_of(kernel, folder, chip=HOPPER):
@@ -68,7 +79,7 @@ def test_rows_move_128_bits_at_a_time_after_the_wait(name, uses_cluster, tmp_pat
 def test_quantizers_compile(case):
     row, names = QUANT_SPECS[case]
     assert exceeded_limit(quant_spec(names[0], row), HOPPER) is None
-    assert first_build_problem(row_kernels(quant_spec(names[-1], row), HOPPER)) is None
+    assert stack_bytes(row_kernels(quant_spec(names[-1], row), HOPPER)) == 0
 
 
 @pytest.mark.parametrize(("name", "converts"), [("sm_89", False), ("sm_90", False), ("sm_100", True), ("sm_120", True)])
@@ -126,7 +137,7 @@ def test_only_a_row_with_nothing_to_reduce_spreads_past_a_cluster(name, chip):
     assert config.cluster == (14 if name in ("per 128", "static") else min(4, chip.max_cluster))
 
 
-@pytest.mark.parametrize("name", ["tiny", "stage_one_ragged", "addend", "qkv", "gelu_gated"])
+@pytest.mark.parametrize("name", ["tiny", "addend", "qkv"])
 def test_the_gemm_compiles_to_tma_and_wgmma(name, tmp_path):
     from fused_norm.kernels.gemm.persistent import Gemm
 
@@ -136,6 +147,16 @@ def test_the_gemm_compiles_to_tma_and_wgmma(name, tmp_path):
     assert ("multicast" in ptx) == (config.cluster > 1)
     assert "atom." not in ptx and ".local" not in ptx
     assert config.stages(gemm, HOPPER) >= 4
+
+
+@pytest.mark.parametrize("name", ["stage_one", "stage_one_ragged", "kept", "silu_gradient", "gate_of_each_sample"])
+def test_the_widest_tile_that_may_be_picked_does_not_spill(name):
+    gemm, _ = CASES[name]
+    assert stack_bytes(OurGemm(gemm, configs_for(gemm, 8192)[0]).kernels(HOPPER)) == 0
+
+
+def test_a_spill_is_seen():
+    assert stack_bytes(OurGemm(CASES["stage_one_ragged"][0], CONFIGS[0]).kernels(HOPPER)) > 0
 
 
 @pytest.mark.parametrize("name", SKINNY_CASES)
@@ -161,7 +182,7 @@ def test_every_skinny_config_has_work_and_room_for_its_ring(depth, width, gated,
 @pytest.mark.parametrize("name", ROPE_SPECS)
 def test_rope_compiles(name):
     assert exceeded_rope_limit(ROPE_SPECS[name]) is None
-    assert callable(rope_kernel(ROPE_SPECS[name], HOPPER).load())
+    assert stack_bytes([rope_kernel(ROPE_SPECS[name], HOPPER)]) == 0
 
 
 @pytest.mark.parametrize("name", BACKWARD_SPECS)
@@ -169,7 +190,7 @@ def test_the_backward_compiles(name):
     backward = BACKWARD_SPECS[name]
     assert exceeded_backward_limit(backward, HOPPER) is None
     config = choose_backward_config(backward, HOPPER)
-    assert first_build_problem(BackwardPlan(backward, config, config.workers(132)).kernels(HOPPER)) is None
+    assert stack_bytes(BackwardPlan(backward, config, config.workers(132)).kernels(HOPPER)) == 0
 
 
 @pytest.mark.parametrize(("name", "chip"), [("heads", "sm_90"), ("cluster of 8", "sm_100"), ("autocast", "sm_120")])

@@ -192,7 +192,7 @@ def test_an_l2_norm_between_gemms_keeps_its_own_scale(rows, dynamic):
 
     args = block_inputs(rows, device=DEVICE)
     site = checked(block, *args, runner=compile_and_run, force=True, dynamic=dynamic).site
-    assert (site.kind, site.absorbed) == ("l2_norm", {"gemm", "add"})
+    assert (site.kind, site.absorbed) == ("l2_norm", {"gemm", "add", "next_gemm", "activation"})
 
 
 def test_the_switch_for_gates():

@@ -53,14 +53,16 @@ def toolchain() -> str:
     return f"cutlass {cutlass.__version__} (CUDA {cutlass.CUDA_VERSION}), tvm-ffi {tvm_ffi.__version__}"
 
 
+def path_of(kernel_class: str, parameters: tuple[Any, ...], arch: str) -> Path:
+    """The parameters' `repr` is part of the key, so it must tell different kernels apart."""
+    key = repr((kernel_class, parameters, arch, toolchain(), os.uname().machine, *map(source_digest, _SOURCES)))
+    return cache_dir() / f"{hashlib.sha256(key.encode()).hexdigest()[:32]}.o"
+
+
 @functools.cache
 def load_kernel(kernel_class: str, parameters: tuple[Any, ...], arch: str) -> Callable[..., None]:
-    """The tvm-ffi function of `kernel_class(*parameters)`, named as "module.Class" within this package.
-
-    The parameters' `repr` is part of the key, so it must tell different kernels apart.
-    """
-    key = repr((kernel_class, parameters, arch, toolchain(), os.uname().machine, *map(source_digest, _SOURCES)))
-    path = cache_dir() / f"{hashlib.sha256(key.encode()).hexdigest()[:32]}.o"
+    """The tvm-ffi function of `kernel_class(*parameters)`, named as "module.Class" within this package."""
+    path = path_of(kernel_class, parameters, arch)
     with _timed():
         if _is_intact(path):
             return _load(path)

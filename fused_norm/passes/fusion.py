@@ -35,6 +35,7 @@ from fused_norm.planning.gemm.activation import fuse_activation
 from fused_norm.planning.gemm.linear import PRODUCTS
 from fused_norm.planning.rule import Context, Outcome, Plans, apply, taken_along, was_offered, with_backward
 from fused_norm.planning.traffic import Traffic
+from fused_norm.reasons import Cause
 from fused_norm.report import Report, Site
 from fused_norm.tuning import table
 from fused_norm.tuning.tuned_costs import EveryCandidate, TunedCosts, UntimedCosts, progress
@@ -100,7 +101,8 @@ class FusionPass(compat.CustomGraphPass):
         before = dump.render(graph) if dump.wants_graphs() else None
         wants_figures = dump.wants_files() or (self.findings and self.findings.wants_figures)
         changes = Changes(graph, self._module_of) if wants_figures else None
-        decisions = self._fuse_or_restore(graph, unsupported_setting() or veto, changes) if anchors(graph) else {}
+        veto = Cause.SETTING.of(unsupported_setting()) or veto
+        decisions = self._fuse_or_restore(graph, veto, changes) if anchors(graph) else {}
         for anchor in anchors(graph):
             anchor.meta[_SEEN] = True
         sites = self._sites(decisions.values()) if changes or before is not None else []
@@ -148,7 +150,9 @@ class FusionPass(compat.CustomGraphPass):
             log.warning("a bug in fused-norm leaves this graph to Inductor; please report it", exc_info=True)
             snapshot.restore()
             try:
-                return self._decide_all(graph, f"a bug in fused-norm left this graph to Inductor ({summarize(error)})")
+                return self._decide_all(
+                    graph, Cause.BUG(f"a bug in fused-norm left this graph to Inductor ({summarize(error)})")
+                )
             except Exception:  # the bug is in recognition, so there are no sites to report
                 return {}
 
@@ -195,7 +199,8 @@ class FusionPass(compat.CustomGraphPass):
 
         if isinstance(found, Norm):
             return by(ACTIVATION_RULES if isinstance(found, Activated) else RULES, found)
-        outcome = by(L2_RULES, l2) if (l2 := recognise_l2(root)) else Outcome("near_miss", reason=found.difference)
+        near_miss = Outcome("near_miss", reason=Cause.NOT_A_NORM(found.difference))
+        outcome = by(L2_RULES, l2) if (l2 := recognise_l2(root)) else near_miss
         statistic = None if veto or outcome.fused else recognise_statistic(root)
         if statistic and not isinstance(context := self.context(statistic.input, traffic), str):
             if (joined := apply(STATISTIC_RULES, statistic, context)).fused:
@@ -215,7 +220,8 @@ class FusionPass(compat.CustomGraphPass):
         device, settings = value(node).device, compat.inductor_config
         target = find_target(device, config.emulate)
         if isinstance(target, str):
-            return target
+            return Cause.DEVICE(target)
+        build = self.findings.note_kernels if self.findings else partial(build_problem_for, target)
         return Context(
             target,
             traffic,
@@ -229,7 +235,7 @@ class FusionPass(compat.CustomGraphPass):
             batch_invariant=config.batch_invariant,
             may_be_recomputed=self.may_be_recomputed,
             gemm_veto=self.gemm_veto,
-            build_problem=self.findings.note_kernels if self.findings else partial(build_problem_for, target),
+            build_problem=lambda kernels: Cause.BUILD.of(build(kernels)),
         )
 
     def _costs(self, target: Target, may_measure: bool) -> Costs:

@@ -30,11 +30,14 @@ from fused_norm.planning.gemm.activation_backward import ActivationBackward
 from fused_norm.planning.norm_backward import NormBackward
 from fused_norm.planning.rule import Context, Outcome, apply, note_backward
 from fused_norm.planning.traffic import Traffic
+from fused_norm.reasons import Cause
 
 log = logging.getLogger(__name__)
 
 _UNDER_A_BUDGET = "under an activation memory budget, since the partitioner would recompute ours as if it were free"
-_NOT_IN_A_JOINT_GRAPH = "its backward is traced apart, as for torch.cond, and would recompute it with other bits"
+_NOT_IN_A_JOINT_GRAPH = Cause.RECOMPUTATION(
+    "its backward is traced apart, as for torch.cond, and would recompute it with other bits"
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -128,7 +131,9 @@ def _fuse_gradient(norm: Norm, context: Context) -> Outcome:
     if outcome.fused or outcome.reason:
         return outcome
     is_missed = (moment := match_moment(operand(norm.root))) and has_input_gradient(norm, moment)
-    return outcome._replace(reason="the gradient is not recognised as a norm's" if is_missed else None)
+    return outcome._replace(
+        reason=Cause.NOT_A_NORM("the gradient is not recognised as a norm's") if is_missed else None
+    )
 
 
 @contextlib.contextmanager

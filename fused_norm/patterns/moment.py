@@ -12,8 +12,9 @@ from fused_norm.ops.shapes import equal, hint, same_shape, symbols
 from fused_norm.patterns import nodes
 from fused_norm.patterns.nodes import ADD, DIV, MUL, SUB, argument, aten, is_op, is_tensor, operand, strip, value
 from fused_norm.patterns.scalars import Scalar, constant, scalar
+from fused_norm.reasons import Cause
 
-IN_FLOAT64 = "it computes in float64, and the kernels take float16, bfloat16 and float32"
+IN_FLOAT64 = Cause.DTYPE("it computes in float64, and the kernels take float16, bfloat16 and float32")
 _LONGEST_CHAIN = 10
 
 
@@ -84,7 +85,7 @@ def match_moment(node: Node) -> Moment | None:
     if moment.axes != tuple(range(rank - len(moment.axes), rank)):
         return moment.differing(f"it reduces over axes {list(moment.axes)} of {rank}, not over the last ones")
     if any(hint(value(moment.input).shape[axis]) is None for axis in moment.axes):
-        return moment.differing("its width depends on data")
+        return moment.differing(Cause.DYNAMIC_SIZE("its width depends on data"))
     return moment
 
 
@@ -176,7 +177,9 @@ def _match_step(node: Node, budget: int) -> Moment | None:
         return _match_reduction(operand(node), budget)
     if getattr(node.target, "namespace", None) == "_c10d_functional":
         moment = _match_reduction(operand(node), budget)
-        return moment and moment.differing("its width is sharded: a collective combines its statistic across devices")
+        return moment and moment.differing(
+            Cause.SHARDED("its width is sharded: a collective combines its statistic across devices")
+        )
     if is_op(node, *SUB):
         return _match_difference_of_means(node)
     if (bound := lower_clamp(node)) is not None:

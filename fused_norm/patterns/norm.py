@@ -101,8 +101,13 @@ def norms_of(x: Node, through: Node) -> Iterator[Norm]:
             if isinstance(norm := recognise(root), Norm) and strip(norm.input, _is_form) is x:
                 yield norm
         steps = (each for each in pending if nodes.is_pointwise(each) or nodes.is_view(each) or _reduces(each))
-        pending = list(dict.fromkeys(reader for step in steps for reader in readers(step) if reader not in seen))
+        following = dict.fromkeys(reader for step in steps for reader in readers(step) if reader not in seen)
+        pending = [each for each in following if not _continues_a_stream(each)]
         seen.update(pending)
+
+
+def _continues_a_stream(node: Node) -> bool:
+    return is_op(node, *ADD) and sum(not nodes.is_small(each) for each in node.all_input_nodes) == 2
 
 
 def _is_form(node: Node) -> bool:

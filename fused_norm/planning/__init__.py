@@ -8,10 +8,9 @@ from fused_norm.planning.norm_rope import NormRope
 from fused_norm.planning.row_plans import quantized_rows, rows_up_to, rows_with_followers
 from fused_norm.planning.rule import Plans
 
-# Those that take `Norm.moment_scale`.
-L2_RULES: tuple[Plans, ...] = (with_gemms(rows_with_followers), with_gemms(rows_up_to))
-# Tried in order, so a site that fails one plan's guards falls back one step.
-RULES: tuple[Plans, ...] = (with_gemms(quantized_rows), NormRope.plans, GemmChain.plans, NextGemm.plans, *L2_RULES)
+# Tried in order, so a site that fails one plan's guards falls back one step. These take `Norm.moment_scale`.
+L2_RULES: tuple[Plans, ...] = (NextGemm.plans, with_gemms(rows_with_followers), with_gemms(rows_up_to))
+RULES: tuple[Plans, ...] = (with_gemms(quantized_rows), NormRope.plans, GemmChain.plans, *L2_RULES)
 # For an inverse root of a sum of squares that is part of no norm.
 STATISTIC_RULES: tuple[Plans, ...] = (ScaledStatistic.plans, GemmNorm.plans)
 ACTIVATION_RULES: tuple[Plans, ...] = (quantized_rows,)

@@ -11,6 +11,7 @@ from torch.fx import Node
 from torch.utils.checkpoint import CheckpointPolicy
 
 from fused_norm.patterns.nodes import is_cast, is_small, is_view, operand
+from fused_norm.reasons import Cause
 
 _POLICY, _REGION = "recompute", "ac_graph_id"
 _RECOMPUTED = CheckpointPolicy.MUST_RECOMPUTE, CheckpointPolicy.PREFER_RECOMPUTE
@@ -31,7 +32,7 @@ def is_recomputed(steps: Iterable[Node]) -> bool:
 def crossed(steps: Iterable[Node]) -> str | None:
     """Why these steps cannot be one op, which is recomputed whole or not at all."""
     is_mixed = len(set(map(region, _activations(steps)))) > 1
-    return "checkpointing saves a value between its steps" if is_mixed else None
+    return Cause.RECOMPUTATION("checkpointing saves a value between its steps") if is_mixed else None
 
 
 def tags_of(node: Node) -> dict[str, Any]:

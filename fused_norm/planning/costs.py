@@ -15,6 +15,7 @@ from fused_norm.ops.gemm.routes import GemmProblem
 from fused_norm.ops.gemm.tilings import Tiling, Tilings, only
 from fused_norm.ops.shapes import Size, hint, symbols
 from fused_norm.planning import cost_rule
+from fused_norm.reasons import Cause
 
 _USUAL_ROWS = 8192  # a dynamic graph is tiled for at least this many
 _DYNAMIC_SKINNY_ROWS = SKINNY_ROWS[1:]  # each is a kernel to build, and 16 rows take hardly longer than 8
@@ -121,7 +122,7 @@ def choose(stages: Sequence[Stage], rows: Size, costs: Costs, forced: bool, batc
 
 def not_faster(rows: Size) -> str:
     at = "" if symbols(rows) else f" at {hint(rows)} row{'s' * (hint(rows) != 1)}"
-    return f"not faster: our GEMM would not beat cuBLAS{at}"
+    return Cause.NOT_FASTER(f"not faster: our GEMM would not beat cuBLAS{at}")
 
 
 def _gain(stages: Sequence[Stage], configs: Configs, rows: int) -> float:

@@ -25,10 +25,14 @@ from fused_norm.patterns.nodes import (
     value,
 )
 from fused_norm.planning import checkpoints
+from fused_norm.reasons import Cause
 
 AS_TRACED = "fused_norm_as_traced"  # an op's call, with the strides that its guards saw
 _MUTATIONS = "fused_norm_mutations"
-_PLACEMENTS = {"stream": "its steps run on different streams", "mempool": "its steps use different memory pools"}
+_PLACEMENTS = {
+    "stream": Cause.BOUNDARY("its steps run on different streams"),
+    "mempool": Cause.BOUNDARY("its steps use different memory pools"),
+}
 _ORIGIN = "stack_trace", "nn_module_stack", "source_fn_stack", "from_node", "seq_nr"
 _INHERITED = *_ORIGIN, "custom", "partitioner_tag", "memory_budget"
 
@@ -214,7 +218,7 @@ def crossed_boundary(site: Collection[Node]) -> str | None:
         if len({node.meta.get("custom", {}).get(annotation) for node in on_device}) > 1:
             return reason
     if len({node.meta.get(_MUTATIONS) for node in on_device} - {None}) > 1:
-        return "an in-place operation runs between its steps"
+        return Cause.BOUNDARY("an in-place operation runs between its steps")
     return None
 
 

@@ -33,6 +33,7 @@ from fused_norm.patterns.nodes import (
 from fused_norm.patterns.norm import Norm, norms_among_factors
 from fused_norm.planning import editing
 from fused_norm.planning.rule import DYNAMIC_WIDTH, Context, Rule
+from fused_norm.reasons import Cause
 
 
 @dataclass(frozen=True)
@@ -56,7 +57,7 @@ class NormBackward(Rule):
         return (
             self._check_operands()
             or self._check_cycle()
-            or exceeded_backward_limit(self._call.plan().spec, chip)
+            or Cause.KERNEL_LIMIT.of(exceeded_backward_limit(self._call.plan().spec, chip))
             or editing.crossed_boundary(self._site)
             or self._check_profit()
             or self._check_config()
@@ -151,22 +152,22 @@ class NormBackward(Rule):
     def _check_cycle(self) -> str | None:
         found = self.gradients
         if found.dresidual and editing.depends_on([found.dresidual], [*found.dweights, *found.dbiases]):
-            return "its weight or bias is computed from its input"
+            return Cause.DEPENDENCY("its weight or bias is computed from its input")
         return None
 
     def _check_operands(self) -> str | None:
         call = self._call
         tensors = [each for each in (*call[:5], *call.dys, value(self.gradients.dx)) if each is not None]
         if any(each.dtype not in DTYPES for each in tensors):
-            return "the kernels take float16, bfloat16 and float32"
+            return Cause.DTYPE("the kernels take float16, bfloat16 and float32")
         width = math.prod(call.x.shape[-call.dims :])
         if not hint(width) or symbols(width) & self.context.dynamic_symbols:
             return DYNAMIC_WIDTH
         sources = (strip(node, lambda each: is_cast(each) or is_view(each)) for node in self._operands[:4] if node)
         if any(compat.mutates(user.target) and operand(user) is source for source in sources for user in source.users):
-            return "its input or weight is overwritten after the norm"
+            return Cause.BOUNDARY("its input or weight is overwritten after the norm")
         if not all(map(is_row_major, tensors)):
-            return "its input or a gradient is not contiguous"
+            return Cause.LAYOUT("its input or a gradient is not contiguous")
         return None
 
     def _check_profit(self) -> str | None:

@@ -18,6 +18,7 @@ from fused_norm.patterns.norm import Norm, norm_ending_at
 from fused_norm.planning import checkpoints, editing
 from fused_norm.planning.heads import Axes, Heads, same_table, table_as_read
 from fused_norm.planning.rule import DYNAMIC_WIDTH, FROZEN_FLOAT, Context, Rule, take_along
+from fused_norm.reasons import Cause
 
 _FARTHEST_PARTNER = 100  # nodes after the first rotation
 
@@ -126,22 +127,22 @@ class NormRope(Rule):
     def _check_site(self) -> str | None:
         context = self.context
         if reason := next(filter(None, map(_check_operands, self.tensors)), None) or exceeded_rope_limit(self._spec):
-            return reason
+            return Cause.KERNEL_LIMIT(reason)
         if self._axes is None:
-            return "its heads have more than two dimensions of tokens"
+            return Cause.KERNEL_LIMIT("its heads have more than two dimensions of tokens")
         if any(symbols(size) & context.dynamic_symbols for size in self._sizes):
             return DYNAMIC_WIDTH
         if context.cuda_graphs and self.tensors[0].norm.eps.factor:
-            return f"its eps is {FROZEN_FLOAT}"
+            return Cause.DYNAMIC_FLOAT(f"its eps is {FROZEN_FLOAT}")
         inputs = [node for heads in self.tensors for node in heads.inputs]
         if editing.depends_on(inputs, [node for heads in self.tensors for node in (heads.output, *heads.rstds)]):
-            return "its weight or RoPE's tables are computed from its statistics"
+            return Cause.DEPENDENCY("its weight or RoPE's tables are computed from its statistics")
         tables = {table for heads in self.tensors for table in (heads.rotated.cos, heads.rotated.sin)}
         tensors = (table_as_read(node) if node in tables else value(node) for node in inputs if value(node).ndim)
         if not all(_is_in_vectors(tensor, self._spec.vector) for tensor in tensors):
-            return "its heads, its weight or RoPE's tables are not contiguous and aligned"
+            return Cause.LAYOUT("its heads, its weight or RoPE's tables are not contiguous and aligned")
         if any(heads.order(self._axes) is None for heads in self.tensors):
-            return "RoPE's result is not dense"
+            return Cause.LAYOUT("RoPE's result is not dense")
         return editing.crossed_boundary(self._site) or checkpoints.crossed(self._site)
 
     def _check_profit(self) -> str | None:
@@ -153,22 +154,22 @@ class NormRope(Rule):
             if reason := traffic.computed_input([heads.norm.input], vectors):
                 return f"not faster: {reason}"
             if heads.shares_a_step:
-                return "not faster: the graph also needs one of the norm's intermediate values"
+                return Cause.NOT_FASTER("not faster: the graph also needs one of the norm's intermediate values")
         if not any(traffic.must_be_stored(heads.output) for heads in self.tensors):
-            return "not faster: Inductor never stores RoPE's result"
+            return Cause.NOT_FASTER("not faster: Inductor never stores RoPE's result")
         return None
 
 
 def _check_operands(heads: Heads) -> str | None:
     norm, rotated = heads.norm, heads.rotated
     if norm.centered or norm.bias:
-        return "the RoPE kernel takes RMSNorm without a bias"
+        return Cause.KERNEL_LIMIT("the RoPE kernel takes RMSNorm without a bias")
     if value(norm.input).dtype not in DTYPES or value(rotated.cos).dtype not in DTYPES:
-        return "the kernels take float16, bfloat16 and float32"
+        return Cause.DTYPE("the kernels take float16, bfloat16 and float32")
     if value(rotated.cos).dtype != value(rotated.sin).dtype:
-        return "RoPE's tables have different dtypes"
+        return Cause.DTYPE("RoPE's tables have different dtypes")
     if any(hint(size) == 0 for size in value(norm.input).shape):
-        return "its input is empty"
+        return Cause.KERNEL_LIMIT("its input is empty")
     return None
 
 

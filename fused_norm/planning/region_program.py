@@ -33,8 +33,9 @@ from fused_norm.patterns.short_sum import Lookup, ShortSum, Terms, lookup_of
 from fused_norm.planning.region import Region
 from fused_norm.program.builder import Builder
 from fused_norm.program.ir import Operand
+from fused_norm.reasons import Cause
 
-_UNEVEN = "the rows of its input are not contiguous and evenly spaced in memory"
+_UNEVEN = Cause.LAYOUT("the rows of its input are not contiguous and evenly spaced in memory")
 
 
 class Unfit(Exception):
@@ -160,7 +161,7 @@ class RegionProgram:
         if lookup := lookup_of(node):
             return self._lookup(lookup, seen_as)
         if is_op(node, *RESHAPE) and self.is_permuted:
-            raise Unfit("the sum is permuted and then reshaped")
+            raise Unfit(Cause.LAYOUT("the sum is permuted and then reshaped"))
         formula: Any = operand(node) if is_op(node, *RESHAPE) else formula_of(node)
         return self._step(formula, seen_as)
 
@@ -189,7 +190,7 @@ class RegionProgram:
         if node in self._region.members and is_shaped:
             return self._step(node, self._region.shape)
         if not is_row_major(value(node)):
-            raise Unfit("its weight or bias is not contiguous")
+            raise Unfit(Cause.LAYOUT("its weight or bias is not contiguous"))
         if ("vector", node) not in self._steps:
             self.inputs.append(Input(node, None if is_shaped else tuple(row)))
             self._steps["vector", node] = self._builder.load(Operand(dtype_name(node), "none"))
@@ -247,7 +248,9 @@ class RegionProgram:
 
     def _operand(self, node: Node, seen_as: Sequence[Size]) -> int:
         if value(node).dtype not in DTYPES:
-            raise Unfit(f"its input is {dtype_name(node)}, and the kernels take float16, bfloat16 and float32")
+            raise Unfit(
+                Cause.DTYPE(f"its input is {dtype_name(node)}, and the kernels take float16, bfloat16 and float32")
+            )
         shape, tensor = self._region.shape, value(node)
         if same_shape(seen_as, shape) or equal(tensor.numel(), 1):
             return self._add_input(Input(node, () if tensor.ndim > len(shape) else None))
@@ -270,7 +273,7 @@ class RegionProgram:
             raise Unfit(_UNEVEN)
         if address.period is not None:
             if self._period is not None and not equal(self._period, address.period):
-                raise Unfit("its operands are broadcast over different dimensions")
+                raise Unfit(Cause.LAYOUT("its operands are broadcast over different dimensions"))
             self._period = address.period
         self.inputs.append(added)
         is_vector = tensor.ndim + missing <= self._region.dims < len(self._region.shape)
@@ -285,7 +288,7 @@ class RegionProgram:
         else:
             fits = not self.is_permuted and is_row_major(tensor)
         if not fits:
-            raise Unfit("its output is laid out differently from its input")
+            raise Unfit(Cause.LAYOUT("its output is laid out differently from its input"))
 
 
 def _viewed_strides(tensor: torch.Tensor, sizes: Sequence[Size]) -> Any:

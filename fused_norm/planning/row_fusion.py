@@ -42,6 +42,7 @@ from fused_norm.program import parts
 from fused_norm.program.ir import Program
 from fused_norm.program.parts import Part
 from fused_norm.program.pointwise import ACTIVATIONS
+from fused_norm.reasons import Cause
 
 
 @dataclass(frozen=True)
@@ -68,7 +69,11 @@ class RowFusion(Rule):
             return None
         total = Sum.before(self.region.anchor)
         odd = next((side for side in total[1:3] if value(side).dtype not in DTYPES), None) if total else None
-        return f"one side of its add is {dtype_name(odd)}" if odd else "no residual add feeds it"
+        return (
+            Cause.DTYPE(f"one side of its add is {dtype_name(odd)}")
+            if odd
+            else Cause.NOTHING_TO_ADD("no residual add feeds it")
+        )
 
     @cached_property
     def absorbed(self) -> set[str]:
@@ -106,14 +111,14 @@ class RowFusion(Rule):
     def check_guards(self) -> str | None:
         region = self.region
         if any(hint(size) == 0 for size in region.shape):
-            return "its input is empty"
+            return Cause.KERNEL_LIMIT("its input is empty")
         if isinstance(self._source, str):
             return self._source
         return (
             self._check_invariance()
             or self._check_cycle()
             or self._check_symbols()
-            or exceeded_limit(self.spec, self.context.target.chip)
+            or Cause.KERNEL_LIMIT.of(exceeded_limit(self.spec, self.context.target.chip))
             or editing.crossed_boundary(region.site)
             or checkpoints.crossed(self._after_sum)
         )
@@ -292,27 +297,31 @@ class RowFusion(Rule):
         total = None if isinstance(region.anchor, Products) else Sum.before(region.anchor)
         if total and total.add in region.members and not self.products:
             if total.is_broadcast:
-                return "one side of the add is broadcast"
+                return Cause.BATCH_INVARIANT("one side of the add is broadcast")
             if total.scale != Scalar(1.0) or any(is_pointwise(strip(each, is_view)) for each in total[1:3]):
-                return "under batch_invariant an add of computed values stays apart, as one row would hide a broadcast"
+                return Cause.BATCH_INVARIANT(
+                    "under batch_invariant an add of computed values stays apart, as one row would hide a broadcast"
+                )
         own = *self.products, *(total[1:3] if total and total.add in region.members else [region.anchor.input])
         others = (node for node in region.operands if node not in (*own, region.anchor.weight, region.anchor.bias))
         if any(value(node).ndim > region.dims for node in others):
-            return "under batch_invariant its neighbours stay apart, since a batch of one would hide a broadcast"
+            return Cause.BATCH_INVARIANT(
+                "under batch_invariant its neighbours stay apart, since a batch of one would hide a broadcast"
+            )
         return None
 
     def _check_cycle(self) -> str | None:
         quantizer, replaced = self.region.quantizer, [node for each in self.replaced.values() for node in each]
         if quantizer and editing.depends_on(quantizer.inputs, replaced):
-            return "its quantizer's scale goes through a step that the kernel lacks"
+            return Cause.QUANTIZER("its quantizer's scale goes through a step that the kernel lacks")
         if quantizer and self.source.is_permuted:
-            return "its input is permuted, and a quantizer stores rows in order"
+            return Cause.LAYOUT("its input is permuted, and a quantizer stores rows in order")
         inputs = [
             *(each.node for each in self.source.inputs[len(self.products) :]),
             *(each.factor for each in self.source.scalars if each.factor),
         ]
         return (
-            "its weight, bias or eps is computed from the sum or the statistics"
+            Cause.DEPENDENCY("its weight, bias or eps is computed from the sum or the statistics")
             if editing.depends_on(inputs, replaced)
             else None
         )
@@ -325,11 +334,13 @@ class RowFusion(Rule):
             hint(size) is None or symbols(size) & (context.dynamic_symbols | context.changing_symbols)
             for size in self._group_sizes
         ):
-            return "its groups vary between calls, and a kernel is built for one number and size of them"
+            return Cause.DYNAMIC_SIZE(
+                "its groups vary between calls, and a kernel is built for one number and size of them"
+            )
         if isinstance(region.anchor, Activated) and symbols(region.shape[-1]) & context.changing_symbols:
-            return "its last dimension varies between calls, and a kernel has one width"
+            return Cause.DYNAMIC_SIZE("its last dimension varies between calls, and a kernel has one width")
         if context.cuda_graphs and recipe and any(leaf[0] == "host" for leaf in recipe.leaves()):
-            return f"its quantizer has {FROZEN_FLOAT}"
+            return Cause.DYNAMIC_FLOAT(f"its quantizer has {FROZEN_FLOAT}")
         if context.cuda_graphs and any(scalar.factor for scalar in self.source.scalars):
-            return f"its eps or scale is {FROZEN_FLOAT}"
+            return Cause.DYNAMIC_FLOAT(f"its eps or scale is {FROZEN_FLOAT}")
         return None

@@ -11,6 +11,7 @@ from fused_norm.planning.region import Region
 from fused_norm.planning.row_fusion import RowFusion
 from fused_norm.planning.rule import Context, Rule
 from fused_norm.planning.traffic import needs_memory
+from fused_norm.reasons import Cause
 
 
 @dataclass(frozen=True)
@@ -25,7 +26,7 @@ class UnreadQuantizer(Rule):
         return (self.switch,)
 
     def check(self) -> str:
-        return self.reason
+        return Cause.QUANTIZER(self.reason)
 
 
 def regions_up_to(norm: Norm, context: Context) -> Iterator[Region]:

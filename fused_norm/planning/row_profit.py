@@ -12,6 +12,7 @@ from fused_norm.patterns import nodes
 from fused_norm.patterns.activated import Activated
 from fused_norm.patterns.nodes import RESHAPE, is_cast, is_op, readers, value
 from fused_norm.program.recipe import AMAX, TENSOR_AMAX
+from fused_norm.reasons import Cause
 
 if TYPE_CHECKING:
     from fused_norm.planning.row_fusion import RowFusion
@@ -23,8 +24,8 @@ _INSTRUCTIONS_PER_BYTE = 8  # that an H100 runs while it moves the byte
 
 def check_profit(fusion: "RowFusion") -> str | None:
     reason = lost_fusion(fusion) or lost_time(fusion)
-    in_training = " (training graph)" if "partitioner_tag" in fusion.region.anchor.root.meta else ""
-    return reason and f"not faster: {reason}{in_training}"
+    in_training = " in training" if "partitioner_tag" in fusion.region.anchor.root.meta else ""
+    return reason and Cause.NOT_FASTER(f"not faster{in_training}: {reason}")
 
 
 def lost_fusion(fusion: "RowFusion", absorbed: Sequence[Node] = ()) -> str | None:

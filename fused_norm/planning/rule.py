@@ -13,6 +13,7 @@ from fused_norm.ops.target import Target
 from fused_norm.patterns.norm import Norm
 from fused_norm.planning.costs import Choice, Costs, Stage, choose
 from fused_norm.planning.traffic import Traffic
+from fused_norm.reasons import Cause
 
 log = logging.getLogger(__name__)
 
@@ -20,7 +21,9 @@ _TAKEN_ALONG = "fused_norm_taken_along"
 _OFFERED = "fused_norm_offered"
 _BACKWARD = "fused_norm_backward"
 
-DYNAMIC_WIDTH = "a kernel has one width, and this one is marked dynamic or Dynamo is close to its recompile_limit"
+DYNAMIC_WIDTH = Cause.DYNAMIC_SIZE(
+    "a kernel has one width, and this one is marked dynamic or Dynamo is close to its recompile_limit"
+)
 FROZEN_FLOAT = "a dynamic float, which a CUDA graph would freeze: set torch._dynamo.config.specialize_float = True"
 
 
@@ -45,7 +48,7 @@ class Context:
 
     def check(self, match: "Rule") -> str | None:
         off = [switch for switch in match.switches if switch in self.switches_off]
-        return f"fused_norm.config.{off[0]} is off" if off else match.check()
+        return Cause.SETTING(f"fused_norm.config.{off[0]} is off") if off else match.check()
 
     def choose(self, stages: Sequence[Stage], rows: Size) -> Choice:
         return choose(stages, rows, self.costs, self.traffic is None, self.batch_invariant)

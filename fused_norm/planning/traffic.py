@@ -24,6 +24,7 @@ from fused_norm.patterns.nodes import (
     readers_through_views,
     strip,
 )
+from fused_norm.reasons import Cause
 
 _LIBRARY_CALLS = {
     "mm",
@@ -73,13 +74,15 @@ class Traffic:
             return reason
         for node in (*outputs, *site, *rows):
             if node not in cheap and (neighbour := next(self.neighbours(node, site, stage), None)):
-                return f"Inductor computes what follows ({op_name(neighbour)}) in the norm's kernel"
+                return Cause.NEIGHBOUR(f"Inductor computes what follows ({op_name(neighbour)}) in the norm's kernel")
         return None
 
     def computed_input(self, rows: Iterable[Node], vectors: Iterable[Node]) -> str | None:
         for called, inputs in ("input", rows), ("weight or bias", vectors):
             if computed := next((node for node in inputs if not is_stored(node)), None):
-                return f"Inductor computes its {called} ({_producer_name(computed)}) in the norm's kernel"
+                return Cause.NEIGHBOUR(
+                    f"Inductor computes its {called} ({_producer_name(computed)}) in the norm's kernel"
+                )
         return None
 
     def must_be_stored(self, node: Node) -> bool:

@@ -24,6 +24,7 @@ from fused_norm.ops.shapes import hint
 from fused_norm.ops.target import Target
 from fused_norm.planning import cost_rule
 from fused_norm.planning.costs import Costs, Stage
+from fused_norm.reasons import Cause
 from fused_norm.tuning import candidates, spaces, stock, table
 from fused_norm.tuning.candidates import Candidate
 from fused_norm.tuning.table import Entry, Table, describe
@@ -81,14 +82,16 @@ class TunedCosts(Costs):
             ours = partial(candidates.for_op, op, call, configs, target)
             if entry := self._entry(describe(spec), rows, _NEAR, configs.__contains__, replaced, ours):
                 if entry.config is None or entry.microseconds is None:
-                    return "none of its kernels ran and gave the right result on this GPU"
+                    return Cause.NOT_MEASURED("none of its kernels ran and gave the right result on this GPU")
                 if entry.microseconds <= _TIE * entry.stock_microseconds:
                     return entry.config
                 times = f"{entry.microseconds:.1f} against Inductor's {entry.stock_microseconds:.1f} microseconds"
-                return f"not faster: at {entry.rows} rows it measured {times}"
+                return Cause.NOT_FASTER(f"not faster: at {entry.rows} rows it measured {times}")
         if target.chip.is_measured:
             return ()
-        return f'not known to be faster on {target.chip.name}: `fused-norm tune` or mode="max-autotune" measures it'
+        return Cause.NOT_MEASURED(
+            f'not known to be faster on {target.chip.name}: `fused-norm tune` or mode="max-autotune" measures it'
+        )
 
     def _entry(
         self,
@@ -138,7 +141,11 @@ class UntimedCosts(TunedCosts):
 
     def launch_config(self, op: Any, call: Any, replaced: Collection[Node]) -> tuple[int, ...] | str:
         chip = self._target.chip
-        return () if chip.is_measured else f"not known to be faster on {chip.name}: deterministic mode uses no timings"
+        return (
+            ()
+            if chip.is_measured
+            else Cause.NOT_MEASURED(f"not known to be faster on {chip.name}: deterministic mode uses no timings")
+        )
 
 
 @dataclass(frozen=True)

@@ -27,7 +27,7 @@ PAIR_WORDS = 2 * CHUNK + 4  # two rows of fp32 sums in shared memory, padded to 
 SPLITS = 1, 2, 3, 4, 6, 8
 _ENOUGH_BLOCKS = 96
 _FEW_INSTRUCTIONS = 8  # for an element
-_MOST_REGISTERS_WHEN_WIDEST = 8  # for a step's loads
+_MOST_PRESSURE_WHEN_WIDEST = 6  # any more, and the compiler spills
 
 
 @dataclass(frozen=True)
@@ -175,8 +175,15 @@ CONFIGS = GemmConfig(256), GemmConfig(192), GemmConfig(128, cluster=1)
 def configs_for(spec: GemmSpec, rows: int) -> list[GemmConfig]:
     if rows <= SKINNY_ROWS[-1]:
         return [skinny_config(spec, rows)]
-    spills_when_widest = spec.computes_on_loads or spec.registers_per_step > _MOST_REGISTERS_WHEN_WIDEST
+    spills_when_widest = spec.computes_on_loads or _pressure(spec, CONFIGS[0]) > _MOST_PRESSURE_WHEN_WIDEST
     return [config for config in CONFIGS[spills_when_widest:] if config.output_n(spec) % CHUNK == 0]
+
+
+def _pressure(spec: GemmSpec, config: GemmConfig) -> int:
+    """On the registers that the accumulators leave, most of which hold addresses. The weights come from cubins."""
+    loads = sum({"none": 1, "each": 2}.get(operand.rows, 3) for operand in spec.loaded)
+    is_ragged = any(n % config.output_n(spec) for n in spec.ns)
+    return loads + len(spec.epilogue.stores) + spec.bias + 3 * spec.addend + spec.scales_rows + is_ragged
 
 
 def skinny_config(spec: GemmSpec, rows: int) -> GemmConfig:

@@ -176,7 +176,7 @@ class _Row:
 
         means: list[Float32] = []
         for _ in range(statistic.centerings):
-            means.append(total(_centered(self._held[vector], means) for vector in tile.steps) / width)
+            means.append(_divided(total(_centered(self._held[vector], means) for vector in tile.steps), width))
         deviations = (_centered(self._held[vector], means) for vector in tile.steps)
         moment = total(values * values for values in deviations) * (statistic.scale or 1 / width)
         eps = self._value(self._program.steps[norm].arguments[1], 0)
@@ -207,6 +207,14 @@ class _Row:
         if op == "round":
             return rounded_vector(x, parameter)
         return _centered(x, self._statistics[step].means) * self._statistics[step].rstd
+
+
+def _divided(total: Float32, count: int) -> Float32:
+    """Exact for a row of equal values, without the call that a division makes for subnormals, and its stack."""
+    estimate = total * (1 / count)
+    if count.bit_count() == 1:
+        return estimate
+    return cute.math.fma(cute.math.fma(estimate, Float32(-count), total), Float32(1 / count), estimate)
 
 
 def _centered(values: cute.TensorSSA, means: list[Float32]) -> cute.TensorSSA:

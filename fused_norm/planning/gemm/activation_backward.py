@@ -17,6 +17,7 @@ from fused_norm.planning.gemm.linear import Linear, last_reshape
 from fused_norm.planning.rule import Context
 from fused_norm.planning.traffic import is_stored
 from fused_norm.program.library import activation_backward
+from fused_norm.reasons import Cause
 
 
 @dataclass(frozen=True)
@@ -41,19 +42,19 @@ class ActivationBackward:
     def check(self) -> str | None:
         context, gradient = self.context, self.gradient
         if off := context.switches_off & {"backward", "next_gemm"}:
-            return f"fused_norm.config.{min(off)} is off"
+            return Cause.SETTING(f"fused_norm.config.{min(off)} is off")
         if reason := self.linear.check(context) or editing.crossed_boundary(self._nodes):
             return reason
         tensors = [value(node) for node in (*gradient.products, *gradient.results)]
         if not all(each.dtype == value(self.dy).dtype and is_row_major(each) for each in tensors):
-            return "the activation's inputs are not contiguous, or not in the GEMM's dtype"
+            return Cause.LAYOUT("the activation's inputs are not contiguous, or not in the GEMM's dtype")
         if editing.depends_on(gradient.products, self.linear.steps):
-            return "the activation's inputs are computed from its gradient"
+            return Cause.DEPENDENCY("the activation's inputs are computed from its gradient")
         if context.traffic:
             if not all(map(context.traffic.must_be_stored, gradient.results)):
-                return "not faster: Inductor never stores the activation's gradients"
+                return Cause.NOT_FASTER("not faster: Inductor never stores the activation's gradients")
             if not all(map(is_stored, gradient.products)):
-                return "not faster: Inductor recomputes the activation's inputs in its backward"
+                return Cause.NOT_FASTER("not faster: Inductor recomputes the activation's inputs in its backward")
             if self._choice.gain <= 0:
                 return not_faster(value(self.linear.a).shape[0])
         return context.build_problem(self._call(self._choice.tilings[0]).plan().kernels(context.target.chip))

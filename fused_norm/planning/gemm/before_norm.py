@@ -21,6 +21,7 @@ from fused_norm.planning.rule import Context, Plans, Rule
 from fused_norm.program import parts
 from fused_norm.program.ir import Store
 from fused_norm.program.recipe import dtype_named, name_of
+from fused_norm.reasons import Cause
 
 
 @dataclass(frozen=True)
@@ -89,16 +90,20 @@ class GemmNorm(Rule):
         context, program = self.rows.context, self.rows.source.program
         if self.defers:
             if context.batch_invariant:
-                return (
+                return Cause.BATCH_INVARIANT(
                     "under batch_invariant, its squares are not summed in a GEMM, whose tiles depend on the row count"
                 )
             return (
-                None if parts.deferred(program) else "its bias, or a step after it, does not commute with the next GEMM"
+                None
+                if parts.deferred(program)
+                else Cause.NUMERICS("its bias, or a step after it, does not commute with the next GEMM")
             )
         if parts.first_norm(program) is None or not parts.around_first_norm(program, name_of(self._h_dtype)):
-            return "its GEMM's output is needed after the norm too"
+            return Cause.DEPENDENCY("its GEMM's output is needed after the norm too")
         if context.may_be_recomputed and program.steps[self._h_step].op not in ("load", "round"):
-            return "its input would be rounded after our GEMM, but not where a backward computes it again"
+            return Cause.RECOMPUTATION(
+                "its input would be rounded after our GEMM, but not where a backward computes it again"
+            )
         return None
 
     @property

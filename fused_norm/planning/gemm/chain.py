@@ -23,6 +23,7 @@ from fused_norm.planning.gemm.before_norm import GemmNorm
 from fused_norm.planning.gemm.readers import Readers, absorbed_by, check_launch
 from fused_norm.planning.row_plans import rows_up_to, rows_with_followers
 from fused_norm.planning.rule import Context, Rule
+from fused_norm.reasons import Cause
 
 
 @dataclass(frozen=True)
@@ -104,19 +105,19 @@ class GemmChain(Rule):
     def _check_storage(self) -> str | None:
         loaded = {node for launch in self.readers.launches for node in launch.parameters}
         if not self.readers.are_all or loaded.intersection(self.producer.rows.region.following_results):
-            return "its output has to be stored, since more than GEMMs read it"
+            return Cause.DEPENDENCY("its output has to be stored, since more than GEMMs read it")
         if self.context.may_be_recomputed:
-            return "its output has to be stored, so that a backward recomputes the same bits"
+            return Cause.RECOMPUTATION("its output has to be stored, so that a backward recomputes the same bits")
         return None
 
     def _check_dtypes(self) -> str | None:
         region, program = self.producer.rows.region, self.producer.gemm.program
         results, dtype = region.following_results, value(self.producer.linear.a).dtype
         if any(value(y).dtype != dtype for y in results):
-            return "the GEMMs before and after it have different dtypes"
+            return Cause.DTYPE("the GEMMs before and after it have different dtypes")
         has_factor = not any(store.step in program.norms for store in program.stores)
         if dtype == torch.float16 and (has_factor or value(region.anchor.input).dtype != dtype):
-            return "in float16, a value that is not yet divided by the norm could overflow"
+            return Cause.NUMERICS("in float16, a value that is not yet divided by the norm could overflow")
         return None
 
     def _check_profit(self) -> str | None:
@@ -127,7 +128,11 @@ class GemmChain(Rule):
         first_side = replace(self.producer, defers=False)
         apart = sum(choice.gain for _, choice in NextGemm(self.context, self.readers).choices)
         apart += 0 if first_side.check_guards() else max(first_side.choice.gain, 0)
-        return "not faster: one of the GEMMs around it is better left to cuBLAS" if apart > self._choice.gain else None
+        return (
+            Cause.NOT_FASTER("not faster: one of the GEMMs around it is better left to cuBLAS")
+            if apart > self._choice.gain
+            else None
+        )
 
     def _check_build(self) -> str | None:
         scale: Any = {"statistics": "rstd" if self.first.rstd_output else "partials"}

@@ -26,6 +26,7 @@ from fused_norm.planning.rule import Context
 from fused_norm.program import library, parts
 from fused_norm.program.ir import Program
 from fused_norm.program.pointwise import ARITHMETIC, POINTWISE
+from fused_norm.reasons import Cause
 
 
 @dataclass(frozen=True)
@@ -73,21 +74,21 @@ class FusedGemm:
         if reason := self.rows.check_guards():
             return reason
         if self.rows.source.is_permuted:
-            return "its sum is permuted, and our GEMM stores rows in order"
+            return Cause.LAYOUT("its sum is permuted, and our GEMM stores rows in order")
         if any(each.rows == "indexed" or each.terms for each in self.program.operands):
-            return "our GEMM's epilogue looks up no rows, and sums none"
+            return Cause.NEIGHBOUR("our GEMM's epilogue looks up no rows, and sums none")
         if self.rows.spec.alignment < VECTOR:
-            return "its residual, weight or bias is not aligned to 16 bytes"
+            return Cause.LAYOUT("its residual, weight or bias is not aligned to 16 bytes")
         sources = *(node for node, _ in self._inputs), *self.rows.other_inputs
         if editing.depends_on(sources, (linear.steps[0] for linear in self.linears)):
-            return "its residual, weight, bias or eps is computed from its GEMM's output"
+            return Cause.DEPENDENCY("its residual, weight, bias or eps is computed from its GEMM's output")
         return editing.crossed_boundary(self.nodes) or self._check_checkpoints()
 
     def check_neighbours(self, absorbed_readers: Sequence[Node] = ()) -> str | None:
         assert self.rows is not None
         if lost_fusion(self.rows, [*self.nodes, *absorbed_readers]):
-            return "not faster: our GEMM's epilogue lacks a step that shares the norm's kernel"
-        return (reason := lost_time(self.rows)) and f"not faster: {reason}"
+            return Cause.NEIGHBOUR("not faster: our GEMM's epilogue lacks a step that shares the norm's kernel")
+        return (reason := lost_time(self.rows)) and Cause.NOT_FASTER(f"not faster: {reason}")
 
     def problem(self, tilings: Tilings = ANY_TILINGS) -> GemmProblem:
         return self._call._replace(tilings=to_numbers(tilings)).problem()

@@ -23,6 +23,7 @@ from fused_norm.patterns.nodes import (
 from fused_norm.patterns.scalars import constant
 from fused_norm.planning import cost_rule
 from fused_norm.planning.rule import DYNAMIC_WIDTH, Context
+from fused_norm.reasons import Cause
 
 PRODUCTS = aten.mm.default, aten.addmm.default
 
@@ -114,17 +115,19 @@ class Linear:
     def _check_sizes(self, context: Context) -> str | None:
         a, weight = value(self.a), value(self.weight)
         if a.dtype not in GEMM_DTYPES:
-            return f"{{gemm}} is in {dtype_name(self.a)}, and ours takes float16 and bfloat16"
+            return Cause.DTYPE(f"{{gemm}} is in {dtype_name(self.a)}, and ours takes float16 and bfloat16")
         sizes = symbols(weight.numel())
         if any(hint(size) is None for size in weight.shape) or sizes & context.dynamic_symbols:
             return DYNAMIC_WIDTH
         if sizes & context.changing_symbols:
-            return "{gemm}'s second operand has sizes that vary, and a kernel is built for one weight shape"
+            return Cause.DYNAMIC_SIZE(
+                "{gemm}'s second operand has sizes that vary, and a kernel is built for one weight shape"
+            )
         if 0 in (*map(hint, weight.shape), hint(a.shape[0])) or (hint(a.shape[0]) or 0) >= MOST_ROWS:
-            return f"{{gemm}} is empty, or has {MOST_ROWS} rows or more"
+            return Cause.KERNEL_LIMIT(f"{{gemm}} is empty, or has {MOST_ROWS} rows or more")
         if alignment(weight.shape) < VECTOR:
             k, n = map(hint, weight.shape)
-            return f"{{gemm}}'s weight is {n} x {k}, and TMA needs multiples of {VECTOR}"
+            return Cause.KERNEL_LIMIT(f"{{gemm}}'s weight is {n} x {k}, and TMA needs multiples of {VECTOR}")
         return None
 
     def _check_layout(self) -> str | None:
@@ -132,22 +135,22 @@ class Linear:
         contiguous_axes = {"input": (value(self.a), 1), "weight": (weight, 0 if k_major(weight) else 1)}
         if self.bias:
             if not any(same_shape(value(self.bias).shape, product.shape[dim:]) for dim in (0, 1)):
-                return "{gemm}'s bias is broadcast, or has more dimensions than it needs"
+                return Cause.LAYOUT("{gemm}'s bias is broadcast, or has more dimensions than it needs")
             contiguous_axes["bias"] = value(self.bias), -1
         for name, (tensor, axis) in contiguous_axes.items():
             if not _is_aligned(tensor, axis):
-                return f"{{gemm}}'s {name} lacks the contiguous rows on 16-byte boundaries that TMA needs"
+                return Cause.LAYOUT(f"{{gemm}}'s {name} lacks the contiguous rows on 16-byte boundaries that TMA needs")
         return None
 
     def _check_chip(self, context: Context) -> str | None:
         if context.gemm_veto:
-            return f"{{gemm}} stays with cuBLAS {context.gemm_veto}"
+            return Cause.RECOMPUTATION(f"{{gemm}} stays with cuBLAS {context.gemm_veto}")
         if not context.target.chip.has_wgmma:
-            return f"{{gemm}} stays with cuBLAS on {context.target.chip.name}, since ours is for Hopper"
+            return Cause.DEVICE(f"{{gemm}} stays with cuBLAS on {context.target.chip.name}, since ours is for Hopper")
         is_measured = context.costs.has_timings and not symbols(value(self.a).shape[0])
         if context.traffic is None or is_measured or context.target.multiprocessors == cost_rule.MULTIPROCESSORS:
             return None
-        return (
+        return Cause.NOT_MEASURED(
             f"not known to be faster: the GEMM's costs were fitted on {cost_rule.MULTIPROCESSORS} SMs and this GPU has "
             f"{context.target.multiprocessors}; with static shapes, the autotuner measures them"
         )

@@ -29,6 +29,7 @@ from fused_norm.planning.region import Region
 from fused_norm.planning.row_fusion import RowFusion
 from fused_norm.planning.rule import Context
 from fused_norm.program import parts
+from fused_norm.reasons import Cause
 
 _SLICES = aten.slice.Tensor, *SPLITS
 
@@ -58,7 +59,7 @@ class Readers:
     def check_cycle(self) -> str | None:
         parameters = [node for launch in self.launches for node in launch.parameters]
         if editing.depends_on(parameters, [node for launch in self.launches for node in launch.nodes]):
-            return "one of the next GEMMs has a weight or bias that is computed from another's output"
+            return Cause.DEPENDENCY("one of the next GEMMs has a weight or bias that is computed from another's output")
         return None
 
 
@@ -67,7 +68,7 @@ def check_launch(launch: FusedGemm, called: str = "the next GEMM") -> str | None
     if reason := launch.check_linears(called):
         return reason
     if any(linear.bias and value(linear.bias).ndim != 1 for linear in launch.linears):
-        return f"{called} adds a matrix, not a bias"
+        return Cause.LAYOUT(f"{called} adds a matrix, not a bias")
     return None if launch.rows else editing.crossed_boundary(launch.nodes) or checkpoints.crossed(launch.nodes)
 
 

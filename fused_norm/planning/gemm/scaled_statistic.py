@@ -12,6 +12,7 @@ from fused_norm.patterns.nodes import MUL, is_cast, is_op, readers, sole_reader,
 from fused_norm.patterns.norm import Norm, match_weight
 from fused_norm.planning.gemm.before_norm import GemmNorm
 from fused_norm.planning.rule import Context
+from fused_norm.reasons import Cause
 
 
 @dataclass(frozen=True)
@@ -33,7 +34,9 @@ class ScaledStatistic(GemmNorm):
 
     def check(self) -> str | None:
         if symbols(value(self.linear.a).shape[0]):
-            return "its row count is dynamic, and only our GEMM stores the weighted sum without rstd"
+            return Cause.DYNAMIC_SIZE(
+                "its row count is dynamic, and only our GEMM stores the weighted sum without rstd"
+            )
         return super().check()
 
 
