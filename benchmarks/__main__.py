@@ -21,6 +21,7 @@ from benchmarks import (
     eager,
     generation,
     host,
+    jobs,
     models,
     other_norms,
     perplexity,
@@ -61,6 +62,7 @@ CHAIN_SWEEP = [
 SUITES: dict[str, tuple[Callable[..., dict], list[tuple]]] = {
     "compile": (compile_time.pass_share, [(80, 8192), (80, 128), (8, 8192), (8, 128)]),
     "models": (models.whole_model, [(name, step) for step, names in MODEL_STEPS.items() for name in names]),
+    "jobs": (jobs.forward, [(name,) for name in jobs.JOBS]),
     "decode": (models.whole_model, DECODING),
     "generate": (generation.beside_stock, [(CHECKPOINT,)]),
     "invariance": (models.invariance_cost, [("llama-1b", "decode"), ("llama-1b", "prefill")]),

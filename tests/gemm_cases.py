@@ -23,6 +23,13 @@ def kept(name, dtype, gated):
     return type(program)(program.operands, program.steps, stores)
 
 
+def masked():
+    builder = Builder()
+    product, mask = builder.load(Operand("bfloat16")), builder.load(Operand("bool", has_columns=False))
+    builder.store(builder.step("where", mask, builder.scalar(), product), bf16)
+    return builder.finish()
+
+
 def chained(*steps):
     """From a product, each step's op with a further operand of the given rows, or with none."""
     builder = Builder()
@@ -59,6 +66,7 @@ CASES = {
     "tanh_gradient": (GemmSpec(bf16, 136, (384,), activation_backward("gelu_tanh", bf16, True), k_major=False), GemmConfig(192)),
     "gelu_gradient": (GemmSpec(fp16, 256, (264,), activation_backward("gelu", fp16, False)), GemmConfig(128, cluster=1)),
     "gate_of_each_sample": (GemmSpec(bf16, 768, (776,), chained(("mul", "grouped"), ("add", "each")), bias=True), GemmConfig(192)),
+    "masked": (GemmSpec(bf16, 64, (72,), masked()), GemmConfig(128, cluster=1)),
     "other_broadcasts": (
         GemmSpec(bf16, 128, (200,), chained(("add", "periodic"), ("mul", "each", False), ("relu",), ("sub", "split"), ("mul", "none", False))),
         GemmConfig(192),
@@ -70,7 +78,7 @@ SKINNY_TILINGS = {
     "plain": (8, 8), "tiny": (1, 8), "by_columns": (3, 16), "stage_one": (2, 64), "stage_one_ragged": (7, 32),
     "fp32_stream": (1, 64), "addend": (2, 16), "qkv": (4, 32), "silu_gated": (1, 32), "gelu_gated": (3, 64),
     "tanh_gated": (5, 8), "kept": (2, 16), "kept_ungated": (1, 16), "silu_gradient": (6, 64),
-    "gate_of_each_sample": (3, 32), "other_broadcasts": (1, 64),
+    "gate_of_each_sample": (3, 32), "other_broadcasts": (1, 64), "masked": (1, 8),
 }  # fmt: skip
 SKINNY_CASES = {
     f"skinny {name}": (CASES[name][0], GemmConfig(64 * CASES[name][0].products, *tiling))

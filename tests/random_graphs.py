@@ -10,6 +10,17 @@ import torch.nn.functional as F
 
 from fused_norm.program.pointwise import POINTWISE
 
+# Of the table's ops that are not `torch.<name>`.
+OTHER_NAMES = {
+    "silu": "F.silu",
+    "gelu": "F.gelu",
+    "gelu_tanh": "partial(F.gelu, approximate='tanh')",
+    "fma": "(lambda a, b, c: a * b - 0.5 * c)",
+    "where": "(lambda a, b, c: torch.where(a[..., :1] > 0, b, c))",
+    "silu_backward": "torch.ops.aten.silu_backward",
+    "gelu_backward": "torch.ops.aten.gelu_backward",
+    "gelu_tanh_backward": "partial(torch.ops.aten.gelu_backward, approximate='tanh')",
+}
 # Each is a statistic, or none, and the norm without its weight. `x` stands for the input and `n` for its width.
 RMS_NORMS = [
     ("rsqrt({x}.pow(2).mean(-1, keepdim=True) + {eps})", "{x} * {s}"),
@@ -181,7 +192,7 @@ class RandomGraph:
         shape = [size if self.chance(0.6) else 1 for size in (*self.leading, width)]
         other = f"({self._input('b', tuple(shape[self.random.randrange(len(shape)) :]), self.dtype)}.abs() + 1)"
         name = self.pick(list(POINTWISE))
-        function = {"gelu_tanh": "partial(F.gelu, approximate='tanh')", "silu": "F.silu", "gelu": "F.gelu"}.get(name)
+        function = OTHER_NAMES.get(name)
         step = f"{function or f'torch.{name}'}({f'{x}, ' * (POINTWISE[name].arity - 1)}{other})"
         return self._maybe_read(self._let(f"{x} * {step}.clamp(-2, 2)"))
 

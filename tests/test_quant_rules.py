@@ -28,6 +28,7 @@ import fused_norm
 from fused_norm.ops.rows import rows as rows_op
 from fused_norm.patterns.nodes import is_view, op_name, readers
 from fused_norm.program.ir import Program
+from fused_norm.program.parts import resumed
 from fused_norm.program.recipe import Encoding, Recipe
 
 
@@ -339,7 +340,7 @@ def test_a_second_stage_reads_the_stored_sum_unless_the_norm_reads_a_wider_one(s
         return *QUANTIZERS["torchao per tensor"](rms(h, weight).bfloat16(), None), h.bfloat16()
 
     (node,) = trace(fn, *row_inputs(8, 256)).graphs[0].find_nodes(op="call_function", target=rows_op)
-    assert (Program.from_text(node.kwargs["text"]).resumed() is not None) == (sum_dtype == torch.bfloat16)
+    assert (resumed(Program.from_text(node.kwargs["text"])) is not None) == (sum_dtype == torch.bfloat16)
 
 
 def test_an_activation_that_is_not_quantized_is_no_site():

@@ -264,6 +264,7 @@ def test_a_checkpointed_transformers_model_keeps_its_fusions_and_its_gradients(f
     model.gradient_checkpointing_enable({"use_reentrant": False})
     checkpointed = gradients(model, compiled)
     assert_contract([plain, checkpointed], [eager] * 2, [truth] * 2)
-    assert [(site.fused, site.absorbed) for site in runs[1].sites] == [
-        (site.fused, site.absorbed) for site in runs[0].sites
-    ]
+    # Gemma's product is needed before the next checkpoint starts, and would have to be saved if our GEMM made it.
+    ignored = {"gemm"} if family == "gemma3_text" else set()
+    first, second = ([(site.fused, site.absorbed - ignored) for site in run.sites] for run in runs)
+    assert first == second

@@ -92,7 +92,7 @@ def test_compiled_with_changing_shapes_and_gradients(before, after):
         assert_contract(ours, with_gradients(fn, args), with_gradients(fn, in_float64(args)))
 
 
-FORWARD_OPS = [name for name in POINTWISE if not name.endswith("_backward")]  # Inductor decomposes the others
+FORWARD_OPS = [name for name in POINTWISE if not name.endswith(("_backward", "where"))]  # tested apart
 SPELLINGS = {
     "silu": F.silu,
     "gelu": F.gelu,
@@ -243,6 +243,9 @@ EXPERT_SUMS = {
     "unweighted": lambda out, order, weights: out.view(3, -1, 4, N).sum(2),
     "looked up": in_token_order,
     "weighted while sorted": weighted_while_sorted,
+    "with rows masked": lambda out, order, weights: weighted_while_sorted(
+        out.masked_fill(order[:, None] > 9, 0), order, weights
+    ),
     "bag of embeddings": lambda out, order, weights: F.embedding(order.view(-1, 4).abs(), out).sum(1),
 }
 
@@ -303,3 +306,28 @@ def test_other_readers_of_a_transposed_stream_see_its_layout(leak):
     run = checked(fn, *args, runner=compile_and_run)
     assert run.count() >= 3
     assert [each.stride() for each in run.output[1]] == [each.stride() for each in fn(*args)[1]]
+
+
+MASKINGS = {
+    "filled": lambda x, mask: x.masked_fill(mask, -2.0),
+    "multiplied": lambda x, mask: x * mask,
+    "cast": lambda x, mask: x * mask.to(x.dtype),
+    "flat": lambda x, mask: torch.where(mask.view(-1, 1), 0.0, x.view(-1, N)).view_as(x),
+}
+
+
+@pytest.mark.parametrize("name", MASKINGS)
+def test_a_mask_of_rows_joins_the_norm(name):
+    x, r, w, _ = inputs(device=DEVICE)
+    mask = torch.rand(3, 5, 1, device=DEVICE) < 0.5
+    if name in ("filled", "flat"):
+        x.masked_fill_(mask, torch.nan)
+    run = checked(
+        lambda x, mask, r, w: rms(MASKINGS[name](x, mask) + r, w),
+        x,
+        mask,
+        r,
+        w,
+        runner=compile_and_run if DEVICE == "cuda" else trace,
+    )
+    assert run.site.fused

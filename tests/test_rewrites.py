@@ -89,7 +89,7 @@ def test_a_stream_added_in_fp32_is_stored_narrow_between_sites():
         return vllm(y @ projection, r, w)
 
     assert_expected_inline(
-        rewritten(two_sites, *row_inputs(8, 64), rand(64, 64), next_gemm=False),
+        rewritten(two_sites, *row_inputs(8, 64), rand(64, 64), next_gemm=False, gemm_norm=False),
         """\
 v0: bfloat16[8, 64]
 v1: bfloat16[8, 64]

@@ -92,7 +92,7 @@ def test_an_activations_gradients_are_freed_and_not_kept_for_the_next_layer():
     step = torch.compile(lambda h: second(first(h)), backend="fused_norm")
     with fused_norm.config.patch(emulate="sm_90", force=True), torch.enable_grad():
         _, (_, backward) = run_and_get_code(lambda: step(rand(70, 256, device=DEVICE)).sum().backward())
-    buffers = re.findall(r"fused_norm_\w{8}\(.*\], \[(buf\d+), (buf\d+)\]\)", backward)
+    buffers = re.findall(r"fused_norm_\w{8}\(.*\], \[(buf\d+), (buf\d+)\], 70, ", backward)
     assert len(buffers) == 2
     for name in (name for pair in buffers for name in pair):
         assert f"{name} = empty_strided" in backward and f"del {name}" in backward

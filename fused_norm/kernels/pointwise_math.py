@@ -7,7 +7,7 @@ import cutlass.cute as cute
 from cutlass import Float32
 
 from fused_norm.kernels.activations import activate, slope_of
-from fused_norm.kernels.tracing import largest, scalars_of, smallest, vector_of
+from fused_norm.kernels.tracing import largest, scalars_of, select, smallest, vector_of
 from fused_norm.program.pointwise import ACTIVATIONS, POINTWISE
 
 
@@ -34,6 +34,9 @@ class _Vectors:
 
     def fma(self, a: cute.TensorSSA, b: Any, c: Any) -> cute.TensorSSA:
         return _each(cute.math.fma, a, b, c)
+
+    def where(self, condition: cute.TensorSSA, a: Any, b: Any) -> cute.TensorSSA:
+        return _each(lambda own, chosen, otherwise: select(own != 0, chosen, otherwise), condition, a, b)
 
     def maximum(self, a: cute.TensorSSA, b: Any) -> cute.TensorSSA:
         return _each(largest, a, b)

@@ -21,6 +21,7 @@ ELEMENT_TYPES: dict[Any, Any] = {
     torch.bfloat16: cutlass.BFloat16,
     torch.float32: Float32,
 }
+_OPERAND_TYPES = {"int64": Int64, "int32": Int32, "bool": cutlass.Uint8}  # indices and masks
 _PTX_CONSTRAINTS = {Float32: "f", Float64: "d", Int32: "r"}
 
 
@@ -42,6 +43,10 @@ def either(condition: Boolean, body: Callable[[], Any], otherwise: Callable[[], 
 def repeat(start: Int32, stop: Int32, step: Int32, body: Callable[[Int32], Any]) -> None:
     for index in cutlass.range(start, stop, step, unroll=1):
         body(index)
+
+
+def operand_type(dtype: str) -> Any:
+    return _OPERAND_TYPES.get(dtype) or ELEMENT_TYPES[getattr(torch, dtype)]
 
 
 def select(condition: Boolean, chosen: Any, otherwise: Any) -> Any:

@@ -155,7 +155,7 @@ def first_term(tensor: Tensor) -> Tensor:
 
 def _terms_dim(tensor: Tensor) -> int:
     """An index has no columns after them."""
-    return -2 if tensor.is_floating_point() else -1
+    return -1 if tensor.dtype in (torch.int32, torch.int64) else -2
 
 
 def output_names(program: Program) -> tuple[str, ...]:

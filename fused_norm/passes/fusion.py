@@ -17,6 +17,7 @@ from fused_norm.ops.building import build_problem_for
 from fused_norm.ops.target import Target, dsl_problem, find_target, summarize
 from fused_norm.page.changes import Changes
 from fused_norm.passes import dump, failed_builds
+from fused_norm.passes.attention_copies import ATTENTIONS, drop_copies_for
 from fused_norm.passes.findings import Findings
 from fused_norm.passes.freezing import fold_norm_weights
 from fused_norm.passes.origins import Origins
@@ -158,7 +159,7 @@ class FusionPass(compat.CustomGraphPass):
 
     def _decide_all(self, graph: Graph, veto: str | None, changes: Changes | None = None) -> dict[str, Decision]:
         if not veto:
-            self._straighten_streams(graph)
+            self._mend_layouts(graph)
         traffic = Traffic(graph)
         editing.count_mutations(graph)
         origins = {root: self.origins.number(root) for root in anchors(graph)}
@@ -185,12 +186,16 @@ class FusionPass(compat.CustomGraphPass):
             graph.lint()
         return decisions
 
-    def _straighten_streams(self, graph: Graph) -> None:
-        """Only where their norms can then be fused. A backward graph is traced for the layouts as they are."""
-        if self.may_be_recomputed or "add_norm" in self.settings_off:
+    def _mend_layouts(self, graph: Graph) -> None:
+        """Only where norms and GEMMs can then be fused. A backward graph is traced for the layouts as they are."""
+        if self.may_be_recomputed or not (roots := [root for root in anchors(graph) if _has_a_target(root)]):
             return
-        roots = (root for root in anchors(graph) if root_power(root) and _has_a_target(root))
-        straighten_streams(norm for norm in map(recognise, roots) if isinstance(norm, Norm))
+        if "add_norm" not in self.settings_off:
+            norms = map(recognise, filter(root_power, roots))
+            straighten_streams(norm for norm in norms if isinstance(norm, Norm))
+        if "next_gemm" not in self.settings_off:
+            for attention in [node for node in graph.nodes if is_op(node, *ATTENTIONS)]:
+                drop_copies_for(attention)
 
     def _decide(self, root: Node, found: Norm | NearMiss, traffic: Traffic, veto: str | None) -> Outcome:
         def by(rules: Iterable[Plans], norm: Norm) -> Outcome:

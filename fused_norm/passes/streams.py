@@ -5,13 +5,12 @@ Each sum takes its layout from the one before, so every norm on such a stream wo
 
 from collections.abc import Iterable
 
-import torch
 from torch.fx import Node
 
 from fused_norm.ops.shapes import equal, is_dense, is_row_major, row_order, same_shape
 from fused_norm.patterns.nodes import (
     aten,
-    is_op,
+    is_contiguous_copy,
     is_pointwise,
     is_tensor,
     op_name,
@@ -27,7 +26,7 @@ _REDUCTIONS = "mean", "sum", "var", "var_mean"
 
 
 def straighten_streams(norms: Iterable[Norm]) -> None:
-    starts = [strip(norm.input, _is_copy) for norm in norms if norm.dims == 1]
+    starts = [strip(norm.input, is_contiguous_copy) for norm in norms if norm.dims == 1]
     seen: set[Node] = set()
     for start in starts:
         if start not in seen and _is_transposed_step(start):
@@ -36,10 +35,6 @@ def straighten_streams(norms: Iterable[Norm]) -> None:
             # The first norm and each stranger pay for a transposing copy.
             if sum(each in stream for each in starts) > 1 + 2 * len(strangers):
                 _straighten(stream, strangers)
-
-
-def _is_copy(node: Node) -> bool:
-    return is_op(node, aten.clone.default) and node.kwargs.get("memory_format") == torch.contiguous_format
 
 
 def _is_out_of_order(node: Node) -> bool:
@@ -83,7 +78,7 @@ def _straighten(stream: set[Node], strangers: list[Node]) -> None:
         if node in strangers:
             _restore_for_strangers(node, row_order(old, 0), stream)
     for node in sorted(stream):
-        for copy in [each for each in readers(node) if _is_copy(each)]:
+        for copy in [each for each in readers(node) if is_contiguous_copy(each)]:
             if all(_takes_any_layout(reader, stream) for reader in readers(copy)):
                 copy.replace_all_uses_with(node)
                 graph.erase_node(copy)

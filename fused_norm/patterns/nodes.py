@@ -69,6 +69,10 @@ def is_widening(arg: Any) -> TypeGuard[Node]:
     return is_cast(arg) and value(arg).dtype == torch.float32
 
 
+def is_contiguous_copy(arg: Any) -> TypeGuard[Node]:
+    return is_op(arg, aten.clone.default) and arg.kwargs.get("memory_format") == torch.contiguous_format
+
+
 def is_float_cast(arg: Any) -> TypeGuard[Node]:
     floats = (*DTYPES, torch.float64)
     return is_op(arg, CAST) and value(arg).dtype in floats and value(operand(arg)).dtype in floats

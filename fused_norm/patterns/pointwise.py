@@ -2,10 +2,12 @@
 
 from typing import Any, NamedTuple
 
+import torch
 from torch.fx import Node
 
 from fused_norm.kernels.units import DTYPES
-from fused_norm.patterns.nodes import argument, aten, is_cast, is_op, is_pointwise, is_tensor, op_name, value
+from fused_norm.ops.shapes import same_shape
+from fused_norm.patterns.nodes import CAST, argument, aten, is_cast, is_op, is_pointwise, is_tensor, op_name, value
 from fused_norm.patterns.scalars import Scalar, constant, scalar
 from fused_norm.program.pointwise import POINTWISE
 
@@ -27,6 +29,8 @@ def formula_of(node: Node) -> Formula | None:
         return None
     if is_cast(node) or is_op(node, aten.clone.default):
         return node.all_input_nodes[0]
+    if is_op(node, CAST):
+        return _leaf(node.args[0], node) if _is_mask(node.args[0]) else None
     if getattr(node.target, "namespace", None) != "aten":
         return None
     formula = _read(_SYNONYMS.get(op_name(node), op_name(node)), node)
@@ -67,4 +71,10 @@ def _leaf(arg: Any, reader: Node) -> Any:
     """`None` for an operand that no program takes."""
     if (number := scalar(arg)) is not None:
         return number
-    return arg if is_tensor(arg) and value(arg).dtype in DTYPES and value(arg).device == value(reader).device else None
+    is_taken = is_tensor(arg) and (value(arg).dtype in DTYPES or _is_mask(arg))
+    return arg if is_taken and value(arg).device == value(reader).device else None
+
+
+def _is_mask(arg: Any) -> bool:
+    """Of whole rows."""
+    return is_tensor(arg) and value(arg).dtype == torch.bool and same_shape(value(arg).shape[-1:], [1])

@@ -111,6 +111,13 @@ def _evaluate(node: Any) -> Any:
     return node.target(*args, **kwargs)
 
 
+def evaluate_again(nodes: Iterable[Node]) -> None:
+    """In order, after an operand's layout has changed."""
+    for node in nodes:
+        with compat.tree_leaves(value(operand(node)))[0].fake_mode:
+            node.meta["val"] = _evaluate(node)
+
+
 def values_of(arguments: Any) -> Any:
     return torch.fx.map_arg(arguments, value)
 

@@ -247,7 +247,8 @@ class RegionProgram:
         return Input(node, sizes)
 
     def _operand(self, node: Node, seen_as: Sequence[Size]) -> int:
-        if value(node).dtype not in DTYPES:
+        is_mask = value(node).dtype == torch.bool and not self._region.is_whole(node)
+        if value(node).dtype not in DTYPES and not is_mask:
             raise Unfit(
                 Cause.DTYPE(f"its input is {dtype_name(node)}, and the kernels take float16, bfloat16 and float32")
             )
@@ -255,6 +256,8 @@ class RegionProgram:
         if same_shape(seen_as, shape) or equal(tensor.numel(), 1):
             return self._add_input(Input(node, () if tensor.ndim > len(shape) else None))
         # A reshape lies between the anchor and its reader.
+        if self._region.dims == 1 and equal(seen_as[-1], shape[-1]) and same_shape(tensor.shape, [*seen_as[:-1], 1]):
+            return self._add_input(self._with_our_rows(node, 1))
         tails = (shape[start:] for start in range(len(shape)))
         fitting = (tail for tail in tails if equal(math.prod(tail), tensor.numel()))
         sizes = shape if self._region.is_whole(node) else next(fitting, None)
@@ -269,7 +272,7 @@ class RegionProgram:
     def _add_input(self, added: Input, missing: int = 0, terms: int = 0) -> int:
         tensor = first_term(added.tensor) if terms else added.tensor
         address = address_of(tensor, self._region.shape, self.order, missing)
-        if address is None:
+        if address is None or (address.has_columns and tensor.dtype == torch.bool):
             raise Unfit(_UNEVEN)
         if address.period is not None:
             if self._period is not None and not equal(self._period, address.period):

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
 ACTIVATIONS = "silu", "gelu", "gelu_tanh"
-ARITHMETIC = "add", "sub", "mul", "div", "fma", "neg"
+ARITHMETIC = "add", "sub", "mul", "div", "fma", "neg", "where"
 COMMUTATIVE = "add", "mul"
 
 
@@ -25,6 +25,9 @@ class Math(Protocol):
         """NaN if either is."""
 
     def minimum(self, a: Any, b: Any) -> Any: ...
+
+    def where(self, condition: Any, a: Any, b: Any) -> Any:
+        """`a` where the condition is not zero."""
 
 
 class Pointwise(NamedTuple):
@@ -51,6 +54,7 @@ POINTWISE = {
     "reciprocal": Pointwise(1, 10, lambda _, x: 1.0 / x),
     "maximum": Pointwise(2, 1, lambda math, a, b: math.maximum(a, b)),
     "minimum": Pointwise(2, 1, lambda math, a, b: math.minimum(a, b)),
+    "where": Pointwise(3, 1, lambda math, condition, a, b: math.where(condition, a, b)),
     "relu": Pointwise(1, 1, lambda math, x: math.maximum(x, 0.0)),
     "sigmoid": Pointwise(1, 20, lambda math, x: 1.0 / (1.0 + math.call("exp", x * -1.0))),
     "abs": _function("abs", 0),

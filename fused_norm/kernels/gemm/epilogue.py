@@ -13,16 +13,15 @@ from fused_norm.kernels.overlap import prefetch
 from fused_norm.kernels.pointwise_math import apply_pointwise, spread
 from fused_norm.kernels.rows.scale_terms import rounded_vector
 from fused_norm.kernels.tracing import (
-    ELEMENT_TYPES,
     in_memory,
     load,
+    operand_type,
     select,
     store_if,
     sum_over_lanes,
     vector_of,
     widened,
 )
-from fused_norm.program.recipe import dtype_named
 
 
 class Epilogue:
@@ -69,7 +68,7 @@ class Epilogue:
                 self._sum_squares(value(*program.steps[step].arguments), address, place)
             else:
                 offset = place.row * self._operands.width(place.tile) + place.column
-                destination = in_memory(address, ELEMENT_TYPES[dtype_named(dtype)], offset, VECTOR)
+                destination = in_memory(address, operand_type(dtype), offset, VECTOR)
                 store_if(place.has_row & place.has_column, destination, spread(value(step), VECTOR))
 
     def _source(self, number: int, place: Place) -> cute.Tensor:
@@ -81,7 +80,7 @@ class Epilogue:
             coordinates = [within] if operand.rows == "periodic" else [group, within]
         start = sum(coordinate * stride for coordinate, stride in zip(coordinates, strides, strict=False))
         column, count = (place.column, VECTOR) if operand.has_columns else (0, 1)
-        return in_memory(address, ELEMENT_TYPES[dtype_named(operand.dtype)], start + column, count)
+        return in_memory(address, operand_type(operand.dtype), start + column, count)
 
     def _sum_squares(self, values: cute.TensorSSA, address: Int64, place: Place) -> None:
         squares = Float32((values * values).reduce(cute.ReductionOp.ADD, 0.0, 0))

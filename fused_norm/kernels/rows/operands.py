@@ -4,16 +4,12 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
-import cutlass
 import cutlass.cute as cute
 from cutlass import Float32, Int64, Uint64
 
 from fused_norm.kernels.rows.tile import RowTile
-from fused_norm.kernels.tracing import ELEMENT_TYPES, in_memory, select, stop, when, widened
+from fused_norm.kernels.tracing import in_memory, operand_type, select, stop, when, widened
 from fused_norm.program.ir import Operand
-from fused_norm.program.recipe import dtype_named
-
-_INDEX_TYPES = {"int64": Int64, "int32": cutlass.Int32}
 
 
 class RowOperands:
@@ -48,7 +44,7 @@ class RowOperands:
 
     def _find_start(self, number: int, term: int) -> cute.Pointer:
         operand, (address, *strides) = self._operands[number], self._places[number]
-        dtype = _INDEX_TYPES.get(operand.dtype) or ELEMENT_TYPES[dtype_named(operand.dtype)]
+        dtype = operand_type(operand.dtype)
         if operand.indexed_by is not None:
             return in_memory(address, dtype, self._index(operand, strides[1], term) * strides[0], 1).iterator
         offset = term * strides.pop() if operand.terms else 0

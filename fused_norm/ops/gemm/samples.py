@@ -21,7 +21,11 @@ def sample_arguments(spec: GemmSpec, config: GemmConfig, rows: int, device: torc
         groups = count // period
         leading = {"none": (), "each": (count,), "grouped": (groups,), "periodic": (period,), "split": (groups, period)}
         shape = *leading[operand.rows], width if operand.has_columns else 1
-        tensor = torch.randn(shape, dtype=dtype_named(operand.dtype), device=device, generator=generator)
+        dtype = dtype_named(operand.dtype)
+        tensor = torch.randn(
+            shape, dtype=spec.dtype if dtype == torch.bool else dtype, device=device, generator=generator
+        )
+        tensor = tensor > 0 if dtype == torch.bool else tensor
         return [tensor, *tensor.stride()[:-1]]
 
     inputs = [random(operand, *sizes) for operand, sizes in zip(spec.inputs, spec.input_sizes(rows), strict=True)]
