@@ -4,10 +4,13 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from fnmatch import fnmatchcase
+from itertools import groupby
 from typing import Any
 
+from benchmarks.survey.groups import GROUP_NAMES
+
 Result = dict[str, Any]
-NORM_KINDS = "rms_norm", "layer_norm", "l2_norm"
+NORM_KINDS = "rms_norm", "layer_norm", "l2_norm", "statistic"
 
 
 def found(ran: dict[str, int], trace: Result) -> list[Result]:
@@ -29,7 +32,17 @@ def best_trace(result: Result) -> list[Result]:
 
 
 def summary(results: Iterable[Result]) -> str:
-    results = sorted(results, key=lambda result: result["family"])
+    """The figures of each group and of all, and then the families to look at."""
+    results = sorted(results, key=lambda result: (GROUP_NAMES.index(result["group"]), result["family"]))
+    groups = {name: list(members) for name, members in groupby(results, key=lambda result: result["group"])}
+    sections = [_figures(name, members) for name, members in groups.items()]
+    if len(groups) > 1:
+        sections.append(_figures("all", results))
+    notes = (f"  {result['group']}/{result['family']}: {note}" for result in results for note in _notes(result))
+    return "\n\n".join([*sections, "\n".join(["== To look at", *notes])])
+
+
+def _figures(title: str, results: list[Result]) -> str:
     counted = [result for result in results if "ran" in result]
     ran = sum(sum(result["ran"].values()) for result in counted)
     sites = [site for result in counted for site in best_trace(result)]
@@ -43,16 +56,20 @@ def summary(results: Iterable[Result]) -> str:
     reasons = Counter(_without_details(site["reason"]) for site in sites if not site["fused"])
     return "\n".join(
         [
-            f"{len(counted)} of {len(results)} families run, with {ran} norms",
+            f"== {title}: {len(counted)} of {len(results)} families run, with {ran} norms",
             *(f"{count:6}  {name} ({count / max(ran, 1):.1%})" for name, count in totals.items()),
             "\nFused norms that absorb",
             *(f"{count:6}  {part}" for part, count in parts.most_common()),
             "\nFound and not fused",
             *(f"{count:6}  {reason}" for reason, count in reasons.most_common()),
-            "\nTo look at",
-            *(f"  {result['family']}: {note}" for result in results for note in _notes(result)),
+            f"\nFamilies that run no norm: {sum(not result['ran'] for result in counted)}",
+            f"Families in which no norm fuses: {sum(map(_fuses_nothing, counted))}",
         ]
     )
+
+
+def _fuses_nothing(result: Result) -> bool:
+    return bool(result["ran"]) and not any(site["fused"] for site in best_trace(result))
 
 
 def _without_details(reason: str) -> str:
@@ -64,6 +81,8 @@ def _notes(result: Result) -> Iterator[str]:
         yield f"failed at the stage '{result['stage']}': {result['error']}"
     if "ran" in result and (missed := sum(result["ran"].values()) - len(best_trace(result))):
         yield f"{missed} of {sum(result['ran'].values())} norms not found"
+    if "ran" in result and _fuses_nothing(result):
+        yield "no norm fuses"
     for way in ("explained", "on_zeros", "stock_on_zeros"):
         trace = result.get(way, {})
         yield from (f"{way}: {trace[key]}" for key in ("stopped", "error") if key in trace)

@@ -1,16 +1,15 @@
 """Each text family of transformers on the meta device, at its default sizes but with few layers."""
 
-import contextlib
 import copy
 import inspect
-import re
-from collections.abc import Iterator
 from typing import Any
 
 import torch
 import transformers
 from torch import nn
 from transformers.models.auto import modeling_auto
+
+from benchmarks.survey.cut import drop_repeated_layers
 
 # A family in several mappings takes the last, which runs the most of its code.
 FAMILIES = {
@@ -22,9 +21,9 @@ FAMILIES = {
     ]
     for family in names
 }
-# A prefill's rows in short sequences, since recurrent layers are unrolled along them.
-BATCH, LENGTH = 512, 16
-BATCH_ON_ZEROS = 32  # what is not a matrix product is really computed
+WARM_UP = "llama"
+LENGTH = 16  # short, since recurrent layers are unrolled along it
+ROWS_ON_ZEROS = 512  # what is not a matrix product is really computed, and scans take much memory
 _SLIDING_AND_FULL = ["sliding_attention", "full_attention"]
 _GEMMA_LAYERS = {"num_hidden_layers": 4, "layer_types": _SLIDING_AND_FULL * 2, "num_kv_shared_layers": 2}
 _GEMMA_ASSISTANT = {"num_hidden_layers": 2, "layer_types": _SLIDING_AND_FULL, "hidden_size_per_layer_input": 0}
@@ -61,7 +60,6 @@ REPAIRS: dict[str, dict[str, Any]] = {
 IN_FLOAT32 = "deberta", "fnet", "reformer", "xlnet"
 # The causal models of these are one part of the family's config.
 _DECODER_CONFIGS = {"musicgen": "MusicgenDecoderConfig", "musicgen_melody": "MusicgenMelodyDecoderConfig"}
-_DEPTH = re.compile(r"(n_|num_)?(hidden_|encoder_|decoder_)?(layers?|blocks)")
 
 
 def build(family: str) -> nn.Module:
@@ -78,7 +76,8 @@ def build(family: str) -> nn.Module:
     return model.eval()
 
 
-def inputs(model: Any, batch: int = BATCH, device: str = "meta") -> dict[str, Any]:
+def inputs(model: Any, rows: int, device: str) -> dict[str, Any]:
+    batch = rows // LENGTH
     accepted = inspect.signature(model.forward).parameters
     given: dict[str, Any] = {"input_ids": torch.full((batch, LENGTH), 5, device=device)}
     if "decoder_input_ids" in accepted:
@@ -103,30 +102,3 @@ def _from_the_main_model(assistant: Any, batch: int, device: str) -> dict[str, A
         heads = text.num_attention_heads // layer.self_attn.num_key_value_groups
         shared[kind] = tuple(zeros(heads, LENGTH, layer.self_attn.head_dim) for _ in "kv")
     return {"inputs_embeds": zeros(LENGTH, assistant.pre_projection.in_features), "shared_kv_states": shared}
-
-
-def drop_repeated_layers(model: nn.Module) -> None:
-    """Cuts each stack after the first layer of its last new kind. Two stay, so that one layer follows another."""
-    for stack, config, counts in list(_stacks(model, model.config)):
-        types = getattr(config, "layer_types", None) or ()
-        kinds = [(_structure(layer), types[index : index + 1]) for index, layer in enumerate(stack)]
-        depth = len(stack)
-        del stack[max(2, *(kinds.index(kind) + 1 for kind in kinds)) :]
-        vars(config).update(dict.fromkeys(counts, len(stack)))
-        if counts and len(types) == depth:
-            with contextlib.suppress(AttributeError):  # some configs work them out from the depth
-                config.layer_types = types[: len(stack)]
-
-
-def _stacks(module: nn.Module, config: Any) -> Iterator[tuple[nn.ModuleList, Any, list[str]]]:
-    """Each list of layers, its config, and the settings there that give its length."""
-    config = getattr(module, "config", config)
-    for name, child in module.named_children():
-        if isinstance(child, nn.ModuleList) and len(child) > 2 and re.fullmatch("h|layers?|blocks?|encoders", name):
-            yield child, config, [key for key, n in vars(config).items() if _DEPTH.fullmatch(key) and n == len(child)]
-        else:
-            yield from _stacks(child, config)
-
-
-def _structure(layer: nn.Module) -> list[Any]:
-    return [(name, type(module)) for name, module in layer.named_modules()]

@@ -14,8 +14,8 @@ from torch import nn
 from torch.fx import GraphModule
 
 import fused_norm
-from benchmarks import survey_models
-from benchmarks.survey_zeros import SkipProducts, copy_with, untouched_zeros
+from benchmarks.survey.groups import ROWS, Group
+from benchmarks.survey.zeros import SkipProducts, copy_with, untouched_zeros
 from fused_norm import compat
 from fused_norm.dry_run import run_passes_only
 from fused_norm.report import any_layer
@@ -25,16 +25,16 @@ def describe(error: BaseException) -> str:
     return f"{type(error).__name__}: {' '.join(str(error).split())[:200]}"
 
 
-def explained(model: nn.Module) -> dict[str, Any]:
+def explained(group: Group, model: nn.Module) -> dict[str, Any]:
     with _outcome() as outcome, warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        outcome["sites"] = _as_json(fused_norm.explain(model, **survey_models.inputs(model)).sites)
+        outcome["sites"] = _as_json(fused_norm.explain(model, **group.inputs(model, ROWS, "meta")).sites)
         if stops := [str(each.message) for each in caught if "the report stops" in str(each.message)]:
             outcome["stopped"] = stops[0]
     return outcome
 
 
-def on_zeros(model: nn.Module, with_our_pass: bool = True) -> dict[str, Any]:
+def on_zeros(group: Group, model: nn.Module, with_our_pass: bool = True) -> dict[str, Any]:
     """Goes on where `explain` needs values. A graph's sites count each time that it runs, as layers may share one."""
     patches = {"fused_norm": with_our_pass, "fx_graph_cache": False}
 
@@ -54,7 +54,7 @@ def on_zeros(model: nn.Module, with_our_pass: bool = True) -> dict[str, Any]:
     with _outcome() as outcome, fused_norm.config.patch(emulate="sm_90"):
         model = copy_with(model, untouched_zeros)
         with SkipProducts():
-            torch.compile(model, backend=backend)(**survey_models.inputs(model, survey_models.BATCH_ON_ZEROS, "cpu"))
+            torch.compile(model, backend=backend)(**group.inputs(model, group.ROWS_ON_ZEROS, "cpu"))
     return outcome
 
 

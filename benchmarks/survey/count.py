@@ -10,16 +10,18 @@ from torch import nn
 from torch._subclasses import FakeTensorMode
 from torch.overrides import TorchFunctionMode
 
-from benchmarks import survey_models
-from benchmarks.survey_zeros import SkipProducts, copy_with, untouched_zeros
+from benchmarks.survey.groups import Group
+from benchmarks.survey.zeros import SkipProducts, copy_with, untouched_zeros
 
-_NORM_CLASS = re.compile(r"(RMS|Rms|Layer|L2|Group)\w*Norm")
+_NORM_CLASS = re.compile(r"(RMS|Rms|Layer|L2)\w*Norm")
+_NO_PART_OF_A_NORM = nn.Linear, nn.Embedding, nn.Conv1d, nn.Conv2d, nn.GroupNorm
+_ROWS = 64  # the count does not depend on them
 
 
 def is_norm(module: nn.Module) -> bool:
     """By its class. A name such as RobertaPreLayerNormLayer does not make a norm of what has parts of its own."""
     return bool(_NORM_CLASS.search(type(module).__name__)) and not any(
-        isinstance(part, nn.Linear | nn.Embedding) or is_norm(part) for part in list(module.modules())[1:]
+        isinstance(part, _NO_PART_OF_A_NORM) or (part is not module and is_norm(part)) for part in module.modules()
     )
 
 
@@ -49,18 +51,19 @@ class _Calls(TorchFunctionMode):
         return func(*args, **kwargs or {})
 
 
-def count_norms(model: nn.Module) -> Counter[str]:
+def count_norms(group: Group, model: nn.Module) -> Counter[str]:
     """On fake tensors or, for a model that reads values, on zeros."""
     try:
         with FakeTensorMode(allow_non_fake_inputs=True):
-            return _count(copy_with(model, lambda tensor: torch.empty(tensor.shape, dtype=tensor.dtype)))
+            return _count(group, copy_with(model, lambda tensor: torch.empty(tensor.shape, dtype=tensor.dtype)))
     except Exception:
         on_zeros = copy_with(model, untouched_zeros)
         with SkipProducts():
-            return _count(on_zeros)
+            return _count(group, on_zeros)
 
 
-def _count(model: nn.Module) -> Counter[str]:
+def _count(group: Group, model: nn.Module) -> Counter[str]:
+    inputs = group.inputs(model, _ROWS, "cpu")
     with _Calls(model) as calls:
-        model(**survey_models.inputs(model, batch=4, device="cpu"))
+        model(**inputs)
     return calls.counts
