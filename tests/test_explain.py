@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import torch.nn.functional as F
 from helpers import add_rms, decoder, rand, rms, row_inputs, tokens, trace
 from torch import nn
 
@@ -153,3 +154,9 @@ def test_it_follows_freezing():
     with torch._inductor.config.patch(freezing=True):
         expected = trace(model, x).sites
     assert fused_norm.explain(torch.compile(model, options={"freezing": True}), x).sites == expected
+
+
+def test_a_view_on_the_meta_device():
+    x, table = torch.empty(64, 1024, device="meta"), torch.empty(2048, device="meta")[None, :1024]
+    (site,) = fused_norm.explain(lambda x, table: F.layer_norm(x + table, (1024,)), x, table).sites
+    assert site.fused

@@ -56,6 +56,8 @@ def fake_like(tensor: Tensor, fake_mode: FakeTensorMode) -> Tensor | None:
         fake = convert(tensor, callback=make_fake)
     except (AssertionError, RuntimeError):  # a nested tensor, say
         return None
+    if isinstance(fake, FakeTensor) and fake.is_meta:  # a view is given its original's device
+        fake.fake_device = torch.device("cpu")
     return None if fake is NotImplemented else fake
 
 

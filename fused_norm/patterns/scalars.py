@@ -104,9 +104,10 @@ def _evaluate(arg: Any, known_sizes: Mapping[str, int]) -> float | None:
 
 
 def _as_stored(number: float, dtype: torch.dtype) -> float | None:
-    """A narrower tensor would round the number, and is left to Inductor."""
+    """One that a narrower tensor might round is left to Inductor."""
     exact_integer = dtype in (torch.int32, torch.int64) and number.is_integer()
-    return number if exact_integer or dtype in (torch.float32, torch.float64) else None
+    is_short = dtype.is_floating_point and dtype.itemsize == 2 and (number * 16).is_integer() and abs(number) <= 16
+    return number if exact_integer or is_short or dtype in (torch.float32, torch.float64) else None
 
 
 def match_scaled(node: Any) -> tuple[Node, Scalar] | None:

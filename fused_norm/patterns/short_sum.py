@@ -17,7 +17,7 @@ _MOST_NODES = 12
 
 class Lookup(NamedTuple):
     table: Node
-    index: Node
+    indices: Node
     wraps: bool  # a negative index counts from the end
 
 
@@ -29,7 +29,7 @@ class Terms(NamedTuple):
 
 
 class ShortSum(NamedTuple):
-    count: int  # type: ignore[assignment]
+    length: int
     term: Any  # a formula with `Terms` in the place of nodes
     nodes: list[Node]
     sources: list[Node]
@@ -42,7 +42,7 @@ def lookup_of(node: Node) -> Lookup | None:
         found = Lookup(operand(node), index, wraps=True)
     else:
         return None
-    table, index = value(found.table), value(found.index)
+    table, index = value(found.table), value(found.indices)
     is_plain = table.ndim == 2 and table.dtype in DTYPES and index.dtype in (torch.int32, torch.int64)
     return found if is_plain and index.device == table.device else None
 
@@ -72,7 +72,7 @@ def short_sum_of(node: Node) -> ShortSum | None:
             inner = lookup.table if lookup else operand(formula) if keeps_rows(formula) else formula_of(formula)
             if inner is not None and not (through and keeps_rows(formula)):
                 nodes.append(formula)
-                sources.extend([lookup.index] if lookup else [])
+                sources.extend([lookup.indices] if lookup else [])
                 return read(inner, value(lookup.table).shape[0] if lookup else rows, lookup or through)
         sources.append(formula)
         return Terms(formula, through)

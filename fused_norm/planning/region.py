@@ -205,7 +205,7 @@ class Region:
         if node in self.sums:
             return []
         if lookup := lookup_of(node):
-            return [lookup.table, lookup.index]
+            return [lookup.table, lookup.indices]
         found = [operand(node)] if is_op(node, *RESHAPE) else leaves(formula_of(node))
         return [each for each in found if isinstance(each, Node)]
 

@@ -197,9 +197,9 @@ class RegionProgram:
         return self._steps["vector", node]
 
     def _lookup(self, lookup: Lookup, seen_as: Sequence[Size]) -> int:
-        index = Input(lookup.index)
+        index = Input(lookup.indices)
         if not same_shape(seen_as, self._region.shape):
-            index = self._with_our_rows(lookup.index)
+            index = self._with_our_rows(lookup.indices)
         return self._load_through(lookup, lookup.table, self._add_input(index, missing=1))
 
     def _load_through(self, lookup: Lookup, table: Node, index: int) -> int:
@@ -213,7 +213,7 @@ class RegionProgram:
     def _short_sum(self, total: ShortSum) -> int:
         @functools.cache
         def index_of(lookup: Lookup) -> int:
-            return self._add_input(self._with_our_rows(lookup.index, total.count), missing=1, terms=total.count)
+            return self._add_input(self._with_our_rows(lookup.indices, total.length), missing=1, terms=total.length)
 
         @functools.cache
         def loaded(terms: Terms) -> int:
@@ -222,8 +222,8 @@ class RegionProgram:
                 return self._load_through(terms.through, terms.node, index_of(terms.through))
             if terms.through or not tensor.ndim:
                 raise Unfit(_UNEVEN)
-            viewed = self._with_our_rows(terms.node, total.count, tensor.shape[-1])
-            return self._builder.step("load", parameter=self._add_input(viewed, terms=total.count))
+            viewed = self._with_our_rows(terms.node, total.length, tensor.shape[-1])
+            return self._builder.step("load", parameter=self._add_input(viewed, terms=total.length))
 
         def term(formula: Any, number: int) -> int:
             if isinstance(formula, Apply):
@@ -232,7 +232,7 @@ class RegionProgram:
                 return self._builder.step("term", loaded(formula), parameter=number)
             return self._step(formula, ())
 
-        terms = (term(total.term, number) for number in range(total.count))
+        terms = (term(total.term, number) for number in range(total.length))
         return functools.reduce(functools.partial(self._builder.step, "add"), terms)
 
     def _with_our_rows(self, node: Node, *trailing: Size) -> Input:

@@ -21,11 +21,10 @@ def sample_arguments(spec: GemmSpec, config: GemmConfig, rows: int, device: torc
         groups = count // period
         leading = {"none": (), "each": (count,), "grouped": (groups,), "periodic": (period,), "split": (groups, period)}
         shape = *leading[operand.rows], width if operand.has_columns else 1
-        dtype = dtype_named(operand.dtype)
-        tensor = torch.randn(
-            shape, dtype=spec.dtype if dtype == torch.bool else dtype, device=device, generator=generator
-        )
-        tensor = tensor > 0 if dtype == torch.bool else tensor
+        is_mask = operand.dtype == "bool"
+        dtype = spec.dtype if is_mask else dtype_named(operand.dtype)
+        tensor = torch.randn(shape, dtype=dtype, device=device, generator=generator)
+        tensor = tensor > 0 if is_mask else tensor
         return [tensor, *tensor.stride()[:-1]]
 
     inputs = [random(operand, *sizes) for operand, sizes in zip(spec.inputs, spec.input_sizes(rows), strict=True)]
