@@ -8,9 +8,9 @@ SEEDS ?= 200
 BIN := $(VENV)/bin
 # The workers already fill the cores.
 PYTEST := OMP_NUM_THREADS=1 TORCHINDUCTOR_COMPILE_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 8
-PASS_TESTS := $(wildcard tests/test_*_rules.py) $(patsubst %,tests/test_%.py,activation boundaries bystanders callable_ops \
-	gemm_costs guards missing_names other_norms profitability random_graphs recognition report rewrites scaled_statistic \
-	vllm_provider)
+PASS_TESTS := $(filter-out %regions.py %extending.py,$(wildcard tests/planning/test_*.py)) tests/patterns tests/test_report.py \
+	$(patsubst %,tests/passes/test_%.py,boundaries bystanders missing_names random_graphs) \
+	$(patsubst %,tests/eager/test_%.py,callable_ops vllm_provider)
 
 .PHONY: environments demo test test-other-torch test-vllm fuzz lint sanitize bench
 
@@ -24,10 +24,10 @@ test-other-torch: $(VENV)/torch-$(OTHER_TORCH)/installed $(VENV)/installed
 	PYTHONPATH=$(abspath $(<D)) $(PYTEST) --expect-torch $(OTHER_TORCH) -m 'not slow' $(PASS_TESTS)
 
 test-vllm: $(VENV)/vllm/installed $(VENV)/installed
-	PYTHONPATH=$(abspath $(<D)) $(BIN)/pytest -q tests/test_vllm.py
+	PYTHONPATH=$(abspath $(<D)) $(BIN)/pytest -q tests/eager/test_vllm.py
 
 fuzz: $(VENV)/installed
-	FUSED_NORM_SEEDS=$(SEEDS) $(PYTEST) tests/test_random_graphs.py
+	FUSED_NORM_SEEDS=$(SEEDS) $(PYTEST) tests/passes/test_random_graphs.py
 
 lint: $(VENV)/installed
 	$(BIN)/ruff check .

@@ -236,7 +236,8 @@ def listing(graph):
 
 
 def start_python(code, cwd=None, **env):
-    search_path = os.pathsep.join([str(ROOT), str(ROOT / "tests"), *filter(None, [os.environ.get("PYTHONPATH")])])
+    folders = ROOT, ROOT / "tests", ROOT / "tests/kernel", ROOT / "tests/passes"
+    search_path = os.pathsep.join([*map(str, folders), *filter(None, [os.environ.get("PYTHONPATH")])])
     env = os.environ | {"PYTHONPATH": search_path} | {name: str(value) for name, value in env.items()}
     command = [sys.executable, "-c", textwrap.dedent(code)]
     return subprocess.Popen(command, env=env, cwd=cwd, text=True, stdout=subprocess.PIPE, stderr=subprocess.PIPE)

@@ -1,4 +1,4 @@
-"""What the rules make of a graph. `EXPECTTEST_ACCEPT=1 pytest tests/test_rewrites.py` rewrites the expectations."""
+"""What the rules make of a graph. `EXPECTTEST_ACCEPT=1 pytest` rewrites the expectations."""
 
 import pytest
 import torch
