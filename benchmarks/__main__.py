@@ -15,21 +15,9 @@ os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")  # the cases already
 
 import torch
 
-from benchmarks import (
-    chains,
-    compile_time,
-    eager,
-    generation,
-    host,
-    jobs,
-    models,
-    other_norms,
-    perplexity,
-    plot,
-    quant,
-    rows,
-    training,
-)
+from benchmarks import plot
+from benchmarks.jobs import compile_time, decoders, forward, generation, perplexity
+from benchmarks.kernels import backward, chains, eager, host, other_norms, quant, rows
 from benchmarks.worker import measure
 
 CHECKPOINT = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -61,11 +49,11 @@ CHAIN_SWEEP = [
 ]  # fmt: skip
 SUITES: dict[str, tuple[Callable[..., dict], list[tuple]]] = {
     "compile": (compile_time.pass_share, [(80, 8192), (80, 128), (8, 8192), (8, 128)]),
-    "models": (models.whole_model, [(name, step) for step, names in MODEL_STEPS.items() for name in names]),
-    "jobs": (jobs.forward, [(name,) for name in jobs.JOBS]),
-    "decode": (models.whole_model, DECODING),
+    "models": (decoders.whole_model, [(name, step) for step, names in MODEL_STEPS.items() for name in names]),
+    "jobs": (forward.beside_stock, [(name,) for name in forward.JOBS]),
+    "decode": (decoders.whole_model, DECODING),
     "generate": (generation.beside_stock, [(CHECKPOINT,)]),
-    "invariance": (models.invariance_cost, [("llama-1b", "decode"), ("llama-1b", "prefill")]),
+    "invariance": (decoders.invariance_cost, [("llama-1b", "decode"), ("llama-1b", "prefill")]),
     "perplexity": (perplexity.beside_stock, [(CHECKPOINT,)]),
     "chains": (chains.beside_quack, [*LARGE_CHAINS, (16, 4096, 4096, 6144)]),
     "chain-sweep": (chains.sweep, [(*chain, shapes) for shapes in ("static", "dynamic") for chain in CHAIN_SWEEP]),
@@ -73,7 +61,7 @@ SUITES: dict[str, tuple[Callable[..., dict], list[tuple]]] = {
     "other-norms": (other_norms.beside_stock, [(name,) for name in other_norms.FORMS]),
     "quant": (quant.beside_stock, [(name,) for name in quant.FORMATS]),
     "activation": (quant.after_activation, [(name,) for name in quant.AFTER_ACTIVATION]),
-    "backward": (training.beside_peers, BACKWARD_SHAPES),
+    "backward": (backward.beside_peers, BACKWARD_SHAPES),
     "sweep": (rows.beside_stock, SWEEP),
     "override": (eager.override, OVERRIDE_SHAPES),
     "eager-host": (eager.host_time, [(8, 4096)]),
@@ -87,7 +75,7 @@ def main() -> int:
     parser.add_argument("suites", nargs="*", metavar="SUITE", help=f"any of {', '.join(SUITES)} (default: all)")
     parser.add_argument("--only", default="", metavar="TEXT", help="run the cases whose names contain this")
     parser.add_argument("--json", type=Path, help="also append each result to this file as it arrives")
-    parser.add_argument("--plot", type=Path, help="draw the speed-ups of `chains` and `models` into this SVG file")
+    parser.add_argument("--plot", type=Path, help="draw the speed-ups of `models` and `jobs` into this SVG file")
     parser.add_argument("--jobs", type=int, default=os.cpu_count(), help="cases that compile at once")
     parser.add_argument("--timeout", type=int, default=600, help="seconds for one case")
     args = parser.parse_args()
@@ -129,7 +117,7 @@ def _name(arguments: tuple) -> str:
 
 def _in_own_process(suite: str, arguments: tuple, timeout: int) -> dict:
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["benchmarks.rows"])
+    context.set_forkserver_preload(["benchmarks.kernels.rows"])
     receiver, sender = context.Pipe(duplex=False)
     process = context.Process(target=measure, args=(SUITES[suite][0], arguments, timeout, sender))
     process.start()

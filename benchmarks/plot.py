@@ -3,29 +3,24 @@
 import math
 from html import escape
 
-_LEFT, _PLOT, _RIGHT, _BAR = 270, 400, 70, 15
-_COLOURS = {"fused-norm": "#1f6feb", "QuACK, called by hand": "#9aa4b1"}
+_LEFT, _PLOT, _RIGHT, _BAR = 150, 400, 70, 15
+_COLOUR = "#1f6feb"
 _TICK = 0.1
 
 
 def speed_ups(results: list[dict], machine: str) -> str:
     measured = [result for result in results if "speed-up" in result]
     sections = {
-        "Unedited models, prefill of 4 \N{MULTIPLICATION SIGN} 2048 tokens": {
-            each["case"].split()[0]: [each["speed-up"]]
+        "Unedited language models, prefill of 4 \N{MULTIPLICATION SIGN} 2048 tokens": {
+            each["case"].split()[0]: each["speed-up"]
             for each in measured
             if each["suite"] == "models" and each["case"].endswith(" prefill")
         },
-        "GEMM → add → RMSNorm → GEMM": {
-            "{} \N{MULTIPLICATION SIGN} {} \N{MULTIPLICATION SIGN} {} → {}".format(*each["case"].split()): [
-                each["speed-up"],
-                each["inductor"] / each["quack"],
-            ]
-            for each in measured
-            if each["suite"] == "chains"
+        "Other unedited models, one forward pass": {
+            each["case"]: each["speed-up"] for each in measured if each["suite"] == "jobs"
         },
     }
-    values = [1.0, *(value for section in sections.values() for bars in section.values() for value in bars)]
+    values = [1.0, *(value for section in sections.values() for value in section.values())]
     low, high = math.floor(min(values) / _TICK + 1e-9), math.floor(max(values) / _TICK + 1e-9) + 1
 
     def x(value: float) -> float:
@@ -35,21 +30,17 @@ def speed_ups(results: list[dict], machine: str) -> str:
     for title, section in sections.items():
         marks.append(_text(16, y + 14, title, 'font-weight="600"'))
         y += 26
-        for label, bars in section.items():
-            marks.append(_text(_LEFT - 10, y + len(bars) * _BAR / 2 + 4, label, 'text-anchor="end"'))
-            for value, colour in zip(bars, _COLOURS.values(), strict=False):
-                start, end = sorted((x(1), x(value)))
-                marks += [_box(start, y, end - start, _BAR - 2, colour), _text(end + 5, y + 11, f"{value:.2f}")]
-                y += _BAR
-            y += 8
+        for label, value in section.items():
+            start, end = sorted((x(1), x(value)))
+            marks.append(_text(_LEFT - 10, y + 11, label, 'text-anchor="end"'))
+            marks += [_box(start, y, end - start, _BAR - 2, _COLOUR), _text(end + 5, y + 11, f"{value:.2f}")]
+            y += _BAR + 8
     axis = []
     for tick in range(low, high + 1):
         axis += [_box(x(tick * _TICK), 86, 1, y - 86, "#dde1e6")]
         axis += [_text(x(tick * _TICK), y + 16, f"{tick * _TICK:.2f}", 'text-anchor="middle"')]
     header = [_text(16, 26, "Speed-up over stock Inductor", 'font-size="17" font-weight="600"')]
     header += [_text(16, 46, f"{machine}, bf16", 'fill="#59636e"')]
-    for index, (name, colour) in enumerate(_COLOURS.items()):
-        header += [_box(540, 15 + 19 * index, 12, 12, colour), _text(558, 26 + 19 * index, name)]
     width, height = _LEFT + _PLOT + _RIGHT, y + 30
     opening = (
         f'<svg xmlns="http://www.w3.org/2000/svg" width="{width}" height="{height}" viewBox="0 0 {width} {height}"'

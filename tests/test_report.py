@@ -14,6 +14,7 @@ from torch._inductor.utils import fresh_cache
 
 import fused_norm
 from fused_norm import Report, Site
+from fused_norm.reasons import Cause
 
 
 def test_the_table_groups_repeated_layers():
@@ -133,3 +134,16 @@ def test_the_environment_variables(tmp_path):
     assert "config.fused_norm" not in next((tmp_path / "torch_compile_debug").rglob("fx_graph_runnable.py")).read_text()
     traced = "".join(path.read_text() for path in (tmp_path / "trace").iterdir())
     assert all(f'"fused_norm_{name}"' in traced for name in ("before", "after", "changes", "report"))
+
+
+def test_every_code_is_explained():
+    table = (Path(__file__).parents[1] / "docs" / "reasons.md").read_text()
+    assert set(re.findall(r"^\| `([a-z-]+)` \|", table, re.MULTILINE)) == {cause.value for cause in Cause}
+
+
+def test_a_site_gives_the_first_code_in_its_reason():
+    def site(reason):
+        return fused_norm.Site(kind="rms_norm", fused=False, absorbed=set(), reason=reason, module="", source="")
+
+    joined = f"{Cause.LAYOUT('it reduces over axes [1]')}; in its backward, {Cause.DTYPE('float64')}"
+    assert [site(each).code for each in (joined, "from an earlier release", None)] == ["layout", None, None]

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 import fused_norm
-from benchmarks.rows import add_rms_norm, both_backends
+from benchmarks.kernels.rows import add_rms_norm, both_backends
 
 CALLS, ROUNDS = 200, 9
 

@@ -9,7 +9,7 @@ import transformers
 
 import fused_norm
 from benchmarks import card
-from benchmarks.rows import both_backends
+from benchmarks.kernels.rows import both_backends
 from fused_norm.cli.timing import microseconds, peak_bytes
 
 _FIELDS = "hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads", "head_dim"

@@ -6,7 +6,7 @@ from torch import Tensor
 
 import fused_norm
 from benchmarks import card
-from benchmarks.rows import add_rms_norm, both_backends, rms_norm
+from benchmarks.kernels.rows import add_rms_norm, both_backends, rms_norm
 from fused_norm.cli.timing import microseconds
 
 TOKENS, HEAD = (8, 512, 16384), 128

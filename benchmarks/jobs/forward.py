@@ -10,7 +10,7 @@ from torch import Tensor
 
 import fused_norm
 from benchmarks import card
-from benchmarks.rows import both_backends
+from benchmarks.kernels.rows import both_backends
 from fused_norm.cli.timing import microseconds, peak_bytes
 
 Job = tuple[torch.nn.Module, dict[str, Any]]
@@ -80,7 +80,7 @@ JOBS: dict[str, Callable[[], Job]] = {
 
 
 @torch.no_grad()
-def forward(name: str) -> dict:
+def beside_stock(name: str) -> dict:
     with torch.device("meta"):
         JOBS[name]()  # imports take long, and need no GPU
     torch.manual_seed(0)

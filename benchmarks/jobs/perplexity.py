@@ -9,7 +9,7 @@ import transformers
 
 import fused_norm
 from benchmarks import card
-from benchmarks.rows import both_backends
+from benchmarks.kernels.rows import both_backends
 from fused_norm.cli.timing import microseconds
 
 BATCHES, SHAPE = 4, (4, 2048)

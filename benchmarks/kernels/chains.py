@@ -11,7 +11,7 @@ from torch._inductor.utils import fresh_cache
 
 import fused_norm
 from benchmarks import card
-from benchmarks.rows import add_rms_norm, both_backends
+from benchmarks.kernels.rows import add_rms_norm, both_backends
 from fused_norm.cli.timing import Contenders, microseconds
 from fused_norm.kernels.chips import CHIPS
 from fused_norm.kernels.gemm.config import GemmSpec

@@ -9,8 +9,8 @@ from torch import Tensor
 
 import fused_norm
 from benchmarks import card
-from benchmarks.quant import BYTES_A_MICROSECOND
-from benchmarks.rows import EPS, add_rms_norm, both_backends, input_sets
+from benchmarks.kernels.quant import BYTES_A_MICROSECOND
+from benchmarks.kernels.rows import EPS, add_rms_norm, both_backends, input_sets
 from fused_norm.cli.timing import Contenders, microseconds
 
 

@@ -9,7 +9,7 @@ from torch._dynamo.callback import callback_handler
 
 import fused_norm
 from benchmarks import card
-from benchmarks.models import VOCABULARY, build, prepare
+from benchmarks.jobs.decoders import VOCABULARY, build, prepare
 from fused_norm.kernels import cache
 from fused_norm.passes import fusion, hook
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 import fused_norm
 from benchmarks import card
-from benchmarks.rows import add_rms_norm, both_backends, input_sets
+from benchmarks.kernels.rows import add_rms_norm, both_backends, input_sets
 from fused_norm.cli.timing import Contenders, microseconds
 
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2

@@ -1,0 +1,1 @@
+"""Single sites, beside stock Inductor and the peers."""
