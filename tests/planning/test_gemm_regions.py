@@ -78,6 +78,14 @@ def test_rstd_is_deferred_past_any_factor():
     assert run.site.reason is None and run.graphs[0].find_nodes(op="call_function", target=gemm)[0].kwargs["defers"]
 
 
+def test_rstd_is_not_applied_to_a_gemm_that_reads_the_sum_by_another_way():
+    def fn(a, r, w, gate, first, second):
+        h = r + F.linear(a, first)
+        return F.linear(rms(h, w) * gate, second), F.linear(h.relu(), first)
+
+    assert checked(fn, *block_inputs(), force=True).count("gemm", "next_gemm")
+
+
 def test_an_epilogue_may_read_the_sum_before_its_norm():
     def fn(a, r, w, gate, first, second):
         h = r + F.linear(a, first)

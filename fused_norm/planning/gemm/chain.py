@@ -12,15 +12,18 @@ from functools import cached_property
 from typing import Any, ClassVar, Self
 
 import torch
+from torch.fx import Node
 
 from fused_norm.ops.gemm.routes import GemmProblem
 from fused_norm.ops.gemm.tilings import Tilings, only
 from fused_norm.patterns.nodes import value
 from fused_norm.patterns.norm import Norm
+from fused_norm.planning import editing
 from fused_norm.planning.costs import Choice, not_faster, tiled_for
 from fused_norm.planning.gemm.after_norm import NextGemm
 from fused_norm.planning.gemm.before_norm import GemmNorm
 from fused_norm.planning.gemm.readers import Readers, absorbed_by, check_launch
+from fused_norm.planning.region import Region
 from fused_norm.planning.row_plans import rows_up_to, rows_with_followers
 from fused_norm.planning.rule import Context, Rule
 from fused_norm.reasons import Cause
@@ -41,7 +44,7 @@ class GemmChain(Rule):
             return
         for rows in itertools.chain(rows_with_followers(norm, context, is_quick=True), rows_up_to(norm, context)):
             producers = list(GemmNorm.before(rows, defers=True)) if len(rows.region.distinct_norms) == 1 else []
-            if producers and (readers := Readers.of(rows.region.following_results, context)).launches:
+            if producers and (readers := Readers.of(_normalised(rows.region), context)).launches:
                 yield from (cls(context, producer, readers) for producer in producers)
                 return
 
@@ -104,7 +107,7 @@ class GemmChain(Rule):
 
     def _check_storage(self) -> str | None:
         loaded = {node for launch in self.readers.launches for node in launch.parameters}
-        if not self.readers.are_all or loaded.intersection(self.producer.rows.region.following_results):
+        if not self.readers.are_all or loaded.intersection(_normalised(self.producer.rows.region)):
             return Cause.DEPENDENCY("its output has to be stored, since more than GEMMs read it")
         if self.context.may_be_recomputed:
             return Cause.RECOMPUTATION("its output has to be stored, so that a backward recomputes the same bits")
@@ -112,7 +115,7 @@ class GemmChain(Rule):
 
     def _check_dtypes(self) -> str | None:
         region, program = self.producer.rows.region, self.producer.gemm.program
-        results, dtype = region.following_results, value(self.producer.linear.a).dtype
+        results, dtype = _normalised(region), value(self.producer.linear.a).dtype
         if any(value(y).dtype != dtype for y in results):
             return Cause.DTYPE("the GEMMs before and after it have different dtypes")
         has_factor = not any(store.step in program.norms for store in program.stores)
@@ -142,3 +145,8 @@ class GemmChain(Rule):
             kernel for each, tilings in pairs for kernel in each.kernels(replace(each.problem(tilings), **scale))
         )
         return self.producer.check_build(self._choice.tilings[0]) or self.context.build_problem(kernels)
+
+
+def _normalised(region: Region) -> list[Node]:
+    """The results that lack rstd once it is deferred. Others may follow the norm's input alone."""
+    return [node for node in region.following_results if editing.depends_on([node], [region.anchor.root])]
