@@ -86,6 +86,15 @@ def test_rstd_is_not_applied_to_a_gemm_that_reads_the_sum_by_another_way():
     assert checked(fn, *block_inputs(), force=True).count("gemm", "next_gemm")
 
 
+@pytest.mark.parametrize("widths", [[2 * N], [N // 2], [N // 2, N]])
+def test_gemms_may_read_a_norm_in_rows_of_another_width(widths):
+    def fn(a, r, w, gate, first, second):
+        y = rms(r + F.linear(a, first), w)
+        return [(y.view(-1, width) * 2) @ second[:width] for width in widths]
+
+    assert checked(fn, *block_inputs(2, 5), force=True).count("gemm", "add")
+
+
 def test_an_epilogue_may_read_the_sum_before_its_norm():
     def fn(a, r, w, gate, first, second):
         h = r + F.linear(a, first)

@@ -16,6 +16,7 @@ from torch.fx import Node
 
 from fused_norm.ops.gemm.routes import GemmProblem
 from fused_norm.ops.gemm.tilings import Tilings, only
+from fused_norm.ops.shapes import equal
 from fused_norm.patterns.nodes import value
 from fused_norm.patterns.norm import Norm
 from fused_norm.planning import editing
@@ -109,6 +110,9 @@ class GemmChain(Rule):
         loaded = {node for launch in self.readers.launches for node in launch.parameters}
         if not self.readers.are_all or loaded.intersection(_normalised(self.producer.rows.region)):
             return Cause.DEPENDENCY("its output has to be stored, since more than GEMMs read it")
+        depths = (value(linear.a).shape[1] for launch in self.readers.launches for linear in launch.linears)
+        if not all(equal(depth, self.producer.rows.region.shape[-1]) for depth in depths):
+            return Cause.LAYOUT("its output has to be stored, since the next GEMM reads it in rows of another width")
         if self.context.may_be_recomputed:
             return Cause.RECOMPUTATION("its output has to be stored, so that a backward recomputes the same bits")
         return None

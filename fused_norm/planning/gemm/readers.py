@@ -112,8 +112,8 @@ def _holds_little_early(linears: list[Linear]) -> bool:
 
 def _kind(linear: Linear, context: Context) -> tuple[Any, ...]:
     """What products must have in common to share a launch. One that fails a guard stays apart."""
-    bias_rank = linear.bias and value(linear.bias).ndim
-    return k_major(value(linear.weight)), bias_rank, linear.coefficients, linear.check(context)
+    weight, bias_rank = value(linear.weight), linear.bias and value(linear.bias).ndim
+    return hint(weight.shape[0]), k_major(weight), bias_rank, linear.coefficients, linear.check(context)
 
 
 def _with_epilogue(linear: Linear, kinds: dict[Linear, Any], context: Context) -> FusedGemm | None:
