@@ -63,7 +63,7 @@ def readings(graph, x=None):
     found = activations_of(x)
     assert str(graph) == before
     for each in found:
-        assert (value(each.output).shape, value(each.output).dtype) == (value(x).shape, value(x).dtype)
+        assert value(each.output).shape == value(x).shape
         upstream = ancestors([each.output], stop=lambda node: node is x)
         assert each.nodes == {node for node in upstream if x in ancestors([node], stop=lambda _: False)}
         assert all(set(readers(node)) <= each.nodes for node in each.nodes - {each.output})
@@ -73,7 +73,7 @@ def readings(graph, x=None):
 
 
 class TestMatches:
-    @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+    @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32], ids=str)
     @pytest.mark.parametrize("name", FUNCTIONS)
     def test_pytorchs_own(self, name, dtype):
         graph = graph_of(lambda x, up: FUNCTIONS[name](x), *inputs(dtype))
@@ -99,6 +99,8 @@ class TestMatches:
             "reciprocal": (lambda x, up: 1 / (torch.exp(-1 * x) + 1) * x, "silu"),
             "silu by tanh": (lambda x, up: x / 2 * (1 + torch.tanh(x / 2)), "silu"),
             "two casts of x": (lambda x, up: (x.float() * x.float().sigmoid()).half().bfloat16(), "silu"),
+            "stays wide": (lambda x, up: F.silu(x.float()), "silu"),
+            "other narrow type": (lambda x, up: F.silu(x.float()).half(), "silu"),
             "multiplied out": (lambda x, up: 0.5 * x + torch.erf(x * 0.7071068) * x * 0.5, "gelu"),
             "subtracted": (lambda x, up: x * (0.5 - torch.erf(x / 2**0.5) * -0.5), "gelu"),
             "seven digits": (lambda x, up: tanh_gelu(x), "gelu_tanh"),
@@ -116,7 +118,8 @@ class TestMatches:
             "factor on the gate": (lambda x, up: x * (up * x.sigmoid()), ["silu * factor"]),
             "factor over the divisor": (lambda x, up: up * x / (1 + torch.exp(-x)), ["silu * factor"]),
             "half last": (lambda x, up: up * (1 + torch.erf(x / 2**0.5)) * x * 0.5, ["gelu * factor"]),
-            "in float32": (lambda x, up: (F.silu(x.float()) * up.float()).to(x.dtype), ["silu * factor"]),
+            "in float32": (lambda x, up: (F.silu(x.float()) * up.float()).to(x.dtype), ["silu * factor", "silu"]),
+            "wide product": (lambda x, up: F.silu(x) * up.float(), ["silu * factor", "silu"]),
             "widened late": (lambda x, up: (F.gelu(x).float() * up).to(x.dtype), ["gelu * factor", "gelu"]),
         }
     )
@@ -176,8 +179,6 @@ class TestNearMisses:
             "shifted input": lambda x, up: F.silu(x + 1),
             "float64": lambda x, up: F.silu(x.double()).to(x.dtype),
             "through integers": lambda x, up: x.int().to(x.dtype) * x.sigmoid(),
-            "stays wide": lambda x, up: F.silu(x.float()),
-            "other narrow type": lambda x, up: F.silu(x.float()).half(),
         }
     )
     @pytest.mark.parametrize("decompose", [False, True])
@@ -191,7 +192,6 @@ class TestNearMisses:
             "larger factor": lambda x, up: F.silu(x) * torch.stack([up, up]),
             "mask": lambda x, up: F.silu(x) * (up > 0),
             "float64 factor": lambda x, up: (F.silu(x) * up.double()).to(x.dtype),
-            "wide product": lambda x, up: F.silu(x) * up.float(),
             "scalar": lambda x, up: F.silu(x) * 2,
             "scalar before the factor": lambda x, up: F.silu(x) * 2 * up,
             "sum": lambda x, up: F.silu(x) + up,
@@ -222,7 +222,6 @@ class TestNearMisses:
             "two activations": lambda x, up: (F.silu(x), F.gelu(x)),
             "gate returned": lambda x, up: (x * (gate := x.sigmoid()), gate),
             "cast returned": lambda x, up: (F.silu(wide := x.float()).to(x.dtype), wide),
-            "wide result returned": lambda x, up: ((wide := F.silu(x.float())).to(x.dtype), wide),
             "partial product returned": lambda x, up: ((product := x * up) * x.sigmoid(), product),
         }
     )
@@ -232,9 +231,13 @@ class TestNearMisses:
     def test_returning_x_is_no_escape(self):
         assert readings(graph_of(lambda x, up: (F.silu(x), x))) == ["silu"]
 
-    @pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
-    def test_wide_inputs(self, dtype):
-        assert readings(graph_of(lambda x, up: F.silu(x), *inputs(dtype))) == []
+    def test_a_reading_ends_at_a_wide_result_that_is_returned(self):
+        graph = graph_of(lambda x, up: ((wide := F.silu(x.float())).to(x.dtype), wide))
+        assert readings(graph) == ["silu"]
+        assert activations_of(placeholders(graph)[0])[0].output is graph.output_node().args[0][1]
+
+    def test_float64_inputs(self):
+        assert readings(graph_of(lambda x, up: F.silu(x), *inputs(torch.float64))) == []
 
     def test_broadcast_factor_with_dynamic_shapes(self):
         (graph,) = trace(lambda x, up: F.silu(x) * up, rand(4, 64), rand(1, 64), dynamic=True).graphs

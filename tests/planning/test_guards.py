@@ -71,7 +71,7 @@ def test_a_weight_computed_from_the_statistic():
 def test_each_rule_can_be_switched_off():
     args = row_inputs(8, 64)
     site = checked(add_rms, *args, force=True, add_norm=False).site
-    assert (site.fused, site.absorbed, site.reason) == (True, set(), "fused_norm.config.add_norm is off")
+    assert (site.fused, site.absorbed, site.reason) == (True, set(), "fused_norm.config.add_norm is off [setting]")
     assert_declined(trace(rms, args[0], args[2], plain_norm=False), "plain_norm is off")
 
 

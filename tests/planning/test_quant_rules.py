@@ -354,7 +354,7 @@ def test_switches(switch):
 
     run = trace(fn, *row_inputs(8, 256), rand(8, 256), force=True, **{switch: False})
     off, on = run.sites if switch == "norm_quant" else run.sites[::-1]
-    assert "quant" in on.absorbed - off.absorbed and off.reason == f"fused_norm.config.{switch} is off"
+    assert "quant" in on.absorbed - off.absorbed and off.reason == f"fused_norm.config.{switch} is off [setting]"
 
 
 def test_a_dynamic_float_is_read_at_each_call_unless_a_cuda_graph_would_freeze_it():
