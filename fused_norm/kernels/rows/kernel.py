@@ -155,6 +155,7 @@ class _Row:
         self._held_step = holding
         if self._config.row_in_shared:
             self._known.clear()  # or they would wait in registers
+            cute.arch.sync_warp()  # and so they would, if the compiler could skip the trip through shared memory
         for vector in vectors:
             self._store(from_held, vector)
 
