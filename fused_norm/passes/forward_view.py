@@ -18,6 +18,7 @@ from fused_norm.patterns.nodes import (
     is_tensor,
     is_view,
     readers_through_views,
+    reads_data,
 )
 from fused_norm.patterns.norm import root_power
 from fused_norm.planning.traffic import needs_memory
@@ -52,7 +53,7 @@ def _needed_by_the_backward(forward: Collection[Node]) -> list[Node]:
     """It reads these, or computes what it reads from them by pointwise steps within its own kernels."""
 
     def is_later(user: Node) -> bool:
-        return user not in forward and holds_data(user)
+        return user not in forward and reads_data(user)
 
     def is_saved(node: Node) -> bool:
         if is_view(node):

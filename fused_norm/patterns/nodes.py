@@ -87,6 +87,11 @@ def holds_data(node: Node) -> bool:
     return node.op == "call_function" and (is_tensor(node) or isinstance(value(node), tuple | list))
 
 
+def reads_data(node: Node) -> bool:
+    """Not only sizes. A user's Triton kernel returns a dict, and a custom op may return a number or nothing."""
+    return holds_data(node) or (node.op == "call_function" and getattr(node.target, "namespace", "aten") != "aten")
+
+
 def is_small(node: Node) -> bool:
     """At most one value a row, or one row."""
     return not is_tensor(node) or value(node).ndim < 2 or equal(value(node).shape[-1], 1)
@@ -150,11 +155,11 @@ def same_value(a: Any, b: Any, depth: int = 4) -> bool:
 
 def readers(node: Node) -> list[Node]:
     """The users that need the node's elements, not only its sizes."""
-    return [user for user in node.users if user.op == "output" or (holds_data(user) and not is_aside(user))]
+    return [user for user in node.users if user.op == "output" or (reads_data(user) and not is_aside(user))]
 
 
 def is_read_aside(node: Node) -> bool:
-    return any(holds_data(user) and is_aside(user) for user in node.users)
+    return any(reads_data(user) and is_aside(user) for user in node.users)
 
 
 def inner_readers(node: Node) -> list[Node]:

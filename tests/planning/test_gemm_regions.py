@@ -8,6 +8,8 @@ import torch.nn.functional as F
 from helpers import DEVICE, assert_contract, checked, compile_and_run, in_float64, rand, rms, trace, weight
 from quantizers import QUANTIZERS
 from test_regions import AFTER, BEFORE, N, inputs, kernels
+from torch._higher_order_ops import triton_kernel_wrap
+from torch._inductor.fx_passes import post_grad
 
 import fused_norm
 from fused_norm.ops.gemm.call import gemm
@@ -84,6 +86,45 @@ def test_rstd_is_not_applied_to_a_gemm_that_reads_the_sum_by_another_way():
         return F.linear(rms(h, w) * gate, second), F.linear(h.relu(), first)
 
     assert checked(fn, *block_inputs(), force=True).count("gemm", "next_gemm")
+
+
+@torch.compiler.allow_in_graph
+def copied_by_triton(x):
+    launch = dict(kernel_idx=0, constant_args_idx=0, grid=[(1,)], tma_descriptor_metadata={})
+    tensors = {"x": x, "out": torch.empty_like(x)}
+    return triton_kernel_wrap.triton_kernel_wrapper_functional(**launch, kwargs=tensors, tensors_to_clone=["out"])[
+        "out"
+    ]
+
+
+@torch.library.custom_op("tests::is_large", mutates_args=())
+def is_large(x: torch.Tensor) -> int:
+    return int(x.abs().max() > 50)
+
+
+is_large.register_fake(lambda x: torch.library.get_ctx().new_dynamic_size())
+
+
+@pytest.fixture
+def emulated_triton(monkeypatch):
+    def copy(kwargs, **_):
+        kwargs["out"].copy_(kwargs["x"])
+
+    monkeypatch.setattr(triton_kernel_wrap, "triton_kernel_wrapper_mutation", copy)
+    for name in "reinplace_inplaceable_ops", "decompose_triton_kernel_wrapper_functional":
+        monkeypatch.setattr(post_grad, name, lambda *_: None)
+
+
+@pytest.mark.parametrize("reads_product", [False, True])
+@pytest.mark.parametrize("read", [copied_by_triton, lambda x: torch.ones(1) + is_large(x)], ids=["triton", "number"])
+def test_an_op_that_returns_no_tensor_reads_normalised_values(read, reads_product, emulated_triton):
+    def fn(a, r, w, gate, first, second):
+        y = rms(r * 256 + F.linear(a, first), w)
+        product = F.linear(y, second)
+        return product.relu(), read(product if reads_product else y)
+
+    with torch._dynamo.config.patch(capture_scalar_outputs=True, capture_dynamic_output_shape_ops=True):
+        assert checked(fn, *block_inputs(), force=True).count("gemm", "add")
 
 
 @pytest.mark.parametrize("widths", [[2 * N], [N // 2], [N // 2, N]])
