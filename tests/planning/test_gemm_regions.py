@@ -136,6 +136,15 @@ def test_gemms_may_read_a_norm_in_rows_of_another_width(widths):
     assert checked(fn, *block_inputs(2, 5), force=True).count("gemm", "add")
 
 
+def test_a_merged_product_may_be_returned_and_then_reshaped_and_halved():
+    def fn(a, r, w, gate, first, second):
+        product = F.linear(rms(r + F.linear(a, first), w), second)
+        left, right = product.flatten(0, 1).chunk(2, -1)
+        return F.silu(left) * right, product
+
+    assert checked(fn, *block_inputs(), force=True).count("gemm", "add", "next_gemm")
+
+
 def test_an_epilogue_may_read_the_sum_before_its_norm():
     def fn(a, r, w, gate, first, second):
         h = r + F.linear(a, first)

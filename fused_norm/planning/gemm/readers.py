@@ -16,7 +16,9 @@ from fused_norm.patterns.nodes import (
     is_op,
     is_tensor,
     keeps_rows,
+    operand,
     pads_rows,
+    path,
     readers,
     strip,
     value,
@@ -150,8 +152,8 @@ def _shaped(result: Node) -> Node:
 
 def _column_slices(whole: Node) -> dict[Node, int]:
     """Where each reader's columns start, if all readers take aligned slices of every row."""
-    if len(readers(source := strip(whole, keeps_rows))) > 1 and source is not whole:
-        return {}
+    if any(len(readers(operand(view))) > 1 for view in path(strip(whole, keeps_rows), whole)):
+        return {}  # another shape of the whole is needed, which the halves cannot give
     slices = []
     for reader in readers(whole):
         if not is_op(reader, *_SLICES):
