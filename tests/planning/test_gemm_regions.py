@@ -205,6 +205,14 @@ def test_such_a_gemm_is_taken_where_it_pays(m, code):
     assert (site.fused, site.code) == (code is None, code)
 
 
+def test_a_product_of_data_dependent_width_stays_with_cublas():
+    def fn(a, r, w, table):
+        return F.linear(rms(a + r, w), table[table[:, 0] > 0]).relu()
+
+    with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
+        assert checked(fn, *inputs()[:3], weight(N, N), force=True).site.absorbed == {"add"}
+
+
 def test_a_softmax_is_no_activation():
     assert not trace(lambda a, w: F.linear(a, w).softmax(-1), rand(8, N), weight(N, N), force=True).sites
 

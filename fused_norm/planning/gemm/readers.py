@@ -120,6 +120,8 @@ def _kind(linear: Linear, context: Context) -> tuple[Any, ...]:
 
 def _with_epilogue(linear: Linear, kinds: dict[Linear, Any], context: Context) -> FusedGemm | None:
     """Where a program can take all that Inductor would compute from its result, alone or with one other product."""
+    if hint(value(linear.result).shape[-1]) is None:
+        return None  # a program has one width, and this one depends on data
     halves = _column_slices(_shaped(linear.result))
     by_result = {each.result: each for each in kinds}
     first, *_ = sources = list(halves) if len(halves) == 2 else [linear.result, *by_result]
