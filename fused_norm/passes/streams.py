@@ -9,6 +9,7 @@ from torch.fx import Node
 
 from fused_norm.ops.shapes import equal, is_dense, is_row_major, row_order, same_shape
 from fused_norm.patterns.nodes import (
+    argument,
     aten,
     is_contiguous_copy,
     is_pointwise,
@@ -62,7 +63,7 @@ def _takes_any_layout(reader: Node, stream: set[Node]) -> bool:
     """Its own layout stays what it was."""
     if reader in stream or (is_pointwise(reader) and is_tensor(reader) and is_row_major(value(reader))):
         return True
-    return op_name(reader) in _REDUCTIONS and operand(reader, 1) in ([-1], [value(operand(reader)).ndim - 1])
+    return op_name(reader) in _REDUCTIONS and argument(reader, 1, "dim") in ([-1], [value(operand(reader)).ndim - 1])
 
 
 def _straighten(stream: set[Node], strangers: list[Node]) -> None:

@@ -308,6 +308,15 @@ def test_other_readers_of_a_transposed_stream_see_its_layout(leak):
     assert [each.stride() for each in run.output[1]] == [each.stride() for each in fn(*args)[1]]
 
 
+@pytest.mark.parametrize("reduction", [torch.mean, torch.sum, torch.var])
+def test_a_transposed_stream_may_be_reduced_to_one_number(reduction):
+    fn = after_a_convolution(rms, lambda h: [reduction(h.abs())])
+    args = rand(3, N, 10), rand(N), rand(N, N) / 8
+    run = trace(fn, *args)
+    torch.testing.assert_close(run.output[1], fn(*args)[1], rtol=0.02, atol=0)
+    assert run.count() >= 3
+
+
 MASKINGS = {
     "filled": lambda x, mask: x.masked_fill(mask, -2.0),
     "multiplied": lambda x, mask: x * mask,
