@@ -6,7 +6,7 @@ rstd is one number a row, so it commutes with the second product:
 """
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, ClassVar, Self
@@ -17,7 +17,7 @@ from torch.fx import Node
 from fused_norm.ops.gemm.routes import GemmProblem
 from fused_norm.ops.gemm.tilings import Tilings, only
 from fused_norm.ops.shapes import equal
-from fused_norm.patterns.nodes import value
+from fused_norm.patterns.nodes import aten, is_op, is_view, operand, pads_rows, value
 from fused_norm.patterns.norm import Norm
 from fused_norm.planning import editing
 from fused_norm.planning.costs import Choice, not_faster, tiled_for
@@ -69,6 +69,7 @@ class GemmChain(Rule):
     def rewrite(self) -> set[str]:
         absorbed = self.producer.absorbed.union(*map(absorbed_by, self.readers.launches))
         first, norm, next_tilings = self.first, self.producer.rows.region.anchor, self._next_tilings
+        unscaled = _normalised(self.producer.rows.region)
         outputs = self.producer.gemm.add_op(self._choice.tilings[0])
         from_before: dict[str, Any] = {"h": outputs.get(first.y_stands_in or "")}
         if first.rstd_output:
@@ -77,8 +78,12 @@ class GemmChain(Rule):
             from_before |= {"partials": outputs["partials"], "eps_is_floor": norm.eps_is_floor}
             from_before |= {"eps": norm.eps.number, "eps_factor": norm.eps.factor}
         # Before the producer's nodes are gone, since an epilogue may read its sum.
+        scaling = set()
         for launch, tilings in zip(self.readers.launches, next_tilings, strict=True):
-            launch.take_over(launch.add_op(tilings, **from_before))
+            launch.take_over(products := launch.add_op(tilings, **from_before))
+            scaling |= set(map(operand, products.values()))
+        if stranger := next(_other_users(unscaled, {*scaling, *self.producer.gemm.nodes}), None):
+            raise AssertionError(f"{stranger} would read a norm's output without its rstd")
         self.producer.gemm.take_over(outputs)
         return absorbed
 
@@ -154,3 +159,12 @@ class GemmChain(Rule):
 def _normalised(region: Region) -> list[Node]:
     """The results that lack rstd once it is deferred. Others may follow the norm's input alone."""
     return [node for node in region.following_results if editing.depends_on([node], [region.anchor.root])]
+
+
+def _other_users(tensors: Iterable[Node], known: Collection[Node]) -> Iterator[Node]:
+    """Found apart from the guards, so that a reader which they overlook costs the fusion and not the result."""
+    for user in (user for tensor in tensors for user in tensor.users):
+        if is_view(user) or pads_rows(user):
+            yield from _other_users([user], known)
+        elif user not in known and not is_op(user, aten.sym_size.int, aten.sym_stride.int, aten.sym_numel.default):
+            yield user
