@@ -64,10 +64,16 @@ def run(op: Any, call: Any, chip: str | None) -> dict[str, Tensor]:
     return outputs
 
 
-def publish(function: Function) -> Function:
-    """Also makes it the op `torch.ops.fused_norm.<name>`, which tracing and autograd see through."""
+def define_as(function: Callable[..., Any], dispatch_key: str) -> Any:
+    """The op `torch.ops.fused_norm.<name>`."""
     _library.define(function.__name__ + torch.library.infer_schema(function, mutates_args=()))
-    _library.impl(function.__name__, function, "CompositeImplicitAutograd")
+    _library.impl(function.__name__, function, dispatch_key)
+    return getattr(torch.ops.fused_norm, function.__name__).default
+
+
+def publish(function: Function) -> Function:
+    """Also makes it an op, which tracing and autograd see through."""
+    define_as(function, "CompositeImplicitAutograd")
     return function
 
 

@@ -57,6 +57,10 @@ class NormRopeCall(NamedTuple):
             for (name, dtype), layout in zip(self.output_dtypes().items(), layouts, strict=False)
         }
 
+    def can_write(self, name: str, place: Tensor) -> bool:
+        """Whether that output may have the layout of `place`."""
+        return name.startswith("y")
+
     def spec(self) -> RopeSpec:
         assert self.y_dtype is not None
         x, weight = self.xs[0], self.weights[0].dtype if self.weights else None

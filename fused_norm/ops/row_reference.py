@@ -14,7 +14,13 @@ from fused_norm.program.reference import evaluate
 
 
 def run(
-    spec: RowSpec, inputs: Sequence[Any], outputs: Sequence[Tensor], rows: int, period: int, scalars: Sequence[float]
+    spec: RowSpec,
+    inputs: Sequence[Any],
+    outputs: Sequence[Tensor],
+    rows: int,
+    period: int,
+    scalars: Sequence[float],
+    *spacings: int,
 ) -> None:
     program, width = spec.program, spec.width
     if rows == 0:
@@ -26,8 +32,12 @@ def run(
         recipe_inputs = [tensor for (tensor,) in inputs[len(program.operands) :]]
         codes, scales = quant_reference.quantize(recipe, values[step].expand(rows, width), recipe_inputs)
         results += codes, *scales
-    for output, result in zip(outputs, results, strict=False):
-        write_densely(output, result)
+    for number, (output, result) in enumerate(zip(outputs, results, strict=False)):
+        if number in spec.spaced:
+            count, *strides = spacings[3 * spec.spaced.index(number) :][:3]
+            output.as_strided((rows // count, count, width), (*strides, 1)).copy_(result.unflatten(0, (-1, count)))
+        else:
+            write_densely(output, result)
 
 
 def write_densely(output: Tensor, result: Tensor) -> None:

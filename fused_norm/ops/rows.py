@@ -30,6 +30,7 @@ class RowsCall(NamedTuple):
     recipe_inputs: Sequence[Tensor]
     dims: int = 1  # that make up a row
     order: Sequence[int] = ()  # of the other dimensions in the outputs' memory, where they are permuted
+    spaced: Sequence[int] = ()  # the stores that may be given their place in a `cat`
     realigns: bool = False  # copies what is less aligned than its width, instead of taking narrower accesses
     config: Sequence[int] = ()  # the autotuner's, in place of the heuristic's
     fingerprint: str | None = None  # of this package, for Inductor's cache key where no pass of ours is in it
@@ -110,7 +111,7 @@ class RowsCall(NamedTuple):
         for tensor, address in () if self.realigns else zip(self.inputs, self.addresses(), strict=True):
             if address.has_columns:
                 steps += tensor.storage_offset(), *address.strides[: 1 if address.rows == "indexed" else None]
-        return RowSpec(self.width, self.program, alignment(steps))
+        return RowSpec(self.width, self.program, alignment(steps), spaced=tuple(self.spaced))
 
     def launch_arguments(self, buffers: "RowsCall", outputs: Sequence[Any], size: Any, scalar: Any) -> list[Any]:
         """For `row_launcher`. `buffers` has what stands for the tensors; `size` and `scalar` make the numbers."""
@@ -124,6 +125,23 @@ class RowsCall(NamedTuple):
             size(addresses[0].period),
             scalars,
         ]
+
+    def can_write(self, name: str, place: Tensor) -> bool:
+        """Whether that output may have the layout of `place`."""
+        return name in (f"out{number}" for number in self.spaced) and self.spacing(place) is not None
+
+    def spacing(self, output: Tensor) -> tuple[Size, ...] | None:
+        """How many rows are in a group, and the strides of groups and of rows."""
+        match address_of(output, shape := self.shape, self._row_order(shape)):
+            case Address("each", True, (stride,)):
+                return 1, stride, 0
+            case Address("split", True, strides, period) if period is not None:
+                return period, *strides
+        return None
+
+    def spacings(self, outputs: dict[str, Tensor]) -> list[Size]:
+        """The launch's last arguments."""
+        return [size for number in self.spaced for size in self.spacing(outputs[f"out{number}"]) or ()]
 
     def _roles(self) -> Iterator[tuple[Tensor, int | None, int]]:
         """Each input with the number of its index, if it has one, and how many dimensions it lacks for being one.
@@ -165,7 +183,8 @@ def output_names(program: Program) -> tuple[str, ...]:
 
 
 def _interpret(call: RowsCall, outputs: dict[str, Tensor], chip: str | None) -> None:
-    row_launcher(call.spec(), chip, call.tuned)(*call.launch_arguments(call, list(outputs.values()), int, times))
+    arguments = call.launch_arguments(call, list(outputs.values()), int, times)
+    row_launcher(call.spec(), chip, call.tuned)(*arguments, *call.spacings(outputs))
 
 
 rows = define("_rows", RowsCall, _interpret)

@@ -8,6 +8,7 @@ from typing import Any, Literal
 
 from torch.fx import Node
 
+from fused_norm.ops.cat import cat_in_place
 from fused_norm.ops.definition import from_nodes
 from fused_norm.ops.gemm.call import GemmCall, gemm
 from fused_norm.ops.gemm.launchers import FinalReduce, OurGemm
@@ -16,9 +17,9 @@ from fused_norm.ops.plan import Work
 from fused_norm.ops.row_launcher import RowPass
 from fused_norm.ops.rows import RowsCall, rows
 from fused_norm.ops.shapes import hint
-from fused_norm.page.buffers import buffer_of
+from fused_norm.page.buffers import buffer_of, producer
 from fused_norm.page.figures import Buffer, Launch
-from fused_norm.patterns.nodes import operand, value
+from fused_norm.patterns.nodes import is_ours, operand, value
 from fused_norm.program.ir import Program
 from fused_norm.program.pointwise import POINTWISE
 from fused_norm.program.recipe import name_of
@@ -85,6 +86,15 @@ def _gemm(node: Node, whole: Launch) -> list[Launch]:
     ]
 
 
+def _cat(node: Node, whole: Launch) -> list[Launch]:
+    """Only the parts that no kernel of ours writes are copied."""
+    copied = [part for part in operand(node) if not is_ours(producer(part))]
+    names = {buffer_of(part).name for part in copied}
+    reads = tuple(each for each in whole.reads if each.name in names)
+    writes = (replace(whole.writes[0], moved=sum(each.moved for each in reads)),)
+    return [Launch("inductor", "pointwise", "cat", reads, writes, whole.nodes)] if copied else []
+
+
 def _described(work: Work) -> tuple[Literal["library", "ours"], str, str]:
     if isinstance(work, OurGemm):
         spec = work.spec
@@ -116,4 +126,5 @@ _SPLITS: dict[Any, Callable[[Node, Launch], list[Launch]]] = {
     rows: _row,
     norm_rope: _rope,
     gemm: _gemm,
+    cat_in_place: _cat,
 }

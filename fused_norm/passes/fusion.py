@@ -20,6 +20,8 @@ from fused_norm.passes import dump, failed_builds
 from fused_norm.passes.attention_copies import ATTENTIONS, drop_copies_for
 from fused_norm.passes.findings import Findings
 from fused_norm.passes.freezing import fold_norm_weights
+from fused_norm.passes.joined_heads import rotate_before_joining
+from fused_norm.passes.late_views import take_views_first
 from fused_norm.passes.origins import Origins
 from fused_norm.passes.padded_splits import cut_before_splitting
 from fused_norm.passes.snapshot import Snapshot, undone_on_error
@@ -34,6 +36,7 @@ from fused_norm.planning import ACTIVATION_RULES, L2_RULES, RULES, STATISTIC_RUL
 from fused_norm.planning.costs import Costs
 from fused_norm.planning.gemm.activation import fuse_activation
 from fused_norm.planning.gemm.linear import PRODUCTS
+from fused_norm.planning.joins import join_in_place
 from fused_norm.planning.rule import Context, Outcome, Plans, apply, taken_along, was_offered, with_backward
 from fused_norm.planning.traffic import Traffic
 from fused_norm.reasons import Cause
@@ -180,6 +183,8 @@ class FusionPass(compat.CustomGraphPass):
         for root, earlier in outcomes.items():  # a later site may have taken along one that was declined
             if outcome := taken_along(root):
                 outcomes[root] = outcome._replace(absorbed=sorted({*outcome.absorbed, *earlier.absorbed}))
+        if not veto:
+            join_in_place(graph)
         decided = [root for root in origins if root in outcomes]
         decisions = {root.name: (origins[root], with_backward(outcomes[root], root)) for root in decided}
         if any(outcome.fused or outcome.absorbed for _, outcome in decisions.values()):
@@ -190,9 +195,12 @@ class FusionPass(compat.CustomGraphPass):
         """Only where norms and GEMMs can then be fused. A backward graph is traced for the layouts as they are."""
         if self.may_be_recomputed or not (roots := [root for root in anchors(graph) if _has_a_target(root)]):
             return
+        norms = [norm for norm in map(recognise, filter(root_power, roots)) if isinstance(norm, Norm)]
+        if "rope" not in self.settings_off:
+            rotate_before_joining(norms, self.dynamic_symbols)
         if "add_norm" not in self.settings_off:
-            norms = map(recognise, filter(root_power, roots))
-            straighten_streams(norm for norm in norms if isinstance(norm, Norm))
+            take_views_first(norms)
+            straighten_streams(norms)
         if "next_gemm" not in self.settings_off:
             for attention in [node for node in graph.nodes if is_op(node, *ATTENTIONS)]:
                 drop_copies_for(attention)

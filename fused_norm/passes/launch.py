@@ -30,12 +30,12 @@ class Launch(ir.ExternKernel):
     ) -> None:
         inputs = [leaf for leaf in compat.tree_leaves(list(arguments)) if isinstance(leaf, ir.IRNode)]
         first, *others = outputs
-        super().__init__(None, _layout(outputs[first]), self.unwrap_storage(inputs))
+        super().__init__(None, layout_of(outputs[first]), self.unwrap_storage(inputs))
         self.name = V.graph.register_buffer(self)
         V.graph.register_operation(self)
         self.imports, self.launcher, self.arguments = imports, launcher, arguments
         self.planned = planned
-        self.buffers = {first: self} | {name: _FurtherOutput(_layout(outputs[name]), self) for name in others}
+        self.buffers = {first: self} | {name: _FurtherOutput(layout_of(outputs[name]), self) for name in others}
 
     def get_outputs(self) -> list[ir.Buffer]:
         return list(self.buffers.values())
@@ -100,6 +100,6 @@ def expression(size: Any) -> sympy.Expr:
     return size.node.expr if isinstance(size, torch.SymInt) else sympy.Integer(size)
 
 
-def _layout(tensor: torch.Tensor) -> ir.FixedLayout:
+def layout_of(tensor: torch.Tensor, offset: Any = 0) -> ir.FixedLayout:
     sizes, strides = (list(map(expression, each)) for each in (tensor.shape, tensor.stride()))
-    return ir.FixedLayout(tensor.device, tensor.dtype, sizes, strides)
+    return ir.FixedLayout(tensor.device, tensor.dtype, sizes, strides, expression(offset))

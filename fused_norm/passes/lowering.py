@@ -20,10 +20,12 @@ from fused_norm.ops.rope_launcher import rope_launcher
 from fused_norm.ops.row_launcher import row_launcher
 from fused_norm.ops.rows import RowsCall, rows
 from fused_norm.ops.target import chip_name
+from fused_norm.passes import in_place
 from fused_norm.passes.launch import Launch, expression
 from fused_norm.planning.editing import AS_TRACED
 
-Describe = Callable[[Any, Any], tuple[Any, list[Any]]]
+Outputs = dict[str, torch.Tensor]
+Describe = Callable[[Any, Any, Outputs], tuple[Any, list[Any]]]
 
 
 def _lowers(
@@ -31,7 +33,7 @@ def _lowers(
 ) -> Callable[[Describe], Describe]:
     """For a function that gives what `make_launcher` is made from, and the launch's arguments.
 
-    It gets the call twice: with fake tensors, and with Inductor's buffers in their places.
+    It gets the call twice: with fake tensors, and with Inductor's buffers in their places. Then come its outputs.
     """
 
     def register(describe: Describe) -> Describe:
@@ -43,9 +45,9 @@ def _lowers(
             call = as_traced or from_nodes(call_type, node.args, node.kwargs)
             with node.meta["val"][0].fake_mode:
                 outputs = call.empty_outputs()
-            plan, arguments = describe(
-                call, call_type(*map(partial(_as_traced, dense), call_type(*args, **kwargs), call))
-            )
+            outputs |= in_place.places_for(node, call)
+            buffers = call_type(*map(partial(_as_traced, dense), call_type(*args, **kwargs), call))
+            plan, arguments = describe(call, buffers, outputs)
             device = node.meta["val"][0].device
             chip = chip_name(device) if device.type == "cuda" else None
             tuned = getattr(call, "tuned", None)
@@ -101,23 +103,22 @@ def _are_settled(weights: Sequence[Any], a: Any) -> bool:
 
 
 @_lowers(rows, RowsCall, row_launcher)
-def _rows(call: RowsCall, buffers: RowsCall) -> tuple[Any, list[Any]]:
-    return call.spec(), call.launch_arguments(buffers, list(call.output_dtypes()), expression, lambda *product: product)
+def _rows(call: RowsCall, buffers: RowsCall, outputs: Outputs) -> tuple[Any, list[Any]]:
+    arguments = call.launch_arguments(buffers, list(outputs), expression, lambda *product: product)
+    return call.spec(), [*arguments, *map(expression, call.spacings(outputs))]
 
 
 @_lowers(norm_rope, NormRopeCall, rope_launcher)
-def _norm_rope(call: NormRopeCall, buffers: NormRopeCall) -> tuple[Any, list[Any]]:
-    return call.spec(), call.launch_arguments(buffers, list(call.output_dtypes()), (call.eps, buffers.eps_factor))
+def _norm_rope(call: NormRopeCall, buffers: NormRopeCall, outputs: Outputs) -> tuple[Any, list[Any]]:
+    return call.spec(), call.launch_arguments(buffers, list(outputs), (call.eps, buffers.eps_factor))
 
 
 @_lowers(gemm, GemmCall, plan_launcher)
-def _gemm(call: GemmCall, buffers: GemmCall) -> tuple[Any, list[Any]]:
+def _gemm(call: GemmCall, buffers: GemmCall, outputs: Outputs) -> tuple[Any, list[Any]]:
     plan = call.plan(_are_settled(buffers.weights, buffers.a))
     return plan, call.launch_arguments(buffers, list(plan.outputs), expression, lambda *product: product)
 
 
 @_lowers(norm_backward.norm_backward, NormBackwardCall, backward_launcher, dense=True)
-def _norm_backward(call: NormBackwardCall, buffers: NormBackwardCall) -> tuple[Any, list[Any]]:
-    return call.plan(), call.launch_arguments(
-        buffers, {name: name for name in call.output_dtypes()}, expression(call.rows)
-    )
+def _norm_backward(call: NormBackwardCall, buffers: NormBackwardCall, outputs: Outputs) -> tuple[Any, list[Any]]:
+    return call.plan(), call.launch_arguments(buffers, {name: name for name in outputs}, expression(call.rows))

@@ -62,6 +62,13 @@ def call(op: Any, source: Node, *args: Any, **kwargs: Any) -> Node:
         return _introduce(node, _evaluate(node), source, checkpoints.tags_of(source))
 
 
+def call_like(original: Node, args: Any) -> Node:
+    """Adds a copy of `original` with other arguments at the graph's insertion point."""
+    node = original.graph.create_node(original.op, original.target, tuple(args), original.kwargs)
+    with compat.tree_leaves(value(original))[0].fake_mode:
+        return _introduce(node, _evaluate(node), original, checkpoints.tags_of(original))
+
+
 def contiguous(source: Node) -> Node:
     return call(aten.clone.default, source, memory_format=torch.contiguous_format)
 
@@ -163,11 +170,19 @@ def _size_arguments(sizes: Sequence[Any], like: Node) -> list[Any]:
     arguments: list[Any] = [-1 if index in symbolic else int(size) for index, size in enumerate(sizes)]
     if len(symbolic) < 2:
         return arguments
-    inputs = [node for node in like.graph.find_nodes(op="placeholder") if isinstance(value(node), torch.SymInt)]
-    given = {index: next((node for node in inputs if equal(value(node), sizes[index])), None) for index in symbolic}
-    for index in sorted(symbolic, key=lambda index: given[index] is not None)[1:]:
-        arguments[index] = given[index] or _size_of_source(like, sizes[index])
+    for index in sorted(symbolic, key=lambda index: _given_size(sizes[index], like) is not None)[1:]:
+        arguments[index] = size_argument(sizes[index], like)
     return arguments
+
+
+def size_argument(size: Any, like: Node) -> Any:
+    """A number, or a node for one of the sizes of `like`."""
+    return (_given_size(size, like) or _size_of_source(like, size)) if symbols(size) else int(size)
+
+
+def _given_size(size: Any, like: Node) -> Node | None:
+    inputs = (node for node in like.graph.find_nodes(op="placeholder") if isinstance(value(node), torch.SymInt))
+    return next((node for node in inputs if equal(value(node), size)), None)
 
 
 def _size_of_source(like: Node, size: Any) -> Node:

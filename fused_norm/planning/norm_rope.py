@@ -17,6 +17,7 @@ from fused_norm.patterns.nodes import aten, is_aside, is_cast, is_op, is_view, i
 from fused_norm.patterns.norm import Norm, norm_ending_at
 from fused_norm.planning import checkpoints, editing
 from fused_norm.planning.heads import Axes, Heads, same_table, table_as_read
+from fused_norm.planning.joins import Join
 from fused_norm.planning.rule import DYNAMIC_WIDTH, FROZEN_FLOAT, Context, Rule, take_along
 from fused_norm.reasons import Cause
 
@@ -52,6 +53,8 @@ class NormRope(Rule):
         assert axes is not None
         for size in self._sizes:
             guard_int(size)
+        for join in self._joins:
+            join.take()
         with first.output.graph.inserting_before(first.output):
             xs = [heads.arranged_x(axes) for heads in self.tensors]
             tables = [first.arranged_table(table, axes) for table in (first.rotated.cos, first.rotated.sin)]
@@ -68,6 +71,12 @@ class NormRope(Rule):
     @cached_property
     def _site(self) -> dict[Node, None]:
         return {node: None for heads in self.tensors for node in heads.site}
+
+    @cached_property
+    def _joins(self) -> list[Join]:
+        """For all its results or none. A KV cache's `cat`, which only the keys have, is quicker left to Inductor."""
+        joins = [join for heads in self.tensors if (join := Join.after(heads.output))]
+        return joins if len(joins) == len(self.tensors) and not self.context.may_be_recomputed else []
 
     @cached_property
     def _axes(self) -> Axes | None:
@@ -155,7 +164,7 @@ class NormRope(Rule):
                 return f"not faster: {reason}"
             if heads.shares_a_step:
                 return Cause.NOT_FASTER("not faster: the graph also needs one of the norm's intermediate values")
-        if not any(traffic.must_be_stored(heads.output) for heads in self.tensors):
+        if not (self._joins or any(traffic.must_be_stored(heads.output) for heads in self.tensors)):
             return Cause.NOT_FASTER("not faster: Inductor never stores RoPE's result")
         return None
 

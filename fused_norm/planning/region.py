@@ -227,10 +227,11 @@ class Region:
                 pending.append(each)
 
     def _following(self) -> list[Node]:
-        """The readers outside it that Inductor computes now, in the graph's order."""
+        """The readers outside it that Inductor computes now, in the graph's order. A `cat` only takes a result."""
         computed = self._computed()
         values = (node for node in computed if self.is_whole(node))
-        return sorted({each for node in values for each in self._traffic.neighbours(node, computed, self._stage)})
+        following = {each for node in values for each in self._traffic.neighbours(node, computed, self._stage)}
+        return sorted(each for each in following if not is_op(each, nodes.aten.cat.default))
 
     def _push(self, reader: Node) -> bool:
         """Takes in a norm that starts at `reader`, or else `reader` with the reshapes that lead to it."""

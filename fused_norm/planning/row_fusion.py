@@ -34,6 +34,7 @@ from fused_norm.patterns.products import Products
 from fused_norm.patterns.scalars import Scalar
 from fused_norm.patterns.sums import Sum
 from fused_norm.planning import checkpoints, editing
+from fused_norm.planning.joins import Join
 from fused_norm.planning.region import Region
 from fused_norm.planning.region_program import Input, RegionProgram, Unfit
 from fused_norm.planning.row_profit import check_profit
@@ -127,6 +128,8 @@ class RowFusion(Rule):
         region, source = self.region, self.source
         self.specialize()
         self.credit_other_norms(self.absorbed)
+        for join in self.joins.values():
+            join.take()
         last = region.anchor.results[0]
         with last.graph.inserting_before(last):
             outputs = self._insert(source.program, source.inputs, self._config, region.site)  # type: ignore[arg-type]
@@ -183,8 +186,26 @@ class RowFusion(Rule):
         return stores | {name: quantized[name] for name in ("codes", *SCALES) if name in quantized}
 
     @cached_property
+    def joins(self) -> dict[int, Join]:
+        """By the numbers of the stores that it writes into a `cat`."""
+        region, source = self.region, self.source
+        if self.products or region.quantizer or region.dims > 1 or self.context.may_be_recomputed:
+            return {}
+        alone = {number: old[0] for number, old in enumerate(source.replaced) if len(old) == 1}
+        shaped = {number: old for number, old in alone.items() if same_shape(value(old).shape, region.shape)}
+        found = {number: Join.after(old, region.site) for number, old in shaped.items()}
+        return {number: join for number, join in found.items() if join and self._dense_call.spacing(join.place)}
+
+    @cached_property
     def call(self) -> RowsCall:
-        return self._call_of(self.source.program, self.source.inputs, ())
+        return self._dense_call._replace(spaced=tuple(self.joins))
+
+    @cached_property
+    def _dense_call(self) -> RowsCall:
+        inputs = self.source.inputs
+        with value(inputs[0].node).fake_mode:
+            options = editing.values_of(self._options(self.source.program, ()))
+            return RowsCall([each.tensor for each in inputs], **options)
 
     @cached_property
     def spec(self) -> RowSpec:
@@ -224,14 +245,11 @@ class RowFusion(Rule):
         }
         return without_defaults(RowsCall, options)
 
-    def _call_of(self, program: Program, inputs: list[Input], config: tuple[int, ...]) -> RowsCall:
-        with value(inputs[0].node).fake_mode:
-            return RowsCall([each.tensor for each in inputs], **editing.values_of(self._options(program, config)))
-
     def _insert(
         self, program: Program, inputs: list[Input], config: tuple[int, ...], steps: Collection[Node]
     ) -> dict[str, Node]:
         arguments, options = (self.views_of(inputs),), self._options(program, config)
+        options |= without_defaults(RowsCall, {"spaced": tuple(self.joins)})
         return editing.call_ours(rows, RowsCall, arguments, options, self._origin, steps)
 
     @property

@@ -34,19 +34,21 @@ def lost_fusion(fusion: "RowFusion", absorbed: Sequence[Node] = ()) -> str | Non
         return None
     region = fusion.region
     site = region.site | dict.fromkeys(absorbed)
+    joined = dict.fromkeys(join.cat for join in fusion.joins.values())
     operands = [node for node in region.operands if node not in site]
     vectors = [node for norm in region.distinct_norms for node in (norm.weight, norm.bias) if node in operands]
     broadcast = [node for node in (*operands, *region.members) if not region.is_whole(node)]
     # Indices, and the weights of a short sum, are few.
     weights = [node for total in region.sums.values() for node in total.sources if nodes.is_small(node)]
     rows = [node for node in operands if node not in (*vectors, *weights) and value(node).is_floating_point()]
-    return traffic.lost_fusion(site, rows, vectors, _results(fusion), [*broadcast, *_group_scales(fusion)])
+    cheap = [*broadcast, *_group_scales(fusion), *joined]
+    return traffic.lost_fusion(site | joined, rows, vectors, _results(fusion), cheap)
 
 
 def lost_time(fusion: "RowFusion") -> str | None:
     if (traffic := fusion.context.traffic) is None:
         return None
-    if fusion.region.anchor.outputs and not any(map(traffic.must_be_stored, _results(fusion))):
+    if fusion.region.anchor.outputs and not (fusion.joins or any(map(traffic.must_be_stored, _results(fusion)))):
         return "Inductor never stores this norm's output"
     if _needs_an_intermediate(fusion):
         return "the graph also needs one of the norm's intermediate values"

@@ -16,6 +16,7 @@ from fused_norm.patterns.nodes import (
     CAST,
     has_bytes,
     is_pointwise,
+    is_tensor,
     is_view,
     op_name,
     operand,
@@ -23,6 +24,7 @@ from fused_norm.patterns.nodes import (
     readers,
     readers_through_views,
     strip,
+    value,
 )
 from fused_norm.reasons import Cause
 
@@ -131,6 +133,8 @@ def _is_opaque(node: Node) -> bool:
         return isinstance(op, compat.HigherOrderOperator)
     if op.is_view or not readers(node):
         return False
+    if is_tensor(node) and value(node).is_complex():  # Inductor generates no code for these
+        return True
     return op.namespace not in ("aten", "prims") or op_name(node) in _LIBRARY_CALLS or compat.is_fallback(op)
 
 

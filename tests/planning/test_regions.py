@@ -340,3 +340,33 @@ def test_a_mask_of_rows_joins_the_norm(name):
         runner=compile_and_run if DEVICE == "cuda" else trace,
     )
     assert run.site.fused
+
+
+CUTS = {
+    "chunks": lambda table, each: (table[None] + each).chunk(3, 1),
+    "widened": lambda table, each: (table + each.to(torch.promote_types(each.dtype, torch.float32))).chunk(3, 1),
+    "unbound": lambda table, each: [part.unsqueeze(1) for part in (each.tanh() * table).unbind(1)],
+    "sliced": lambda table, each: [(each + 1)[:, start : start + 1] for start in range(3)],
+}
+
+
+@pytest.mark.parametrize(("batch", "dynamic"), [(1, False), (3, False), (4, True)])
+@pytest.mark.parametrize("cut", CUTS)
+def test_vectors_that_are_cut_from_a_computed_tensor(cut, batch, dynamic):
+    def fn(x, r, table, each):
+        gate, scale, shift = CUTS[cut](table, each)
+        h = (r + gate * x).to(x.dtype)
+        return (F.layer_norm(h, (N,)) * (1 + scale) + shift).to(x.dtype), h
+
+    run = checked(fn, *inputs(batch)[:2], rand(3, N), rand(batch, 3, N), dynamic=dynamic)
+    assert run.count("add") == 1 and kernels(run) == [rows]
+
+
+def test_complex_arithmetic_has_kernels_of_its_own_and_so_takes_nothing_from_a_norm():
+    def fn(x, r, w, gate):
+        return torch.view_as_complex(rms(x + r, w).unflatten(-1, (-1, 2))).conj() * 1j
+
+    args = inputs(dtype=torch.float32)
+    run = trace(fn, *args)
+    torch.testing.assert_close(run.output, fn(*args))
+    assert run.count("add") == 1

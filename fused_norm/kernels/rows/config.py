@@ -30,6 +30,7 @@ class RowSpec:
     program: Program
     alignment: int = FULL_ALIGNMENT  # elements; divides the width, and every operand's address and strides
     only_measures: bool = False  # the first of a quantizer's two stages, which stores each row's amax and no codes
+    spaced: tuple[int, ...] = ()  # the stores that are not dense, as into a part of a `cat`
 
     @property
     def recipe(self) -> Recipe | None:

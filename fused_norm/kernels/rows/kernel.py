@@ -35,6 +35,7 @@ class RowArguments(NamedTuple):
     operands: Sequence[Sequence[Int64]]  # for each, its address and its strides
     outputs: Sequence[Int64]
     scalars: Sequence[Float32]
+    spacings: Sequence[Sequence[Int64]]  # of each spaced store: rows in a group, and the strides of groups and of rows
     quantizer: QuantizerArguments | None
 
 
@@ -47,7 +48,8 @@ class RowKernel:
         program = self.spec.program
         words = 2 + sum(1 + operand.stride_count for operand in program.operands) + len(program.stores)
         quantizer = [Int64(0)] * len(QuantizerArguments._fields) if program.quantize else []
-        return *[Int64(0)] * words, *[Float32(0)] * program.scalar_count, *quantizer, cute.runtime.make_fake_stream()
+        scalars, spacings = [Float32(0)] * program.scalar_count, [Int64(0)] * 3 * len(self.spec.spaced)
+        return *[Int64(0)] * words, *scalars, *spacings, *quantizer, cute.runtime.make_fake_stream()
 
     @cute.jit
     def __call__(self, *arguments: Any) -> None:
@@ -75,9 +77,9 @@ class RowKernel:
         rows, period = take(2)
         operands = [take(1 + operand.stride_count) for operand in program.operands]
         outputs, scalars = take(len(program.stores)), take(program.scalar_count)
-        return RowArguments(
-            rows, period, operands, outputs, scalars, QuantizerArguments(*remaining) if program.quantize else None
-        )
+        spacings = [take(3) for _ in self.spec.spaced]
+        quantizer = QuantizerArguments(*remaining) if program.quantize else None
+        return RowArguments(rows, period, operands, outputs, scalars, spacings, quantizer)
 
 
 class _Statistics(NamedTuple):
@@ -165,9 +167,16 @@ class _Row:
             output = in_memory(self._args.outputs[number], ELEMENT_TYPES[dtype_named(dtype)], 0, 1).iterator
             if not self._program.is_statistic(step):
                 values = spread(self._value(step, vector), self._config.vector)
-                self._tile.store(output + self._tile.row * self._spec.width, vector, values)
+                self._tile.store(output + self._row_start(number), vector, values)
             elif vector == 0:
                 self._tile.store_per_row(output, self._value(step, vector))
+
+    def _row_start(self, store: int) -> Int64:
+        if store not in self._spec.spaced:
+            return self._tile.row * self._spec.width
+        period, outer, inner = self._args.spacings[self._spec.spaced.index(store)]
+        group, within = self._tile.row_in_groups(period)
+        return group * outer + within * inner
 
     def _measure(self, norm: int) -> _Statistics:
         tile, width, statistic = self._tile, self._spec.width, self._program.statistic(norm)

@@ -60,9 +60,7 @@ class RowOperands:
         return index
 
     def _coordinates(self, operand: Operand) -> list[Int64]:
-        row = self._tile.row
         if operand.rows in ("none", "each"):
-            return [row]
-        group = Int64(Uint64(row) // Uint64(self._period))
-        within = row - group * self._period
+            return [self._tile.row]
+        group, within = self._tile.row_in_groups(self._period)
         return [within] if operand.rows == "periodic" else [group, within]

@@ -5,7 +5,7 @@ from functools import partial
 
 import cutlass
 import cutlass.cute as cute
-from cutlass import Boolean, Float32, Int32, Int64
+from cutlass import Boolean, Float32, Int32, Int64, Uint64
 from cutlass.memory import SmemAllocator
 
 from fused_norm.kernels.overlap import prefetch
@@ -48,6 +48,11 @@ class RowTile:
         row = Int64(row_group) * count + self.row_in_block
         self.has_row = row < self.rows if count > 1 else True
         self.row = cutlass.min(row, self.rows - 1) if count > 1 else row
+
+    def row_in_groups(self, period: Int64) -> tuple[Int64, Int64]:
+        """Its group of `period` rows, and its place there."""
+        group = Int64(Uint64(self.row) // Uint64(period))
+        return group, self.row - group * period
 
     def vector_index(self, step: Int32 | int) -> Int32:
         return self._first + step * self._vectors_per_step

@@ -1,0 +1,50 @@
+"""Lowers a `cat` to one buffer, of which the outputs of our launches are views."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from fused_norm import compat
+from fused_norm.compat import V, ir
+from fused_norm.ops.cat import cat_in_place
+from fused_norm.passes.launch import layout_of
+from fused_norm.patterns.nodes import is_view, operand, readers, strip, value
+from fused_norm.planning.joins import Join, places_in
+
+_PLACE = "fused_norm_place"
+
+
+def places_for(op: Node, call: Any) -> dict[str, torch.Tensor]:
+    """For the outputs that go into a `cat`. Inductor's passes have run since ours, so each is looked at again."""
+    names, places = list(call.output_dtypes()), {}
+    for output in readers(op) if hasattr(call, "can_write") else ():
+        name, join = names[operand(output, 1)], Join.after(output)
+        is_only_reader = sum(operand(each, 1) == operand(output, 1) for each in readers(op)) == 1
+        if join and join.cat.target is cat_in_place and is_only_reader and call.can_write(name, join.place):
+            places[name] = output.meta[_PLACE] = join.place
+    return places
+
+
+@compat.register_lowering(cat_in_place)
+def _cat(parts: Sequence[Any], dim: int = 0) -> Any:
+    node = V.graph.current_node
+    whole = ir.ConcatKernel(name=None, layout=layout_of(value(node)), inputs=[])
+    storage = ir.StorageBox(whole)
+
+    def view_at(place: torch.Tensor) -> Any:
+        return ir.ReinterpretView(data=storage, layout=layout_of(place, place.storage_offset()))
+
+    def written(part: Any, source: Node, place: torch.Tensor) -> Any:
+        if _PLACE not in source.meta:
+            return ir.ConcatKernel.realize_into(part, view_at(place))
+        buffer = V.graph.get_buffer(part.get_name())
+        buffer.layout = ir.NonOwningLayout(view_at(source.meta.pop(_PLACE)))
+        return buffer
+
+    sources = (strip(part, is_view) for part in operand(node))
+    whole.inputs = whole.unwrap_storage(list(map(written, parts, sources, places_in(node))))
+    whole.name = V.graph.register_buffer(whole)
+    V.graph.register_operation(whole)
+    return ir.TensorBox(storage)

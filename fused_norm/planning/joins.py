@@ -1,0 +1,107 @@
+"""A result that only a `cat` reads, and that a kernel can therefore write straight into its place there."""
+
+from collections.abc import Collection
+from typing import NamedTuple, Self
+
+import torch
+from torch.fx import Graph, Node
+
+from fused_norm.kernels.units import FULL_ALIGNMENT
+from fused_norm.ops.cat import cat_in_place
+from fused_norm.ops.shapes import Size, equal, hint
+from fused_norm.patterns.nodes import (
+    argument,
+    aten,
+    is_cast,
+    is_op,
+    is_tensor,
+    is_view,
+    operand,
+    readers,
+    readers_through_views,
+    sole_reader,
+    value,
+)
+from fused_norm.planning import editing
+from fused_norm.planning.traffic import needs_memory
+
+_IN_PLACE = "fused_norm_in_place"
+
+
+class Join(NamedTuple):
+    cat: Node
+    part: Node  # the result, or a view of it with its dimensions in another order
+    place: torch.Tensor  # a fake view of the cat, with the result's shape
+
+    @classmethod
+    def after(cls, result: Node, site: Collection[Node] = ()) -> Self | None:
+        """The cat has to be stored anyway, and the result's rows stay whole and aligned in it.
+
+        Its readers in `site` will be gone, unless they hand it on.
+        """
+        part, outside = result, [each for each in readers(result) if each not in site or _hands_on(each, site)]
+        cat = outside[0] if len(outside) == 1 else None
+        while is_tensor(cat) and is_view(cat):
+            part, cat = cat, sole_reader(cat)
+        if not is_op(cat, aten.cat.default, cat_in_place) or operand(cat).count(part) != 1 or not _is_plain(cat):
+            return None
+        if not any(map(needs_memory, readers_through_views(cat))) or editing.crossed_boundary([result, cat]):
+            return None
+        place = _rearranged(places_in(cat)[operand(cat).index(part)], value(part), value(result))
+        return cls(cat, part, place) if place is not None and equal(place.stride(-1), 1) else None
+
+    def take(self) -> None:
+        self.cat.meta[_IN_PLACE] = True
+
+
+def join_in_place(graph: Graph) -> None:
+    """Last of all, since every plan has to see a `cat` that it would leave to Inductor as what it is."""
+    for cat in graph.find_nodes(op="call_function", target=aten.cat.default):
+        if _IN_PLACE in cat.meta:
+            with graph.inserting_before(cat):
+                ours = graph.call_function(cat_in_place, (operand(cat), _dim_of(cat)))
+            cat.replace_all_uses_with(ours, propagate_meta=True)
+            graph.erase_node(cat)
+
+
+def places_in(cat: Node) -> list[torch.Tensor]:
+    whole, dim, places = value(cat), _dim_of(cat), []
+    start: Size = 0
+    for part in map(value, operand(cat)):
+        places.append(_view(whole, part.shape, whole.stride(), start * whole.stride(dim)))
+        start = start + part.shape[dim]
+    return places
+
+
+def _hands_on(reader: Node, site: Collection[Node]) -> bool:
+    is_form = is_view(reader) or is_cast(reader)
+    return is_form and any(each not in site or _hands_on(each, site) for each in readers(reader))
+
+
+def _dim_of(cat: Node) -> int:
+    return argument(cat, 1, "dim", 0) % value(cat).ndim
+
+
+def _is_plain(cat: Node) -> bool:
+    """It converts nothing, skips nothing, and starts each part at a whole vector."""
+    whole, dim, parts = value(cat), _dim_of(cat), list(map(value, operand(cat)))
+    if not all((part.dtype, part.ndim) == (whole.dtype, whole.ndim) and all(map(hint, part.shape)) for part in parts):
+        return False
+    widths = [part.shape[dim] for part in parts] if equal(whole.stride(dim), 1) else []
+    return equal(whole.stride(-1), 1) and all(type(width) is int and not width % FULL_ALIGNMENT for width in widths)
+
+
+def _rearranged(place: torch.Tensor, part: torch.Tensor, result: torch.Tensor) -> torch.Tensor | None:
+    """The view of `place` that `result` is of `part`, if that only moves dimensions, and keeps the last."""
+    strides: list[Size] = []
+    for size, stride in zip(result.shape, result.stride(), strict=True):
+        alike = (dim for dim in range(part.ndim) if equal(part.shape[dim], size) and equal(part.stride(dim), stride))
+        if (dim := next(alike, None)) is None and not equal(size, 1):
+            return None
+        strides.append(0 if dim is None else place.stride(dim))
+    return _view(place, result.shape, strides, place.storage_offset()) if equal(part.numel(), result.numel()) else None
+
+
+def _view(whole: torch.Tensor, *layout: object) -> torch.Tensor:
+    with whole.fake_mode:  # type: ignore[attr-defined]
+        return whole.as_strided(*layout)  # type: ignore[arg-type]

@@ -1,0 +1,125 @@
+"""A result that goes into a `cat` is written there, and RoPE after such a `cat` still joins its norms."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from helpers import DEVICE, assert_contract, checked, compile_and_run, in_float64, rand, rms
+from torch._inductor.utils import run_and_get_code
+
+import fused_norm
+from fused_norm.ops.cat import cat_in_place
+from fused_norm.ops.norm_rope import norm_rope
+from fused_norm.ops.rows import rows
+
+N = 64
+
+
+def kernels(run):
+    return [node.target for node in run.graphs[0].nodes if not getattr(node.target, "is_view", True)]
+
+
+def inputs(batch=3, text=5, image=7, **options):
+    tables = (rand(text + image, N, **options | {"dtype": torch.float32}) for _ in range(2))
+    return rand(batch, text, 2, N, **options), rand(batch, image, 2, N, **options), rand(N, **options), *tables
+
+
+def in_pairs(y, cos, sin):
+    a, b = y.reshape(*y.shape[:-1], -1, 2).unbind(-1)
+    return (y.to(cos.dtype) * cos + torch.stack([-b, a], -1).flatten(3).to(cos.dtype) * sin).to(y.dtype)
+
+
+def in_halves(y, cos, sin):
+    return (y * cos + torch.cat([-y[..., N // 2 :], y[..., : N // 2]], -1) * sin).to(y.dtype)
+
+
+def heads_first(x):
+    return x.transpose(1, 2)
+
+
+JOINS = {
+    "tokens": lambda a, b, w, *_: torch.cat([rms(a, w), rms(b, w)], 1),
+    "LayerNorm": lambda a, b, w, *_: torch.cat([F.layer_norm(a, (N,), w, w), F.layer_norm(b, (N,))], 1),
+    "modulated": lambda a, b, w, *_: torch.cat([rms(a, w) * a[:, :1, :1] + b[:, :1, :1], rms(b + b, w)], 1),
+    "columns": lambda a, b, w, *_: torch.cat([rms(a, w), rms(b[:, : a.shape[1]], w)], -1),
+    "samples": lambda a, b, w, *_: torch.cat([rms(a, w), rms(b[:, : a.shape[1]], w)]),
+}
+ROTATIONS = {
+    "RoPE after": lambda a, b, w, cos, sin: in_pairs(
+        torch.cat([rms(a, w), rms(b, w)], 1), cos[None, :, None], sin[None, :, None]
+    ),
+    "RoPE after, heads first": lambda a, b, w, cos, sin: in_halves(
+        torch.cat([heads_first(rms(a, w)), heads_first(rms(b, w))], 2), cos, sin
+    ),
+    "RoPE after, at one position": lambda a, b, w, cos, sin: in_halves(
+        torch.cat([rms(a, w), rms(b, w)], 1), cos[0], sin[0]
+    ),
+    "RoPE before": lambda a, b, w, cos, sin: torch.cat(
+        [in_halves(heads_first(rms(x, w)), cos[: x.shape[1]], sin[: x.shape[1]]) for x in (a, b)], 2
+    ),
+}
+
+
+@pytest.mark.parametrize("batch", [1, 3])
+@pytest.mark.parametrize("name", JOINS)
+def test_norms_write_into_a_cat(name, batch):
+    run = checked(JOINS[name], *inputs(batch))
+    assert run.count() == 2 and kernels(run) == [rows, rows, cat_in_place]
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("name", ROTATIONS)
+def test_rotated_heads_do_too(name, dynamic):
+    run = checked(ROTATIONS[name], *inputs(), dynamic=dynamic)
+    assert run.count("rope") == 2 and set(kernels(run)) == {norm_rope, cat_in_place}
+
+
+def test_queries_and_keys_of_each_part_share_a_launch():
+    def fn(a, b, w, cos, sin, *keys):
+        return ROTATIONS["RoPE after"](a, b, w, cos, sin), ROTATIONS["RoPE after"](*keys, w, cos, sin)
+
+    run = checked(fn, *inputs(), *inputs()[:2])
+    assert run.count("rope") == 4 and kernels(run).count(norm_rope) == 2
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda a, b, w, *_: torch.cat([rms(a, w), b], 1) * 2,
+        lambda a, b, w, *_: torch.cat([rms(a, w)] * 2, 1),
+        lambda a, b, w, *_: torch.cat([rms(a, w), b.to(torch.promote_types(b.dtype, torch.float32))], 1),
+        lambda a, b, w, *_: torch.cat([a[..., :3], rms(a, w)], -1),
+        lambda a, b, w, *_: torch.cat([rms(a, w)[:, 1:], b], 1),
+        lambda a, b, w, *_: torch.cat([rms(a, w).mT, b.mT], 1),
+        lambda a, b, w, *_: torch.cat([heads_first(rms(a, w)), heads_first(b)], 2),
+        lambda a, b, w, *_: torch.stack([rms(a, w), a], -1),
+        lambda a, b, w, *_: (torch.cat([y := rms(a, w), b], 1), y),
+    ],
+    ids=["not_stored", "twice", "widened", "misaligned", "sliced", "across", "three_strides", "stacked", "read_again"],
+)
+def test_what_cannot_be_written_in_place_stays_with_inductor(fn):
+    run = checked(fn, *inputs())
+    assert not run.site.fused and cat_in_place not in kernels(run)
+
+
+def beside_others(a, b, w, *_):
+    joined = torch.cat([b, rms(a, w), b.relu(), F.linear(b, w.expand(N, N) / N)], 1)
+    return joined, joined.sum(1)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("fn", [JOINS["tokens"], JOINS["columns"], ROTATIONS["RoPE after, heads first"], beside_others])
+def test_compiled_with_changing_shapes(fn):
+    compiled = torch.compile(fn, backend=fused_norm.fused_norm_backend)
+    for sizes in (3, 5, 7), (2, 4, 9), (4, 30, 50):
+        args = inputs(*sizes, device=DEVICE)
+        with fused_norm.config.patch(emulate="sm_90"), fused_norm.record() as report:
+            assert_contract(compiled(*args), fn(*args), fn(*in_float64(args)))
+        assert all(site.fused for site in report.sites)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("fn", [JOINS["modulated"], ROTATIONS["RoPE after"], ROTATIONS["RoPE after, at one position"]])
+def test_nothing_is_copied(fn):
+    run, (code,) = run_and_get_code(lambda: checked(fn, *inputs(device=DEVICE), runner=compile_and_run))
+    assert run.count() == 2
+    assert "async_compile.cpp_pybinding(" not in code and "async_compile.triton(" not in code
