@@ -17,15 +17,12 @@ from fused_norm.ops.building import build_problem_for
 from fused_norm.ops.target import Target, dsl_problem, find_target, summarize
 from fused_norm.page.changes import Changes
 from fused_norm.passes import dump, failed_builds
-from fused_norm.passes.attention_copies import ATTENTIONS, drop_copies_for
 from fused_norm.passes.findings import Findings
 from fused_norm.passes.freezing import fold_norm_weights
-from fused_norm.passes.joined_heads import rotate_before_joining
-from fused_norm.passes.late_views import take_views_first
 from fused_norm.passes.origins import Origins
 from fused_norm.passes.padded_splits import cut_before_splitting
+from fused_norm.passes.preparation import prepare
 from fused_norm.passes.snapshot import Snapshot, undone_on_error
-from fused_norm.passes.streams import straighten_streams
 from fused_norm.patterns.activated import Activated
 from fused_norm.patterns.activation import is_gate
 from fused_norm.patterns.nodes import has_bytes, is_aside, is_op, readers, value
@@ -162,7 +159,7 @@ class FusionPass(compat.CustomGraphPass):
 
     def _decide_all(self, graph: Graph, veto: str | None, changes: Changes | None = None) -> dict[str, Decision]:
         if not veto:
-            self._mend_layouts(graph)
+            self._prepare(graph)
         traffic = Traffic(graph)
         editing.count_mutations(graph)
         origins = {root: self.origins.number(root) for root in anchors(graph)}
@@ -191,19 +188,10 @@ class FusionPass(compat.CustomGraphPass):
             graph.lint()
         return decisions
 
-    def _mend_layouts(self, graph: Graph) -> None:
+    def _prepare(self, graph: Graph) -> None:
         """Only where norms and GEMMs can then be fused. A backward graph is traced for the layouts as they are."""
-        if self.may_be_recomputed or not (roots := [root for root in anchors(graph) if _has_a_target(root)]):
-            return
-        norms = [norm for norm in map(recognise, filter(root_power, roots)) if isinstance(norm, Norm)]
-        if "rope" not in self.settings_off:
-            rotate_before_joining(norms, self.dynamic_symbols)
-        if "add_norm" not in self.settings_off:
-            take_views_first(norms)
-            straighten_streams(norms)
-        if "next_gemm" not in self.settings_off:
-            for attention in [node for node in graph.nodes if is_op(node, *ATTENTIONS)]:
-                drop_copies_for(attention)
+        if not self.may_be_recomputed and any(map(_has_a_target, anchors(graph))):
+            prepare(graph, partial(_norms, graph), self.settings_off, self.dynamic_symbols)
 
     def _decide(self, root: Node, found: Norm | NearMiss, traffic: Traffic, veto: str | None) -> Outcome:
         def by(rules: Iterable[Plans], norm: Norm) -> Outcome:
@@ -269,6 +257,11 @@ def anchors(graph: Graph) -> list[Node]:
     return [
         node for node in undecided if root_power(node) or is_activated_product(node) or (quantizes and is_gate(node))
     ]
+
+
+def _norms(graph: Graph) -> list[Norm]:
+    roots = (root for root in anchors(graph) if root_power(root) and _has_a_target(root))
+    return [norm for norm in map(recognise, roots) if isinstance(norm, Norm)]
 
 
 def _has_a_target(node: Node) -> bool:

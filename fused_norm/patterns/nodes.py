@@ -145,6 +145,7 @@ def same_value(a: Any, b: Any, depth: int = 4) -> bool:
     if a is b:
         return True
     repeatable = *ADD, *SUB, *MUL, *DIV, *RESHAPE_LIKE, CAST, aten.mean.dim, aten.slice.Tensor, aten.select.int
+    repeatable += (aten.view_as_real.default,)
     if not (depth and is_op(a, *repeatable) and is_op(b, a.target) and a.kwargs == b.kwargs):
         return False
     orders = [b.args, b.args[::-1]] if a.target in (*ADD, *MUL) and not a.kwargs else [b.args]

@@ -69,6 +69,12 @@ def call_like(original: Node, args: Any) -> Node:
         return _introduce(node, _evaluate(node), original, checkpoints.tags_of(original))
 
 
+def joined(parts: list[Node], dim: int) -> Node:
+    node = parts[0].graph.call_function(aten.cat.default, (parts, dim))
+    with value(parts[0]).fake_mode:
+        return _introduce(node, _evaluate(node), parts[0], checkpoints.tags_of(parts[0]))
+
+
 def contiguous(source: Node) -> Node:
     return call(aten.clone.default, source, memory_format=torch.contiguous_format)
 

@@ -41,7 +41,7 @@ class Region:
         self.quantizer: Quantizer | None = None
         self.quantized: Node | None = None
         self.quantizer_problem: str | None = None
-        self._stage, self._inputs = traffic.stage(anchor.input), inputs
+        self._stage, self._inputs = traffic.stage_of_norm(anchor.input, anchor.outputs), inputs
         self._products = anchor.outputs if isinstance(anchor, Products) else ()
         if self._products:
             self._pull(anchor.input)

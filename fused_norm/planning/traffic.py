@@ -57,6 +57,12 @@ class Traffic:
             self._stages[node] = earlier + (_is_opaque(node) and node.target not in (rows_op, norm_backward))
         return self._stages[node]
 
+    def stage_of_norm(self, x: Node, outputs: Iterable[Node]) -> int:
+        """Its kernel waits where all its readers do, as for a modulation that a GEMM has yet to compute."""
+        following = [reader for y in outputs for reader in readers_through_views(y)]
+        can_wait = following and all(map(is_pointwise, following))
+        return min(map(self.stage, following)) if can_wait else self.stage(x)
+
     def lost_fusion(
         self,
         site: Collection[Node],

@@ -73,5 +73,5 @@ def _rotate_each_part(cat: Node, rotated: Rotated) -> None:
         first, second = operand(cat)
         count = editing.size_argument(value(first).shape[from_end], first)
         parts = [rotation_of(first, 0, count), rotation_of(second, count, None)]
-        editing.substitute([rotated.output], editing.call_like(cat, (parts, *cat.args[1:])))
+        editing.substitute([rotated.output], editing.joined(parts, from_end))
     editing.erase_unused([cat, *steps])

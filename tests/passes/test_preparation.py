@@ -1,0 +1,99 @@
+"""Steps that hide a norm's neighbours are respelled, and what only resembles them is not."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from helpers import DEVICE, assert_contract, checked, compile_and_run, rand, rms, trace
+
+from fused_norm.ops.norm_rope import norm_rope
+from fused_norm.ops.rows import rows
+
+N = 64
+
+
+def kernels(run):
+    return [node.target for node in run.graphs[0].nodes if not getattr(node.target, "is_view", True)]
+
+
+SAME = {
+    "split and joined": lambda h: torch.cat([h[:, :2], h[:, 2:]], 1),
+    "chunked and joined": lambda h: torch.cat(h.chunk(2, -1), -1),
+    "an empty part split off": lambda h: h.split([0, h.shape[1]], 1)[1],
+    "nothing squeezed": lambda h: h.squeeze(1),
+}
+OTHER = {
+    "swapped": lambda h: torch.cat([h[:, 2:], h[:, :2]], 1),
+    "one part twice": lambda h: torch.cat([h[:, :3], h[:, :3]], 1),
+    "a part of another": lambda h: torch.cat([h[:, :2], (h * 2)[:, 2:]], 1),
+    "joined along another dimension": lambda h: torch.cat(h.chunk(2, 1), 0),
+    "transposed": lambda h: h.transpose(0, 1),
+}
+
+
+def through(step):
+    return lambda x, r, w: rms(step(x + r), w)
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("name", SAME)
+def test_a_step_that_changes_nothing_ends_no_region(name, dynamic):
+    run = checked(through(SAME[name]), rand(3, 6, N), rand(3, 6, N), rand(N), dynamic=dynamic)
+    assert run.count("add") == 1 and kernels(run) == [rows]
+
+
+@pytest.mark.parametrize("name", OTHER)
+def test_one_that_moves_anything_stays(name):
+    assert not checked(through(OTHER[name]), rand(6, 6, N), rand(6, 6, N), rand(N)).count("add")
+
+
+def test_a_returned_cat_shares_no_memory_with_its_source():
+    def fn(x, r, w):
+        joined = SAME["split and joined"](h := x + r)
+        return h, joined, rms(joined, w)
+
+    h, joined, _ = checked(fn, rand(3, 6, N), rand(3, 6, N), rand(N)).output
+    assert h.data_ptr() != joined.data_ptr()
+
+
+def modulated(x, condition, w):
+    scale, shift = F.linear(condition, w)[:, None].chunk(2, -1)
+    return F.layer_norm(x, (N,)) * (1 + scale) + shift
+
+
+def test_a_norm_waits_for_the_gemm_that_computes_its_modulation():
+    run = checked(modulated, rand(3, 6, N), rand(3, 16), rand(2 * N, 16))
+    assert run.site.fused and kernels(run) == [torch.ops.aten.mm.default, rows]
+
+
+def convnext(image, kernel, bias, w):
+    return F.layer_norm(F.conv2d(image, kernel, bias, padding=1, groups=N).permute(0, 2, 3, 1), (N,), w, w)
+
+
+@pytest.mark.parametrize("runner", [trace, pytest.param(compile_and_run, marks=pytest.mark.slow)])
+def test_a_convolutions_bias_is_added_in_the_norms_kernel(runner):
+    options = {"device": "cpu" if runner is trace else DEVICE}
+    image = rand(2, 5, 7, N, **options).permute(0, 3, 1, 2)
+    others = rand(N, 1, 3, 3, **options), rand(N, **options), rand(N, **options)
+    assert checked(convnext, image, *others, runner=runner).count("add") == 1
+
+
+def complex_rope(q, k, w, angles):
+    def rotated(x):
+        wide = rms(x, w).to(torch.promote_types(x.dtype, torch.float32))
+        pairs = torch.view_as_complex(wide.reshape(*x.shape[:-1], -1, 2))
+        return torch.view_as_real(pairs * angles.unsqueeze(1)).flatten(3).to(x.dtype)
+
+    return rotated(q), rotated(k)
+
+
+@pytest.mark.parametrize(
+    ("runner", "dynamic"), [(trace, False), (trace, True), pytest.param(compile_and_run, False, marks=pytest.mark.slow)]
+)
+def test_rope_in_complex_numbers_joins_its_norms(runner, dynamic):
+    device = "cpu" if runner is trace else DEVICE
+    args = rand(3, 5, 4, N, device=device), rand(3, 5, 2, N, device=device), rand(N, device=device)
+    angles = torch.randn(5, N // 2, dtype=torch.complex64, device=device)
+    run = runner(complex_rope, *args, angles, dynamic=dynamic)
+    truth = complex_rope(*(each.double() for each in args), angles.cdouble())
+    assert_contract(run.output, complex_rope(*args, angles), truth)
+    assert run.count("rope") == 2 and (runner is not trace or kernels(run).count(norm_rope) == 1)
