@@ -45,6 +45,36 @@ def parallel(x: Tensor, z: Tensor, weight: Tensor) -> tuple[Tensor, ...]:
     return *(F.layer_norm(h, (width,), each, each) for each in weight.chunk(2)), h
 
 
+def modulated_from_a_table(x: Tensor, residual: Tensor, _: Tensor) -> tuple[Tensor, Tensor]:
+    x, residual = x.unflatten(0, (2, -1)), residual.unflatten(0, (2, -1))
+    gate, scale, shift = (x[0, :3] + residual[:, :3]).chunk(3, 1)
+    h = residual + x * gate
+    return F.layer_norm(h, h.shape[-1:]) * (1 + scale) + shift, h
+
+
+def joined(text: Tensor, image: Tensor, weight: Tensor) -> Tensor:
+    """The heads of two samples."""
+    parts = (x.view(2, -1, x.shape[1] // HEAD, HEAD) for x in (text[: len(text) // 4], image))
+    return torch.cat([rms_norm(x, weight[:HEAD]) for x in parts], 1)
+
+
+def joined_and_rotated(text: Tensor, image: Tensor, weight: Tensor) -> Tensor:
+    y = joined(text, image, weight)
+    cos, sin = text[: y.shape[1], None, : 2 * HEAD].chunk(2, -1)
+    return y * cos + torch.stack([-y[..., 1::2], y[..., ::2]], -1).flatten(-2) * sin
+
+
+def complex_rope(x: Tensor, other: Tensor, weight: Tensor) -> Tensor:
+    y = rms_norm(x.unflatten(-1, (-1, HEAD)), weight[:HEAD])
+    angles, pairs = (torch.view_as_complex(each.float().unflatten(-1, (-1, 2))) for each in (other[:, None, :HEAD], y))
+    return torch.view_as_real(pairs * angles).flatten(-2).to(x.dtype)
+
+
+def after_convolution(x: Tensor, other: Tensor, weight: Tensor) -> Tensor:
+    image, kernel = x.view(-1, 2, 4, len(weight)).permute(0, 3, 1, 2), other[0, :, None, None, None]
+    return F.layer_norm(F.conv2d(image, kernel, weight, groups=len(weight)).permute(0, 2, 3, 1), weight.shape, weight)
+
+
 # The function and its width.
 FORMS = {
     "q/k norm + RoPE": (rope, 2048),
@@ -57,6 +87,11 @@ FORMS = {
     "gate + add + LayerNorm + adaLN": (modulated, 3072),
     "three terms + two LayerNorms": (parallel, 8192),
     "LayerNorm + GELU": (lambda x, _, weight: F.gelu(F.layer_norm(x, weight.shape, weight, weight)), 1024),
+    "gate + add + LayerNorm + adaLN cut from a sum": (modulated_from_a_table, 3072),
+    "two norms of heads + cat": (joined, 1536),
+    "two norms of heads + cat + RoPE": (joined_and_rotated, 3072),
+    "norm of heads + complex RoPE": (complex_rope, 3072),
+    "convolution + bias + LayerNorm": (after_convolution, 384),
 }
 
 

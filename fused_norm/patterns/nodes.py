@@ -144,8 +144,8 @@ def same_value(a: Any, b: Any, depth: int = 4) -> bool:
         return not isinstance(a, Node) and not isinstance(b, Node) and a == b
     if a is b:
         return True
-    repeatable = *ADD, *SUB, *MUL, *DIV, *RESHAPE_LIKE, CAST, aten.mean.dim, aten.slice.Tensor, aten.select.int
-    repeatable += (aten.view_as_real.default,)
+    views = *RESHAPE_LIKE, aten.slice.Tensor, aten.select.int, aten.view_as_real.default
+    repeatable = *ADD, *SUB, *MUL, *DIV, *views, CAST, aten.mean.dim
     if not (depth and is_op(a, *repeatable) and is_op(b, a.target) and a.kwargs == b.kwargs):
         return False
     orders = [b.args, b.args[::-1]] if a.target in (*ADD, *MUL) and not a.kwargs else [b.args]

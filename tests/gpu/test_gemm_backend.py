@@ -2,7 +2,18 @@
 
 import pytest
 import torch
-from helpers import assert_contract, block_inputs, decoder, in_float64, kernels_run_by, mlp_block, tokens
+import torch.nn.functional as F
+from helpers import (
+    assert_contract,
+    block_inputs,
+    compile_and_run,
+    decoder,
+    in_float64,
+    kernels_run_by,
+    mlp_block,
+    rms,
+    tokens,
+)
 
 import fused_norm
 
@@ -54,3 +65,17 @@ def test_under_batch_invariance_a_row_has_the_same_bits_in_any_batch(dynamic):
         for rows in (1, 20, 100):
             some = compiled(a[-rows:].clone(), w, residual[-rows:].clone(), *others)
             assert all(torch.equal(ours, theirs[-rows:]) for ours, theirs in zip(some, whole, strict=True))
+
+
+def test_a_users_triton_kernel_reads_normalised_values():
+    from triton_copy import copy
+
+    def fn(a, w_out, residual, gamma, w_next, _):
+        y = rms(F.linear(a, w_out) + 256 * residual, gamma)
+        copy[(y.numel() // 1024,)](y, out := torch.empty_like(y))
+        return F.linear(y, w_next), out
+
+    args = block_inputs(4, 2048, **SIZES)
+    run = compile_and_run(fn, *args, fullgraph=True)
+    assert_contract(run.output, fn(*args), fn(*in_float64(args)))
+    assert run.count("gemm", "add")

@@ -57,6 +57,11 @@ def test_it_compiles_and_loads(name):
     assert stack_bytes(row_kernels(SPECS[name], HOPPER)) <= 8 * looks_up  # for the message about an index
 
 
+@pytest.mark.parametrize("name", ["whole block", "cluster of 8"])
+def test_a_store_into_a_cat_spills_nothing(name):
+    assert stack_bytes(row_kernels(replace(SPECS[name], spaced=(0, 1)), HOPPER)) == 0
+
+
 def ptx_of(kernel, folder, chip=HOPPER):
     import cutlass.cute as cute
 

@@ -26,7 +26,8 @@ def drop_copies_for(attention: Node) -> None:
     for copy in dict.fromkeys(copies):
         attention.replace_input_with(copy, operand(copy))  # type: ignore[arg-type]
     editing.erase_unused(copies)  # type: ignore[arg-type]
-    editing.evaluate_again([attention, *attention.users, merge])
+    editing.evaluate_again([attention, *attention.users])
+    editing.take_view_of(merge, operand(merge))
     if is_contiguous_copy(copy := sole_reader(merge)) and is_row_major(value(merge)):
         editing.substitute([copy], merge)
         editing.erase_unused([copy])
