@@ -45,7 +45,7 @@ def read_by(nodes: Iterable[Node]) -> tuple[Buffer, ...]:
     inside = dict.fromkeys(nodes)
     buffers: dict[str, Buffer] = {}
     for reader in inside:
-        for view in (each for each in reader.all_input_nodes if is_tensor(each) and producer(each) not in inside):
+        for view in (each for each in reader.all_input_nodes if _is_in_memory(each) and producer(each) not in inside):
             whole, part = buffer_of(view), _distinct_bytes(value(view))
             if op_name(reader) in _LOOKUPS:
                 part = min(part, _distinct_bytes(value(reader)))
@@ -54,6 +54,11 @@ def read_by(nodes: Iterable[Node]) -> tuple[Buffer, ...]:
             is_weight = is_input and (len(whole.shape) < 2 or view in _weights(reader))
             buffers[whole.name] = replace(whole, moved=min(earlier + part, whole.moved), is_weight=is_weight)
     return tuple(buffers.values())
+
+
+def _is_in_memory(node: Node) -> bool:
+    """Dynamo passes a dynamic Python float as a tensor, and a kernel gets it as a number."""
+    return is_tensor(node) and (value(node).ndim, value(node).dtype) != (0, torch.float64)
 
 
 def _buffer(name: str, tensor: torch.Tensor) -> Buffer:

@@ -16,9 +16,9 @@ from fused_norm.planning.joins import Join, places_in
 _PLACE = "fused_norm_place"
 
 
-def places_for(op: Node, call: Any) -> dict[str, torch.Tensor]:
+def places_for(op: Node, call: Any, names: Sequence[str]) -> dict[str, torch.Tensor]:
     """For the outputs that go into a `cat`. Inductor's passes have run since ours, so each is looked at again."""
-    names, places = list(call.output_dtypes()), {}
+    places = {}
     for output in readers(op) if hasattr(call, "can_write") else ():
         name, join = names[operand(output, 1)], Join.after(output)
         is_only_reader = sum(operand(each, 1) == operand(output, 1) for each in readers(op)) == 1

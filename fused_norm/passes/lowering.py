@@ -45,7 +45,7 @@ def _lowers(
             call = as_traced or from_nodes(call_type, node.args, node.kwargs)
             with node.meta["val"][0].fake_mode:
                 outputs = call.empty_outputs()
-            outputs |= in_place.places_for(node, call)
+            outputs |= in_place.places_for(node, call, list(outputs))
             buffers = call_type(*map(partial(_as_traced, dense), call_type(*args, **kwargs), call))
             plan, arguments = describe(call, buffers, outputs)
             device = node.meta["val"][0].device

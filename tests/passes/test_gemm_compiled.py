@@ -71,7 +71,7 @@ def counted(fn, calls):
 def test_a_data_dependent_row_count_that_may_be_zero():
     def selected(keep, a, w, r, *rest):
         rows = keep.nonzero()[:, 0]
-        return mlp_block(a[rows], w, r[rows], *rest)
+        return mlp_block(a[rows], w, r[rows].cumsum(1), *rest)
 
     args, compiled = block_inputs(90, device=DEVICE), torch.compile(selected, backend="fused_norm", fullgraph=True)
     with fused_norm.config.patch(emulate="sm_90", force=True), fused_norm.record() as report:
