@@ -41,7 +41,7 @@ class Region:
         self.quantizer: Quantizer | None = None
         self.quantized: Node | None = None
         self.quantizer_problem: str | None = None
-        self._stage, self._inputs = traffic.stage_of_norm(anchor.input, anchor.outputs), inputs
+        self._stage, self._inputs = traffic.stage(anchor.input), inputs
         self._products = anchor.outputs if isinstance(anchor, Products) else ()
         if self._products:
             self._pull(anchor.input)
@@ -59,6 +59,7 @@ class Region:
     def grow_forward(self, to_quantizer: bool = False) -> bool:
         """Takes in what Inductor would compute in the same kernel. Returns whether it could take all of that."""
         tried: set[Node] = set()
+        self._stage = self._traffic.stage_of_norm(self.anchor.input, self.anchor.outputs)
         while True:
             if to_quantizer and self._find_quantizer(tried):
                 return True

@@ -57,7 +57,7 @@ def test_a_returned_cat_shares_no_memory_with_its_source():
 
 def modulated(x, condition, w):
     scale, shift = F.linear(condition, w)[:, None].chunk(2, -1)
-    return F.layer_norm(x, (N,)) * (1 + scale) + shift
+    return F.layer_norm(x + x * x, (N,)) * (1 + scale) + shift
 
 
 def test_a_norm_waits_for_the_gemm_that_computes_its_modulation():

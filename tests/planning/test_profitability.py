@@ -20,7 +20,7 @@ LOSSES = {
     "what follows (amax)": lambda x, r, w: ((y := rms(x + r, w)), y.amax(-1)),
     "what follows (cos)": lambda x, r, w: (rms(h := x + r, w), h.cos()),
     "what follows (sin)": lambda x, r, w: (rms(x + r, w), x.sin()),
-    "never stores": lambda x, r, w: rms(x + r, w) * (x @ r),
+    "never stores": lambda x, r, w: torch.atan2(rms(x + r, w), x @ r),
     "intermediate values": also_returns_variance,
 }
 
@@ -64,10 +64,11 @@ def test_models(family, adds_per_layer, dynamic):
 
 
 @pytest.mark.parametrize("bias", [False, True])
-def test_a_convolutions_bias_is_inductors_to_fuse(bias):
+def test_a_convolutions_bias_is_inductors_to_fuse_where_the_channels_have_another_reader(bias):
     conv = torch.nn.Conv2d(16, 16, 1, bias=bias).to(memory_format=torch.channels_last)
     image = torch.randn(2, 16, 4, 4).contiguous(memory_format=torch.channels_last)
-    assert trace(lambda x: F.layer_norm(conv(x).permute(0, 2, 3, 1), (16,)), image).site.fused != bias
+    run = trace(lambda x: (F.layer_norm((y := conv(x)).permute(0, 2, 3, 1), (16,)), y), image)
+    assert run.site.fused != bias
 
 
 @pytest.mark.parametrize(("rows", "fused"), [(1, False), (64, True)])
