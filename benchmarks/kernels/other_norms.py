@@ -75,6 +75,11 @@ def after_convolution(x: Tensor, other: Tensor, weight: Tensor) -> Tensor:
     return F.layer_norm(F.conv2d(image, kernel, weight, groups=len(weight)).permute(0, 2, 3, 1), weight.shape, weight)
 
 
+def transposed(x: Tensor, residual: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
+    h = residual + x.view(x.shape[::-1]).T
+    return F.layer_norm(h, weight.shape, weight, weight), h
+
+
 # The function and its width.
 FORMS = {
     "q/k norm + RoPE": (rope, 2048),
@@ -92,6 +97,7 @@ FORMS = {
     "two norms of heads + cat + RoPE": (joined_and_rotated, 3072),
     "norm of heads + complex RoPE": (complex_rope, 3072),
     "convolution + bias + LayerNorm": (after_convolution, 384),
+    "transposed add + LayerNorm": (transposed, 2048),
 }
 
 

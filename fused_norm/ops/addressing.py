@@ -16,9 +16,21 @@ class Address(NamedTuple):
     period: Size | None = None
 
 
-class _Level(NamedTuple):
+class Level(NamedTuple):
     size: Size
     stride: Size
+
+
+def levels_of(tensor: Tensor, shape: Sequence[Size], dims: Sequence[int], missing: int = 0) -> list[Level]:
+    """Those of the shape's dimensions, with neighbours merged where one stride serves both."""
+    own = [*zip(tensor.shape, tensor.stride(), strict=True), *[(1, 0)] * missing]
+    own = [(1, 0)] * (len(shape) - len(own)) + own
+    found: list[Level] = []
+    for dim in (each for each in dims if not equal(shape[each], 1)):
+        level = Level(shape[dim], 0 if equal(own[dim][0], 1) else own[dim][1])
+        is_even = found and equal(found[-1].stride, level.stride * level.size)
+        found.append(Level(found.pop().size * level.size, level.stride) if is_even else level)
+    return found
 
 
 def address_of(tensor: Tensor, shape: Sequence[Size], order: Sequence[int], missing: int = 0) -> Address | None:
@@ -26,22 +38,11 @@ def address_of(tensor: Tensor, shape: Sequence[Size], order: Sequence[int], miss
 
     The tensor lacks the shape's `missing` last dimensions, as an index does.
     """
-    own = [*zip(tensor.shape, tensor.stride(), strict=True), *[(1, 0)] * missing]
-    own = [(1, 0)] * (len(shape) - len(own)) + own
-
-    def levels(dims: Sequence[int]) -> list[_Level]:
-        found: list[_Level] = []
-        for dim in (each for each in dims if not equal(shape[each], 1)):
-            level = _Level(shape[dim], 0 if equal(own[dim][0], 1) else own[dim][1])
-            is_even = found and equal(found[-1].stride, level.stride * level.size)
-            found.append(_Level(found.pop().size * level.size, level.stride) if is_even else level)
-        return found
-
-    columns = levels(range(len(order), len(shape)))
+    columns = levels_of(tensor, shape, range(len(order), len(shape)), missing)
     if len(columns) > 1 or (columns and not (equal(columns[0].stride, 0) or equal(columns[0].stride, 1))):
         return None
     has_columns = not missing and (not columns or equal(columns[0].stride, 1))
-    match levels(order):
+    match levels_of(tensor, shape, order, missing):
         case []:
             return Address("each", has_columns, (columns[0].size if columns else 1,))
         case [only]:

@@ -3,7 +3,7 @@
     launch(inputs, outputs, rows, period, scalars)
 
 An input is a tensor followed by its strides. A launcher goes by addresses alone, and writes its outputs densely.
-A row launcher takes three more numbers for each store that is spaced.
+A row launcher also takes a `Spacing` for each store that is not.
 """
 
 from collections.abc import Callable, Sequence

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fused_norm.kernels.rows.config import RowSpec
+from fused_norm.kernels.rows.config import RowSpec, Spacing
 from fused_norm.ops import quant_reference
 from fused_norm.ops.direct import stored_rows
 from fused_norm.program.ir import Operand
@@ -32,10 +32,12 @@ def run(
         recipe_inputs = [tensor for (tensor,) in inputs[len(program.operands) :]]
         codes, scales = quant_reference.quantize(recipe, values[step].expand(rows, width), recipe_inputs)
         results += codes, *scales
+    spaced = dict(zip(spec.spaced, Spacing.each_of(spacings, len(spec.spaced)), strict=True))
     for number, (output, result) in enumerate(zip(outputs, results, strict=False)):
-        if number in spec.spaced:
-            count, *strides = spacings[3 * spec.spaced.index(number) :][:3]
-            output.as_strided((rows // count, count, width), (*strides, 1)).copy_(result.unflatten(0, (-1, count)))
+        if number in spaced:
+            middle, inner, *strides = spaced[number]
+            values = result.unflatten(0, (-1, middle, inner))
+            output.as_strided(values.shape, (*strides, 1)).copy_(values)
         else:
             write_densely(output, result)
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fused_norm.kernels.chips import Chip
 from fused_norm.kernels.rows.config import RowConfig, RowSpec
-from fused_norm.ops.addressing import Address, address_of
+from fused_norm.ops.addressing import Address, Level, address_of, levels_of
 from fused_norm.ops.building import Kernel
 from fused_norm.ops.definition import define, times
 from fused_norm.ops.row_launcher import row_kernels, row_launcher
@@ -131,13 +131,12 @@ class RowsCall(NamedTuple):
         return name in (f"out{number}" for number in self.spaced) and self.spacing(place) is not None
 
     def spacing(self, output: Tensor) -> tuple[Size, ...] | None:
-        """How many rows are in a group, and the strides of groups and of rows."""
-        match address_of(output, shape := self.shape, self._row_order(shape)):
-            case Address("each", True, (stride,)):
-                return 1, stride, 0
-            case Address("split", True, strides, period) if period is not None:
-                return period, *strides
-        return None
+        """The fields of a `Spacing`, if three strides find its rows."""
+        levels = levels_of(output, shape := self.shape, self._row_order(shape))
+        if len(levels) > 3:
+            return None
+        outer, middle, inner = *levels, *[Level(1, 0)] * (3 - len(levels))
+        return middle.size, inner.size, outer.stride, middle.stride, inner.stride
 
     def spacings(self, outputs: dict[str, Tensor]) -> list[Size]:
         """The launch's last arguments."""

@@ -8,11 +8,11 @@ from typing import Any, Literal
 
 from torch.fx import Node
 
-from fused_norm.ops.cat import cat_in_place
 from fused_norm.ops.definition import from_nodes
 from fused_norm.ops.gemm.call import GemmCall, gemm
 from fused_norm.ops.gemm.launchers import FinalReduce, OurGemm
 from fused_norm.ops.norm_rope import norm_rope
+from fused_norm.ops.placing import cat_in_place, stored
 from fused_norm.ops.plan import Work
 from fused_norm.ops.row_launcher import RowPass
 from fused_norm.ops.rows import RowsCall, rows
@@ -127,4 +127,5 @@ _SPLITS: dict[Any, Callable[[Node, Launch], list[Launch]]] = {
     norm_rope: _rope,
     gemm: _gemm,
     cat_in_place: _cat,
+    stored: lambda _, whole: [replace(whole, author="inductor", title="pointwise", detail="transpose")],
 }

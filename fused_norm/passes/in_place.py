@@ -1,4 +1,4 @@
-"""Lowers a `cat` to one buffer, of which the outputs of our launches are views."""
+"""Lowers the ops that place tensors. A `cat` is one buffer, of which the outputs of our launches are views."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -8,7 +8,7 @@ from torch.fx import Node
 
 from fused_norm import compat
 from fused_norm.compat import V, ir
-from fused_norm.ops.cat import cat_in_place
+from fused_norm.ops.placing import cat_in_place, stored
 from fused_norm.passes.launch import layout_of
 from fused_norm.patterns.nodes import is_view, operand, readers, strip, value
 from fused_norm.planning.joins import Join, places_in
@@ -48,3 +48,10 @@ def _cat(parts: Sequence[Any], dim: int = 0) -> Any:
     whole.name = V.graph.register_buffer(whole)
     V.graph.register_operation(whole)
     return ir.TensorBox(storage)
+
+
+@compat.register_lowering(stored)
+def _stored(x: Any) -> Any:
+    rows = ir.ExternKernel.require_exact_strides(x, value(V.graph.current_node).stride())
+    rows.realize()
+    return rows if isinstance(rows, ir.TensorBox) else ir.TensorBox(rows)

@@ -154,7 +154,7 @@ def substitute(old_nodes: Iterable[Node], dense: Node, reshapes: bool = False) -
         elif any(reader.op == "output" for reader in readers_through_views(old)):
             replacement = call(aten.clone.default, new) if is_returned else new
             is_returned = True
-        users = old.replace_all_uses_with(replacement)
+        users = old.replace_all_uses_with(replacement, lambda user: user is not dense)
         delay(users, until=replacement)
         with value(new).fake_mode:
             _rebase_views(users)

@@ -1,18 +1,22 @@
-"""A result that only a `cat` reads, and that a kernel can therefore write straight into its place there."""
+"""A result that only a `cat` reads, and that a kernel can therefore write straight into its place there.
+
+A contiguous copy counts as a `cat` of one part.
+"""
 
 from collections.abc import Collection
-from typing import NamedTuple, Self
+from typing import NamedTuple, Self, TypeGuard
 
 import torch
 from torch.fx import Graph, Node
 
 from fused_norm.kernels.units import FULL_ALIGNMENT
-from fused_norm.ops.cat import cat_in_place
-from fused_norm.ops.shapes import Size, equal, hint
+from fused_norm.ops.placing import cat_in_place
+from fused_norm.ops.shapes import Size, equal, hint, is_row_major
 from fused_norm.patterns.nodes import (
     argument,
     aten,
     is_cast,
+    is_contiguous_copy,
     is_op,
     is_tensor,
     is_view,
@@ -43,11 +47,11 @@ class Join(NamedTuple):
         cat = outside[0] if len(outside) == 1 else None
         while is_tensor(cat) and is_view(cat):
             part, cat = cat, sole_reader(cat)
-        if not is_op(cat, aten.cat.default, cat_in_place) or operand(cat).count(part) != 1 or not _is_plain(cat):
+        if not is_cat(cat) or _parts(cat).count(part) != 1 or not _is_plain(cat):
             return None
         if not any(map(needs_memory, readers_through_views(cat))) or editing.crossed_boundary([result, cat]):
             return None
-        place = _rearranged(places_in(cat)[operand(cat).index(part)], value(part), value(result))
+        place = _rearranged(places_in(cat)[_parts(cat).index(part)], value(part), value(result))
         return cls(cat, part, place) if place is not None and equal(place.stride(-1), 1) else None
 
     def take(self) -> None:
@@ -56,18 +60,21 @@ class Join(NamedTuple):
 
 def join_in_place(graph: Graph) -> None:
     """Last of all, since every plan has to see a `cat` that it would leave to Inductor as what it is."""
-    for cat in graph.find_nodes(op="call_function", target=aten.cat.default):
-        if _IN_PLACE in cat.meta:
-            with graph.inserting_before(cat):
-                ours = graph.call_function(cat_in_place, (operand(cat), _dim_of(cat)))
-            cat.replace_all_uses_with(ours, propagate_meta=True)
-            graph.erase_node(cat)
+    for cat in [node for node in graph.nodes if _IN_PLACE in node.meta and node.target is not cat_in_place]:
+        with graph.inserting_before(cat):
+            ours = graph.call_function(cat_in_place, (_parts(cat), _dim_of(cat)))
+        cat.replace_all_uses_with(ours, propagate_meta=True)
+        graph.erase_node(cat)
+
+
+def is_cat(node: object) -> TypeGuard[Node]:
+    return is_op(node, aten.cat.default, cat_in_place) or (is_contiguous_copy(node) and is_view(operand(node)))
 
 
 def places_in(cat: Node) -> list[torch.Tensor]:
     whole, dim, places = value(cat), _dim_of(cat), []
     start: Size = 0
-    for part in map(value, operand(cat)):
+    for part in map(value, _parts(cat)):
         places.append(_view(whole, part.shape, whole.stride(), start * whole.stride(dim)))
         start = start + part.shape[dim]
     return places
@@ -78,17 +85,21 @@ def _hands_on(reader: Node, site: Collection[Node]) -> bool:
     return is_form and any(each not in site or _hands_on(each, site) for each in readers(reader))
 
 
+def _parts(cat: Node) -> list[Node]:
+    return [operand(cat)] if is_contiguous_copy(cat) else list(operand(cat))
+
+
 def _dim_of(cat: Node) -> int:
     return argument(cat, 1, "dim", 0) % value(cat).ndim
 
 
 def _is_plain(cat: Node) -> bool:
     """It converts nothing, skips nothing, and starts each part at a whole vector."""
-    whole, dim, parts = value(cat), _dim_of(cat), list(map(value, operand(cat)))
+    whole, dim, parts = value(cat), _dim_of(cat), list(map(value, _parts(cat)))
     if not all((part.dtype, part.ndim) == (whole.dtype, whole.ndim) and all(map(hint, part.shape)) for part in parts):
         return False
     widths = [part.shape[dim] for part in parts] if equal(whole.stride(dim), 1) else []
-    return equal(whole.stride(-1), 1) and all(type(width) is int and not width % FULL_ALIGNMENT for width in widths)
+    return is_row_major(whole) and all(type(width) is int and not width % FULL_ALIGNMENT for width in widths)
 
 
 def _rearranged(place: torch.Tensor, part: torch.Tensor, result: torch.Tensor) -> torch.Tensor | None:

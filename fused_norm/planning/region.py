@@ -228,11 +228,11 @@ class Region:
                 pending.append(each)
 
     def _following(self) -> list[Node]:
-        """The readers outside it that Inductor computes now, in the graph's order. A `cat` only takes a result."""
+        """The readers outside it that Inductor computes now, in the graph's order. Some only move a result."""
         computed = self._computed()
         values = (node for node in computed if self.is_whole(node))
         following = {each for node in values for each in self._traffic.neighbours(node, computed, self._stage)}
-        return sorted(each for each in following if not is_op(each, nodes.aten.cat.default))
+        return sorted(each for each in following if not _only_moves(each))
 
     def _push(self, reader: Node) -> bool:
         """Takes in a norm that starts at `reader`, or else `reader` with the reshapes that lead to it."""
@@ -281,6 +281,11 @@ class Region:
         for node in self.members:
             if node not in self.leading and not _is_form(node) and same_shape(value(node).shape, self.shape):
                 yield (node,)
+
+
+def _only_moves(node: Node) -> bool:
+    is_rearranged = nodes.is_contiguous_copy(node) and is_op(operand(node), nodes.aten.permute.default)
+    return is_rearranged or is_op(node, nodes.aten.cat.default)
 
 
 def _is_form(node: Node) -> bool:

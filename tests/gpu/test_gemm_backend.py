@@ -78,4 +78,4 @@ def test_a_users_triton_kernel_reads_normalised_values():
     args = block_inputs(4, 2048, **SIZES)
     run = compile_and_run(fn, *args, fullgraph=True)
     assert_contract(run.output, fn(*args), fn(*in_float64(args)))
-    assert run.count("gemm", "add")
+    assert "more than GEMMs read it" in run.site.reason

@@ -4,8 +4,10 @@ import pytest
 import torch
 import torch.nn.functional as F
 from helpers import DEVICE, assert_contract, checked, compile_and_run, rand, rms, trace
+from torch.utils._pytree import tree_leaves
 
 from fused_norm.ops.norm_rope import norm_rope
+from fused_norm.ops.placing import stored
 from fused_norm.ops.rows import rows
 
 N = 64
@@ -97,3 +99,66 @@ def test_rope_in_complex_numbers_joins_its_norms(runner, dynamic):
     truth = complex_rope(*(each.double() for each in args), angles.cdouble())
     assert_contract(run.output, complex_rope(*args, angles), truth)
     assert run.count("rope") == 2 and (runner is not trace or kernels(run).count(norm_rope) == 1)
+
+
+def between_convolutions(signal, kernel, bias, w):
+    return F.gelu(F.layer_norm(F.conv1d(signal, kernel, bias).mT, (N,), w, bias).mT)
+
+
+def patches(signal, kernel, bias, w):
+    tokens = F.conv2d(signal.unflatten(-1, (128, -1)), kernel[..., None], bias).flatten(2).mT
+    h = torch.cat([w.expand(len(signal), 1, N), tokens], 1) + bias
+    return F.layer_norm(h, (N,), w), h
+
+
+def branch(signal, kernel, bias, w):
+    h = signal.mT.contiguous() + F.conv1d(signal, kernel, bias).mT
+    return rms(h, w), rms(h + F.linear(h, kernel[..., 0]), w)
+
+
+def stream(signal, kernel, bias, w):
+    return F.layer_norm(signal.mT * w + signal.mT, (N,), w)
+
+
+def convolution_inputs(length, device="cpu"):
+    sizes = (2, N, length), (N, N, 1), (N,), (N,)
+    return [rand(*each, device=device) / (8 if each == sizes[1] else 1) for each in sizes]
+
+
+TRANSPOSED = between_convolutions, patches, branch, stream
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("fn", TRANSPOSED)
+def test_a_large_transposed_input_is_stored_in_rows_and_then_fused(fn, dynamic):
+    args = convolution_inputs(8192)
+    run = checked(fn, *args, dynamic=dynamic)
+    assert all(site.fused for site in run.sites) and kernels(run).count(stored) == 1
+    assert [each.stride() for each in tree_leaves(run.output)] == [each.stride() for each in tree_leaves(fn(*args))]
+
+
+@pytest.mark.parametrize("fn", TRANSPOSED)
+def test_a_small_one_is_not_worth_a_launch(fn):
+    run = checked(fn, *convolution_inputs(256))
+    assert not run.sites[0].fused and stored not in kernels(run)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("fn", TRANSPOSED)
+def test_a_transposed_input_through_all_of_inductor(fn):
+    run = checked(fn, *convolution_inputs(8192, DEVICE), runner=compile_and_run)
+    assert all(site.fused for site in run.sites)
+
+
+def test_a_graphs_input_may_be_the_transposed_one():
+    run = checked(lambda x: F.layer_norm(x, (N,)), rand(N, 16384).T)
+    assert run.site.fused and kernels(run) == [stored, rows]
+
+
+def test_what_an_earlier_gemm_reads_is_in_rows_already():
+    def fn(signal, kernel, bias, w):
+        x = signal.mT.contiguous()
+        return rms(x + F.linear(x, kernel[..., 0]), w)
+
+    run = checked(fn, *convolution_inputs(8192))
+    assert run.count("add") and stored not in kernels(run)

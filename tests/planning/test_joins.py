@@ -7,8 +7,8 @@ from helpers import DEVICE, assert_contract, checked, compile_and_run, in_float6
 from torch._inductor.utils import run_and_get_code
 
 import fused_norm
-from fused_norm.ops.cat import cat_in_place
 from fused_norm.ops.norm_rope import norm_rope
+from fused_norm.ops.placing import cat_in_place
 from fused_norm.ops.rows import rows
 
 N = 64
@@ -40,6 +40,7 @@ JOINS = {
     "tokens": lambda a, b, w, *_: torch.cat([rms(a, w), rms(b, w)], 1),
     "LayerNorm": lambda a, b, w, *_: torch.cat([F.layer_norm(a, (N,), w, w), F.layer_norm(b, (N,))], 1),
     "modulated": lambda a, b, w, *_: torch.cat([rms(a, w) * a[:, :1, :1] + b[:, :1, :1], rms(b + b, w)], 1),
+    "heads first": lambda a, b, w, *_: torch.cat([rms(heads_first(a), w), heads_first(rms(b, w))], 2),
     "columns": lambda a, b, w, *_: torch.cat([rms(a, w), rms(b[:, : a.shape[1]], w)], -1),
     "samples": lambda a, b, w, *_: torch.cat([rms(a, w), rms(b[:, : a.shape[1]], w)]),
 }
@@ -73,6 +74,14 @@ def test_rotated_heads_do_too(name, dynamic):
     assert run.count("rope") == 2 and set(kernels(run)) == {norm_rope, cat_in_place}
 
 
+def copied(a, b, w, *_):
+    return heads_first(F.silu(rms(a, w))).contiguous()
+
+
+def test_a_copy_into_another_order_is_written_at_once():
+    assert kernels(checked(copied, *inputs())) == [rows, cat_in_place]
+
+
 def test_queries_and_keys_of_each_part_share_a_launch():
     def fn(a, b, w, cos, sin, *keys):
         return ROTATIONS["RoPE after"](a, b, w, cos, sin), ROTATIONS["RoPE after"](*keys, w, cos, sin)
@@ -90,11 +99,11 @@ def test_queries_and_keys_of_each_part_share_a_launch():
         lambda a, b, w, *_: torch.cat([a[..., :3], rms(a, w)], -1),
         lambda a, b, w, *_: torch.cat([rms(a, w)[:, 1:], b], 1),
         lambda a, b, w, *_: torch.cat([rms(a, w).mT, b.mT], 1),
-        lambda a, b, w, *_: torch.cat([heads_first(rms(a, w)), heads_first(b)], 2),
+        lambda a, b, w, *_: rms(a.expand(2, *a.shape) + a, w).permute(3, 2, 1, 0, 4).contiguous(),
         lambda a, b, w, *_: torch.stack([rms(a, w), a], -1),
         lambda a, b, w, *_: (torch.cat([y := rms(a, w), b], 1), y),
     ],
-    ids=["not_stored", "twice", "widened", "misaligned", "sliced", "across", "three_strides", "stacked", "read_again"],
+    ids=["not_stored", "twice", "widened", "misaligned", "sliced", "across", "four_strides", "stacked", "read_again"],
 )
 def test_what_cannot_be_written_in_place_stays_with_inductor(fn):
     run = checked(fn, *inputs())
@@ -107,7 +116,9 @@ def beside_others(a, b, w, *_):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("fn", [JOINS["tokens"], JOINS["columns"], ROTATIONS["RoPE after, heads first"], beside_others])
+@pytest.mark.parametrize(
+    "fn", [JOINS["heads first"], JOINS["columns"], ROTATIONS["RoPE after, heads first"], beside_others, copied]
+)
 def test_compiled_with_changing_shapes(fn):
     compiled = torch.compile(fn, backend=fused_norm.fused_norm_backend)
     for sizes in (3, 5, 7), (2, 4, 9), (4, 30, 50):

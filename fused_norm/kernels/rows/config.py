@@ -1,8 +1,9 @@
 """What a row kernel computes (`RowSpec`) and how it is launched (`RowConfig`)."""
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterable, Sequence
 from dataclasses import astuple, dataclass
-from typing import Self
+from typing import Any, NamedTuple, Self
 
 import torch
 
@@ -20,6 +21,21 @@ _FEWEST_THREADS = 128
 _WIDEST_IN_A_WARP = 384
 _FEWEST_LANE_BYTES = 26  # with less traffic a thread, instructions limit bandwidth
 _MOST_LANE_BYTES = 48  # with more, too few lanes share a narrow row for their stores to fill a sector
+
+
+class Spacing(NamedTuple):
+    """What a launch gives with a store that is not dense. Its rows count over three dimensions."""
+
+    middle: Any
+    inner: Any
+    outer_stride: Any
+    middle_stride: Any
+    inner_stride: Any
+
+    @classmethod
+    def each_of(cls, numbers: Iterable[Any], count: int) -> list["Spacing"]:
+        remaining = iter(numbers)
+        return [cls(*itertools.islice(remaining, len(cls._fields))) for _ in range(count)]
 
 
 @dataclass(frozen=True)

@@ -15,12 +15,12 @@ from cutlass.memory import SmemAllocator
 
 from fused_norm.kernels.overlap import can_overlap, let_next_start, wait_for_previous
 from fused_norm.kernels.pointwise_math import apply_pointwise, spread
-from fused_norm.kernels.rows.config import RowConfig, RowSpec
+from fused_norm.kernels.rows.config import RowConfig, RowSpec, Spacing
 from fused_norm.kernels.rows.operands import RowOperands
 from fused_norm.kernels.rows.quantize import QuantizerArguments, RowQuantizer, store_row_amax
 from fused_norm.kernels.rows.reduce import RowReducer
 from fused_norm.kernels.rows.scale_terms import rounded_vector
-from fused_norm.kernels.rows.tile import HeldRow, RowTile
+from fused_norm.kernels.rows.tile import HeldRow, RowTile, divided
 from fused_norm.kernels.tracing import ELEMENT_TYPES, in_memory, inverse_root
 from fused_norm.program.recipe import dtype_named
 
@@ -35,7 +35,7 @@ class RowArguments(NamedTuple):
     operands: Sequence[Sequence[Int64]]  # for each, its address and its strides
     outputs: Sequence[Int64]
     scalars: Sequence[Float32]
-    spacings: Sequence[Sequence[Int64]]  # of each spaced store: rows in a group, and the strides of groups and of rows
+    spacings: Sequence[Spacing]
     quantizer: QuantizerArguments | None
 
 
@@ -48,7 +48,8 @@ class RowKernel:
         program = self.spec.program
         words = 2 + sum(1 + operand.stride_count for operand in program.operands) + len(program.stores)
         quantizer = [Int64(0)] * len(QuantizerArguments._fields) if program.quantize else []
-        scalars, spacings = [Float32(0)] * program.scalar_count, [Int64(0)] * 3 * len(self.spec.spaced)
+        scalars = [Float32(0)] * program.scalar_count
+        spacings = [Int64(0)] * len(Spacing._fields) * len(self.spec.spaced)
         return *[Int64(0)] * words, *scalars, *spacings, *quantizer, cute.runtime.make_fake_stream()
 
     @cute.jit
@@ -77,7 +78,7 @@ class RowKernel:
         rows, period = take(2)
         operands = [take(1 + operand.stride_count) for operand in program.operands]
         outputs, scalars = take(len(program.stores)), take(program.scalar_count)
-        spacings = [take(3) for _ in self.spec.spaced]
+        spacings = Spacing.each_of(remaining, len(self.spec.spaced))
         quantizer = QuantizerArguments(*remaining) if program.quantize else None
         return RowArguments(rows, period, operands, outputs, scalars, spacings, quantizer)
 
@@ -174,9 +175,10 @@ class _Row:
     def _row_start(self, store: int) -> Int64:
         if store not in self._spec.spaced:
             return self._tile.row * self._spec.width
-        period, outer, inner = self._args.spacings[self._spec.spaced.index(store)]
-        group, within = self._tile.row_in_groups(period)
-        return group * outer + within * inner
+        spacing = self._args.spacings[self._spec.spaced.index(store)]
+        group, inner = divided(self._tile.row, spacing.inner)
+        outer, middle = divided(group, spacing.middle)
+        return outer * spacing.outer_stride + middle * spacing.middle_stride + inner * spacing.inner_stride
 
     def _measure(self, norm: int) -> _Statistics:
         tile, width, statistic = self._tile, self._spec.width, self._program.statistic(norm)
@@ -186,7 +188,7 @@ class _Row:
 
         means: list[Float32] = []
         for _ in range(statistic.centerings):
-            means.append(_divided(total(_centered(self._held[vector], means) for vector in tile.steps), width))
+            means.append(_mean(total(_centered(self._held[vector], means) for vector in tile.steps), width))
         deviations = (_centered(self._held[vector], means) for vector in tile.steps)
         moment = total(values * values for values in deviations) * (statistic.scale or 1 / width)
         eps = self._value(self._program.steps[norm].arguments[1], 0)
@@ -219,7 +221,7 @@ class _Row:
         return _centered(x, self._statistics[step].means) * self._statistics[step].rstd
 
 
-def _divided(total: Float32, count: int) -> Float32:
+def _mean(total: Float32, count: int) -> Float32:
     """Exact for a row of equal values, without the call that a division makes for subnormals, and its stack."""
     estimate = total * (1 / count)
     if count.bit_count() == 1:

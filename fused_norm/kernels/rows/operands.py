@@ -7,7 +7,7 @@ from typing import Any
 import cutlass.cute as cute
 from cutlass import Float32, Int64, Uint64
 
-from fused_norm.kernels.rows.tile import RowTile
+from fused_norm.kernels.rows.tile import RowTile, divided
 from fused_norm.kernels.tracing import in_memory, operand_type, select, stop, when, widened
 from fused_norm.program.ir import Operand
 
@@ -62,5 +62,5 @@ class RowOperands:
     def _coordinates(self, operand: Operand) -> list[Int64]:
         if operand.rows in ("none", "each"):
             return [self._tile.row]
-        group, within = self._tile.row_in_groups(self._period)
+        group, within = divided(self._tile.row, self._period)
         return [within] if operand.rows == "periodic" else [group, within]

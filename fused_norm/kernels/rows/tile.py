@@ -14,6 +14,12 @@ from fused_norm.kernels.tracing import in_memory, load, select, store_if, vector
 from fused_norm.kernels.units import ACCESS_BYTES, WARP
 
 
+def divided(row: Int64, period: Int64) -> tuple[Int64, Int64]:
+    """Its group of `period` rows, and its place there."""
+    group = Int64(Uint64(row) // Uint64(period))
+    return group, row - group * period
+
+
 class RowTile:
     """At each step the threads of a row cover consecutive vectors, so every access is coalesced.
 
@@ -48,11 +54,6 @@ class RowTile:
         row = Int64(row_group) * count + self.row_in_block
         self.has_row = row < self.rows if count > 1 else True
         self.row = cutlass.min(row, self.rows - 1) if count > 1 else row
-
-    def row_in_groups(self, period: Int64) -> tuple[Int64, Int64]:
-        """Its group of `period` rows, and its place there."""
-        group = Int64(Uint64(self.row) // Uint64(period))
-        return group, self.row - group * period
 
     def vector_index(self, step: Int32 | int) -> Int32:
         return self._first + step * self._vectors_per_step

@@ -1,32 +1,44 @@
-"""Spells out two steps around a norm that hide pointwise work: a convolution's bias, and RoPE in complex numbers."""
+"""Respells two things that hide pointwise work after a norm: a permutation ahead of it, and RoPE in complex numbers."""
 
 import torch
-from torch.fx import Node
+from torch.fx import Node, map_arg
 
-from fused_norm.ops.shapes import equal, is_row_major
+from fused_norm.ops.shapes import is_row_major
 from fused_norm.patterns import nodes
 from fused_norm.patterns.nodes import RESHAPE, aten, is_cast, is_op, is_tensor, operand, sole_reader, value
 from fused_norm.patterns.norm import Norm
+from fused_norm.patterns.pointwise import formula_of
 from fused_norm.planning import editing
+from fused_norm.planning.traffic import needs_memory
 
-_CHANNELS_LAST = [0, 2, 3, 1]
+_MOST_STEPS = 12
 
 
-def add_bias_apart(norm: Norm) -> None:
-    """Where it normalises a convolution's channels. On a GPU, Inductor also adds that bias in the norm's kernel."""
-    rows = nodes.strip(norm.input)
-    if not is_op(rows, aten.permute.default) or list(operand(rows, 1)) != _CHANNELS_LAST:
+def permute_last(norm: Norm) -> None:
+    """Where an activation follows its result with the channels first again, as between convolutions."""
+    permuted = sole_reader(norm.outputs[0]) if len(norm.outputs) == 1 else None
+    if not is_op(permuted, aten.permute.default) or not (steps := _pointwise_function_of(permuted)):
         return
-    convolution = operand(rows)
-    if not is_op(convolution, aten.convolution.default) or sole_reader(convolution) is not rows:
-        return
-    if (bias := operand(convolution, 2)) is None or not equal(value(rows).stride(-1), 1):
-        return
-    convolution.update_arg(2, None)
-    with rows.graph.inserting_before(rows):
-        biased = editing.call(aten.add.Tensor, editing.call_like(rows, rows.args), bias)
-        editing.substitute([rows], biased)
-    editing.erase_unused([rows])
+    copies = {permuted: operand(permuted)}
+    with permuted.graph.inserting_before(steps[-1]):
+        for step in steps:
+            copies[step] = editing.call_like(step, map_arg(step.args, copies.__getitem__))
+        editing.substitute(steps[-1:], editing.call_like(permuted, (copies[steps[-1]], *permuted.args[1:])))
+    editing.erase_unused([permuted, *steps])
+
+
+def _pointwise_function_of(x: Node) -> list[Node]:
+    """Steps that read nothing else, and end in one value of its dtype which has to be stored."""
+    steps, pending = list[Node](), set(nodes.readers(x))
+    while pending and len(steps) < _MOST_STEPS:
+        pending.remove(step := min(pending))
+        if step.kwargs or not formula_of(step) or not set(step.all_input_nodes) <= {x, *steps}:
+            break
+        steps.append(step)
+        if not pending and any(map(needs_memory, nodes.readers_through_views(step))):
+            return steps if value(step).dtype == value(x).dtype else []
+        pending.update(nodes.readers(step))
+    return []
 
 
 def rotate_in_real_numbers(norm: Norm) -> None:

@@ -33,8 +33,8 @@ def straighten_streams(norms: Iterable[Norm]) -> None:
         if start not in seen and _is_transposed_step(start):
             seen |= (stream := _stream_through(start))
             strangers = [node for node in stream if not all(_takes_any_layout(each, stream) for each in readers(node))]
-            # The first norm and each stranger pay for a transposing copy.
-            if sum(each in stream for each in starts) > 1 + 2 * len(strangers):
+            # Each stranger pays for a transposing copy.
+            if sum(each in stream for each in starts) > 2 * len(strangers) + bool(strangers):
                 _straighten(stream, strangers)
 
 
