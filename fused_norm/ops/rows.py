@@ -135,7 +135,7 @@ class RowsCall(NamedTuple):
         levels = levels_of(output, shape := self.shape, self._row_order(shape))
         if len(levels) > 3:
             return None
-        outer, middle, inner = *levels, *[Level(1, 0)] * (3 - len(levels))
+        outer, middle, inner = levels + [Level(1, 0)] * (3 - len(levels))
         return middle.size, inner.size, outer.stride, middle.stride, inner.stride
 
     def spacings(self, outputs: dict[str, Tensor]) -> list[Size]:

@@ -127,7 +127,7 @@ def _evaluate(node: Any) -> Any:
 def evaluate_again(nodes: Iterable[Node]) -> None:
     """In order, after an operand's layout has changed."""
     for node in nodes:
-        with compat.tree_leaves(value(operand(node)))[0].fake_mode:
+        with compat.tree_leaves(value(node))[0].fake_mode:
             node.meta["val"] = _evaluate(node)
 
 

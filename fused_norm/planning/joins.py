@@ -68,7 +68,7 @@ def join_in_place(graph: Graph) -> None:
 
 
 def is_cat(node: object) -> TypeGuard[Node]:
-    return is_op(node, aten.cat.default, cat_in_place) or (is_contiguous_copy(node) and is_view(operand(node)))
+    return is_op(node, aten.cat.default, cat_in_place) or is_contiguous_copy(node)
 
 
 def places_in(cat: Node) -> list[torch.Tensor]:

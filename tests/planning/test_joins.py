@@ -74,6 +74,46 @@ def test_rotated_heads_do_too(name, dynamic):
     assert run.count("rope") == 2 and set(kernels(run)) == {norm_rope, cat_in_place}
 
 
+def but_the_first(a, b, w, cos, sin):
+    first, others = heads_first(rms(b, w)).split([2, b.shape[1] - 2], 2)
+    return torch.cat([first, in_halves(others, cos[: b.shape[1] - 2], sin[: b.shape[1] - 2])], 2)
+
+
+def but_the_last(a, b, w, cos, sin):
+    y, count = rms(b, w), b.shape[1] - 2
+    return torch.cat([in_pairs(y[:, :count], cos[:count, None], sin[:count, None]), y[:, count:]], 1)
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("fn", [but_the_first, but_the_last])
+def test_rope_may_skip_some_tokens(fn, dynamic):
+    def two_layers(a, b, *rest):
+        return fn(a, b, *rest), fn(a, F.linear(b, b[0, 0, 0].expand(N, N)), *rest)
+
+    run = checked(two_layers, *inputs(), dynamic=dynamic)
+    assert run.count("rope") == 2 and torch.ops.aten.cat.default not in kernels(run)
+    assert dynamic or kernels(run).count(torch.ops.aten.constant_pad_nd.default) == 2
+
+
+@pytest.mark.parametrize("others", [slice(0, 4), slice(2, 6), slice(0, 7, 2)])
+def test_but_not_move_them(others):
+    def fn(a, b, w, cos, sin):
+        y = rms(b, w)
+        return torch.cat([in_pairs(y[:, :3], cos[:3, None], sin[:3, None]), y[:, others]], 1)
+
+    assert not checked(fn, *inputs()).site.fused
+
+
+def layer_norm_of_heads(a, b, w, *_):
+    return F.layer_norm(heads_first(a), (N,), w, w)
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_layer_norms_own_copy_is_made_as_it_stores(dynamic):
+    run = checked(layer_norm_of_heads, *inputs(), dynamic=dynamic)
+    assert kernels(run) == [rows, cat_in_place] and run.output.is_contiguous()
+
+
 def copied(a, b, w, *_):
     return heads_first(F.silu(rms(a, w))).contiguous()
 
@@ -117,7 +157,16 @@ def beside_others(a, b, w, *_):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "fn", [JOINS["heads first"], JOINS["columns"], ROTATIONS["RoPE after, heads first"], beside_others, copied]
+    "fn",
+    [
+        JOINS["heads first"],
+        JOINS["columns"],
+        ROTATIONS["RoPE after, heads first"],
+        beside_others,
+        copied,
+        but_the_first,
+        layer_norm_of_heads,
+    ],
 )
 def test_compiled_with_changing_shapes(fn):
     compiled = torch.compile(fn, backend=fused_norm.fused_norm_backend)

@@ -2,35 +2,46 @@
 
 from collections.abc import Callable, Collection
 
-from torch.fx import Graph
+from torch.fx import Graph, Node
 
-from fused_norm.passes.preparation.attention_copies import ATTENTIONS, drop_copies_for
-from fused_norm.passes.preparation.joined_heads import rotate_before_joining
+from fused_norm.passes.preparation.attention_copies import drop_attention_copies
+from fused_norm.passes.preparation.joined_tokens import rotate_after_norms
 from fused_norm.passes.preparation.late_views import take_views_first
 from fused_norm.passes.preparation.no_ops import drop_no_ops
-from fused_norm.passes.preparation.spellings import permute_last, rotate_in_real_numbers
+from fused_norm.passes.preparation.spellings import copy_last, permute_last, rotate_in_real_numbers
 from fused_norm.passes.preparation.streams import straighten_streams
 from fused_norm.passes.preparation.transposed_inputs import store_transposed_inputs
-from fused_norm.patterns.nodes import is_op
 from fused_norm.patterns.norm import Norm
+from fused_norm.planning import editing
+
+Step = Callable[[list[Norm]], None]
 
 
 def prepare(
     graph: Graph, find_norms: Callable[[], list[Norm]], settings_off: Collection[str], dynamic_symbols: frozenset[str]
 ) -> None:
-    if "add_norm" not in settings_off:
-        drop_no_ops(graph)
-    norms = find_norms()
-    if "rope" not in settings_off:
+    steps: list[tuple[str, Step]] = [
+        ("add_norm", lambda _: drop_no_ops(graph)),
+        ("rope", _for_each(rotate_in_real_numbers)),
+        ("rope", lambda norms: rotate_after_norms(norms, dynamic_symbols)),
+        ("add_norm", take_views_first),
+        ("add_norm", _for_each(permute_last)),
+        ("plain_norm", _for_each(copy_last)),
+        ("add_norm", straighten_streams),
+        ("add_norm", lambda norms: store_transposed_inputs(graph, norms)),
+        ("next_gemm", lambda _: drop_attention_copies(graph)),
+    ]
+    known_nodes, norms = list[Node](), list[Norm]()
+    for step in (step for setting, step in steps if setting not in settings_off):
+        if known_nodes != (current := list(graph.nodes)):
+            known_nodes, norms = current, find_norms()
+            editing.count_mutations(graph)
+        step(norms)
+
+
+def _for_each(rewrite: Callable[[Norm], None]) -> Step:
+    def step(norms: list[Norm]) -> None:
         for norm in norms:
-            rotate_in_real_numbers(norm)
-        rotate_before_joining(norms, dynamic_symbols)
-    if "add_norm" not in settings_off:
-        take_views_first(norms)
-        for norm in norms:
-            permute_last(norm)
-        straighten_streams(norms)
-        store_transposed_inputs(graph, find_norms() if any(not norm.input.users for norm in norms) else norms)
-    if "next_gemm" not in settings_off:
-        for attention in [node for node in graph.nodes if is_op(node, *ATTENTIONS)]:
-            drop_copies_for(attention)
+            rewrite(norm)
+
+    return step

@@ -2,14 +2,14 @@
 
 import operator
 
-from torch.fx import Node
+from torch.fx import Graph, Node
 
 from fused_norm.kernels.units import FULL_ALIGNMENT
 from fused_norm.ops.shapes import alignment, equal, is_row_major, symbols
 from fused_norm.patterns.nodes import aten, is_contiguous_copy, is_op, is_tensor, operand, readers, sole_reader, value
 from fused_norm.planning import editing
 
-ATTENTIONS = (
+_ATTENTIONS = (
     aten._scaled_dot_product_cudnn_attention.default,
     aten._scaled_dot_product_efficient_attention.default,
     aten._scaled_dot_product_flash_attention.default,
@@ -18,7 +18,12 @@ ATTENTIONS = (
 _HEADS_FIRST = [0, 2, 1, 3]
 
 
-def drop_copies_for(attention: Node) -> None:
+def drop_attention_copies(graph: Graph) -> None:
+    for attention in [node for node in graph.nodes if is_op(node, *_ATTENTIONS)]:
+        _drop_copies_for(attention)
+
+
+def _drop_copies_for(attention: Node) -> None:
     """All three or none, since its result is laid out like them."""
     copies = attention.args[:3]
     if not all(_is_needless(copy, attention) for copy in copies) or not (merge := _merge_of_heads(attention)):

@@ -1,11 +1,22 @@
-"""Respells two things that hide pointwise work after a norm: a permutation ahead of it, and RoPE in complex numbers."""
+"""Respells what stands between a norm and its neighbours: permutations, and RoPE in complex numbers."""
 
 import torch
 from torch.fx import Node, map_arg
 
-from fused_norm.ops.shapes import is_row_major
+from fused_norm.ops.shapes import equal, is_row_major
 from fused_norm.patterns import nodes
-from fused_norm.patterns.nodes import RESHAPE, aten, is_cast, is_op, is_tensor, operand, sole_reader, value
+from fused_norm.patterns.nodes import (
+    RESHAPE,
+    aten,
+    is_cast,
+    is_contiguous_copy,
+    is_op,
+    is_tensor,
+    is_view,
+    operand,
+    sole_reader,
+    value,
+)
 from fused_norm.patterns.norm import Norm
 from fused_norm.patterns.pointwise import formula_of
 from fused_norm.planning import editing
@@ -25,6 +36,26 @@ def permute_last(norm: Norm) -> None:
             copies[step] = editing.call_like(step, map_arg(step.args, copies.__getitem__))
         editing.substitute(steps[-1:], editing.call_like(permuted, (copies[steps[-1]], *permuted.args[1:])))
     editing.erase_unused([permuted, *steps])
+
+
+def copy_last(norm: Norm) -> None:
+    """LayerNorm starts with a contiguous copy of permuted heads. Our kernel can change their order as it stores."""
+    copy, outputs = norm.input, norm.outputs
+    if not (is_contiguous_copy(copy) and norm.dims == len(outputs) == 1 and is_op(operand(copy), aten.permute.default)):
+        return
+    site = nodes.between([each for each in (copy, norm.weight, norm.bias, norm.eps.factor) if each], outputs)
+    heads, steps = value(operand(copy)), sorted(step for step in site if editing.depends_on([step], [copy]))
+    if not equal(heads.stride(-1), 1) or is_row_major(heads) or any(is_view(step) for step in steps):
+        return
+    if nodes.read_outside([copy, *steps[:-1]], site) or not any(
+        map(needs_memory, nodes.readers_through_views(outputs[0]))
+    ):
+        return
+    copy.replace_all_uses_with(operand(copy))
+    editing.evaluate_again(steps)
+    with copy.graph.inserting_before(outputs[0].next):
+        editing.substitute(outputs, editing.contiguous(outputs[0]))
+    editing.erase_unused([copy])
 
 
 def _pointwise_function_of(x: Node) -> list[Node]:

@@ -61,9 +61,13 @@ def _stream_through(start: Node) -> set[Node]:
 
 def _takes_any_layout(reader: Node, stream: set[Node]) -> bool:
     """Its own layout stays what it was."""
-    if reader in stream or (is_pointwise(reader) and is_tensor(reader) and is_row_major(value(reader))):
+    if reader in stream or (_computes_anew(reader) and is_tensor(reader) and is_row_major(value(reader))):
         return True
     return op_name(reader) in _REDUCTIONS and argument(reader, 1, "dim") in ([-1], [value(operand(reader)).ndim - 1])
+
+
+def _computes_anew(node: Node) -> bool:
+    return is_pointwise(node) or op_name(node) == "cat"
 
 
 def _straighten(stream: set[Node], strangers: list[Node]) -> None:
