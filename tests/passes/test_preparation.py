@@ -67,6 +67,10 @@ def test_a_norm_waits_for_the_gemm_that_computes_its_modulation():
     assert run.site.fused and kernels(run) == [torch.ops.aten.mm.default, rows]
 
 
+def test_a_view_of_one_computed_number_stays_as_it_is():
+    checked(lambda x, w, scale: rms(x, w) * scale.exp().unsqueeze(0), rand(3, 6, N), rand(N), rand())
+
+
 def convnext(image, kernel, bias, w):
     return F.layer_norm(F.conv2d(image, kernel, bias, padding=1, groups=N).permute(0, 2, 3, 1), (N,), w, w)
 

@@ -52,7 +52,8 @@ def _with_view_first(view: Node) -> Node | None:
     steps = nodes.ancestors([base], lambda each: not is_tensor(each) or is_stored(each))
     if base is view or not 0 < len(steps) <= _MOST_STEPS or not all(map(_can_be_repeated, steps)):
         return None
-    if any(map(needs_memory, nodes.readers_through_views(base))) or not all(map(hint, value(base).shape)):
+    sizes = value(base).shape
+    if any(map(needs_memory, nodes.readers_through_views(base))) or not sizes or not all(map(hint, sizes)):
         return None
     views, copies = nodes.path(base, view), dict[Node, Node]()
 
