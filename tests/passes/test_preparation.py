@@ -71,6 +71,12 @@ def test_a_view_of_one_computed_number_stays_as_it_is():
     checked(lambda x, w, scale: rms(x, w) * scale.exp().unsqueeze(0), rand(3, 6, N), rand(N), rand())
 
 
+@pytest.mark.parametrize("cut", [lambda h, at: h[:, :at], lambda h, at: h.select(1, at)], ids=["slice", "select"])
+@torch._dynamo.config.patch(capture_scalar_outputs=True)
+def test_so_does_a_cut_at_a_place_that_depends_on_data(cut):
+    checked(lambda x, r, w, at: rms(cut(x + r, at.item()), w), rand(3, 6, N), rand(3, 6, N), rand(N), torch.tensor(2))
+
+
 def convnext(image, kernel, bias, w):
     return F.layer_norm(F.conv2d(image, kernel, bias, padding=1, groups=N).permute(0, 2, 3, 1), (N,), w, w)
 

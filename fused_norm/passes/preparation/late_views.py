@@ -56,6 +56,8 @@ def _with_view_first(view: Node) -> Node | None:
     if any(map(needs_memory, nodes.readers_through_views(base))) or not sizes or not all(map(hint, sizes)):
         return None
     views, copies = nodes.path(base, view), dict[Node, Node]()
+    if any(each.meta.get("unbacked_bindings") for each in views):  # each repeat would invent new sizes
+        return None
 
     def viewed(node: Node) -> Node:
         if not is_tensor(node) or not value(node).ndim:
