@@ -110,7 +110,8 @@ def _rearranged(place: torch.Tensor, part: torch.Tensor, result: torch.Tensor) -
         if (dim := next(alike, None)) is None and not equal(size, 1):
             return None
         strides.append(0 if dim is None else place.stride(dim))
-    return _view(place, result.shape, strides, place.storage_offset()) if equal(part.numel(), result.numel()) else None
+    has_same_elements = part.dtype == result.dtype and equal(part.numel(), result.numel())
+    return _view(place, result.shape, strides, place.storage_offset()) if has_same_elements else None
 
 
 def _view(whole: torch.Tensor, *layout: object) -> torch.Tensor:

@@ -89,6 +89,14 @@ def test_a_convolutions_bias_is_added_in_the_norms_kernel(runner):
     assert checked(convnext, image, *others, runner=runner).count("add") == 1
 
 
+def test_but_not_to_its_bits_read_as_another_type():
+    def fn(signal, kernel, bias, w):
+        return F.layer_norm(F.conv1d(signal, kernel, bias).view(torch.float16).mT, (N,))
+
+    args = convolution_inputs(8192)
+    torch.testing.assert_close(trace(fn, *args).output, fn(*args), atol=0.01, rtol=0.01)
+
+
 def complex_rope(q, k, w, angles):
     def rotated(x):
         wide = rms(x, w).to(torch.promote_types(x.dtype, torch.float32))

@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import DEVICE, assert_contract, checked, compile_and_run, in_float64, rand, rms
+from helpers import DEVICE, assert_contract, checked, compile_and_run, in_float64, rand, rms, trace
 from torch._inductor.utils import run_and_get_code
 
 import fused_norm
@@ -148,6 +148,16 @@ def test_queries_and_keys_of_each_part_share_a_launch():
 def test_what_cannot_be_written_in_place_stays_with_inductor(fn):
     run = checked(fn, *inputs())
     assert not run.site.fused and cat_in_place not in kernels(run)
+
+
+def test_nor_is_a_result_whose_bits_are_read_as_another_type():
+    def fn(a, b, w, *_):
+        return torch.cat([rms(a, w).view(torch.int16), b.view(torch.int16)], 1)
+
+    args = inputs()
+    run = trace(fn, *args)
+    assert cat_in_place not in kernels(run)
+    torch.testing.assert_close(run.output.view(torch.bfloat16), fn(*args).view(torch.bfloat16))
 
 
 def beside_others(a, b, w, *_):

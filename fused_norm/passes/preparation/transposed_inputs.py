@@ -72,7 +72,8 @@ def _has_channels_last(view: Node) -> bool:
         return False
     rows, image = value(view), value(source)
     are_channels = equal(rows.shape[-1], image.shape[1]) and equal(rows.stride(-1), image.stride(1))
-    return are_channels and equal(rows.numel(), image.numel()) and (_crosses(view) or is_row_major(rows))
+    has_same_elements = rows.dtype == image.dtype and equal(rows.numel(), image.numel())
+    return are_channels and has_same_elements and (_crosses(view) or is_row_major(rows))
 
 
 def _store_without_bias(view: Node, x: Node) -> None:
