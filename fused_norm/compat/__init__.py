@@ -163,6 +163,10 @@ def take_notes(prefix: str) -> Iterator[str]:
         yield from [key.removeprefix(prefix)] * inductor.pop(key)
 
 
+def lowered_copy(x: Any) -> Any:
+    return lowering.clone(x)
+
+
 def register_lowering(op: OpOverload) -> Callable[..., Any]:
     return lowering.register_lowering(op, type_promotion_kind=None)
 

@@ -10,7 +10,7 @@ from fused_norm import compat
 from fused_norm.compat import V, ir
 from fused_norm.ops.placing import cat_in_place, stored
 from fused_norm.passes.launch import layout_of
-from fused_norm.patterns.nodes import is_view, operand, readers, strip, value
+from fused_norm.patterns.nodes import is_view, operand, readers, readers_through_views, strip, value
 from fused_norm.planning.joins import Join, places_in
 
 _PLACE = "fused_norm_place"
@@ -52,6 +52,12 @@ def _cat(parts: Sequence[Any], dim: int = 0) -> Any:
 
 @compat.register_lowering(stored)
 def _stored(x: Any) -> Any:
-    rows = ir.ExternKernel.require_exact_strides(x, value(V.graph.current_node).stride())
+    node = V.graph.current_node
+    rows = ir.ExternKernel.require_exact_strides(_unshared(x, strip(operand(node), is_view)), value(node).stride())
     rows.realize()
     return rows if isinstance(rows, ir.TensorBox) else ir.TensorBox(rows)
+
+
+def _unshared(x: Any, source: Node) -> Any:
+    """Inductor took the op's result for new memory, which it may write to or return beside `source`."""
+    return compat.lowered_copy(x) if len(list(readers_through_views(source))) > 1 else x

@@ -168,6 +168,24 @@ def test_a_transposed_input_through_all_of_inductor(fn):
     assert all(site.fused for site in run.sites)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "sum_and_rows",
+    [
+        lambda signal, w: (h := signal.mT.contiguous() + w, h.view(-1, N)),
+        lambda signal, w: (h := signal.mT.contiguous().mT + w[:, None], h.mT),
+    ],
+    ids=["reshaped", "permuted"],
+)
+def test_writing_to_the_stored_rows_changes_no_other_tensor(sum_and_rows):
+    def fn(signal, kernel, bias, w):
+        h, x = sum_and_rows(signal, w)
+        y = F.layer_norm(x, (N,), w)
+        return h, x.index_put((torch.arange(1, device=x.device),), y[:1])
+
+    checked(fn, *convolution_inputs(8192, DEVICE), runner=compile_and_run)
+
+
 def test_a_graphs_input_may_be_the_transposed_one():
     run = checked(lambda x: F.layer_norm(x, (N,)), rand(N, 16384).T)
     assert run.site.fused and kernels(run) == [stored, rows]

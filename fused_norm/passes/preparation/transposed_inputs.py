@@ -88,6 +88,8 @@ def _store_without_bias(view: Node, x: Node) -> None:
 
 
 def _store(start: Node, x: Node) -> None:
+    """Ahead of any reshapes, so that other readers share what is stored."""
+    start = nodes.strip(start, lambda each: is_op(each, *nodes.RESHAPE) and is_row_major(value(operand(each))))
     with start.graph.inserting_before(min(start.users)):
         _replace(start, editing.call(stored, start), x)
 
