@@ -38,7 +38,7 @@ def _cat(parts: Sequence[Any], dim: int = 0) -> Any:
 
     def written(part: Any, source: Node, place: torch.Tensor) -> Any:
         if _PLACE not in source.meta:
-            return ir.ConcatKernel.realize_into(part, view_at(place))
+            return ir.ConcatKernel.realize_into(_unshared(part, source), view_at(place))
         buffer: Any = V.graph.get_buffer(part.get_name())
         buffer.layout = ir.NonOwningLayout(view_at(source.meta.pop(_PLACE)))
         return buffer

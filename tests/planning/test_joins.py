@@ -188,6 +188,17 @@ def test_compiled_with_changing_shapes(fn):
 
 
 @pytest.mark.slow
+def test_writing_to_a_cat_changes_none_of_its_parts():
+    def fn(a, b, w, *_):
+        joined = torch.cat([part := b.relu(), rms(a, w)], 1)
+        square = w.expand(N, N) / N
+        joined[:, torch.arange(2, device=a.device)] = F.linear(joined, square)[:, :2]
+        return joined, part + F.linear(joined, square)[:, :1]
+
+    assert checked(fn, *inputs(device=DEVICE), runner=compile_and_run).site.fused
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("fn", [JOINS["modulated"], ROTATIONS["RoPE after"], ROTATIONS["RoPE after, at one position"]])
 def test_nothing_is_copied(fn):
     run, (code,) = run_and_get_code(lambda: checked(fn, *inputs(device=DEVICE), runner=compile_and_run))
