@@ -12,7 +12,7 @@ PASS_TESTS := $(filter-out %regions.py %extending.py,$(wildcard tests/planning/t
 	$(patsubst %,tests/passes/test_%.py,boundaries bystanders missing_names random_graphs) \
 	$(patsubst %,tests/eager/test_%.py,callable_ops vllm_provider)
 
-.PHONY: environments demo test test-other-torch test-vllm fuzz lint sanitize bench
+.PHONY: environment other-environments demo test test-other-torch test-vllm fuzz lint sanitize bench
 
 demo: $(VENV)/installed
 	$(BIN)/python examples/demo.py
@@ -43,7 +43,9 @@ bench: $(VENV)/installed
 	$(BIN)/pip install -q $(TORCH) -e '.[bench]'
 	$(BIN)/python -m benchmarks
 
-environments: $(VENV)/installed $(VENV)/torch-$(OTHER_TORCH)/installed $(VENV)/vllm/installed
+environment: $(VENV)/installed
+
+other-environments: $(VENV)/torch-$(OTHER_TORCH)/installed $(VENV)/vllm/installed
 
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)
