@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from helpers import DEVICE, assert_contract, checked, compile_and_run, rand, rms, trace
+from test_regions import kernels
 from torch.utils._pytree import tree_leaves
 
 from fused_norm.ops.norm_rope import norm_rope
@@ -11,10 +12,6 @@ from fused_norm.ops.placing import stored
 from fused_norm.ops.rows import rows
 
 N = 64
-
-
-def kernels(run):
-    return [node.target for node in run.graphs[0].nodes if not getattr(node.target, "is_view", True)]
 
 
 SAME = {

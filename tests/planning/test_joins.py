@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from helpers import DEVICE, assert_contract, checked, compile_and_run, in_float64, rand, rms, trace
+from test_regions import kernels
 from torch._inductor.utils import run_and_get_code
 
 import fused_norm
@@ -12,10 +13,6 @@ from fused_norm.ops.placing import cat_in_place
 from fused_norm.ops.rows import rows
 
 N = 64
-
-
-def kernels(run):
-    return [node.target for node in run.graphs[0].nodes if not getattr(node.target, "is_view", True)]
 
 
 def inputs(batch=3, text=5, image=7, **options):

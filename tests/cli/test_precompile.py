@@ -1,0 +1,68 @@
+"""`fused-norm precompile`."""
+
+import pytest
+import torch
+from cli_cases import workload
+from helpers import HAS_GPU, interpreting_backend
+
+import fused_norm
+from fused_norm.cli import build_pool, precompile
+from fused_norm.cli.errors import CommandError
+from fused_norm.kernels.chips import CHIPS
+from fused_norm.ops.building import Kernel
+from fused_norm.ops.definition import from_nodes
+from fused_norm.passes import lowering
+from fused_norm.tuning import spaces
+
+
+class TestPrecompile:
+    @pytest.mark.parametrize("training", [False, True])
+    def test_it_finds_the_kernels_that_a_compile_launches(self, model, block, training):
+        """Over two shapes, the second of which torch.compile takes as dynamic."""
+        ops = torch.ops.fused_norm
+        calls = {ops._gemm.default: lowering.GemmCall, ops._norm_backward.default: lowering.NormBackwardCall}
+        job, graphs = workload(model(), training=training), []
+        with fused_norm.config.patch(emulate="sm_90", force=True):
+            found = precompile.kernels_of(job, "sm_90", dynamic=True)
+            built, inputs = job.build("cpu")
+            compiled = torch.compile(built, backend=interpreting_backend(graphs))
+            for ids in inputs["input_ids"], inputs["input_ids"].repeat(2, 3):
+                job.step(built, compiled, {"input_ids": ids})
+        nodes = [node for graph in graphs for node in graph.nodes if node.target in calls]
+        plans = [from_nodes(calls[node.target], node.args, node.kwargs).plan() for node in nodes]
+        assert {kernel for plan in plans for kernel in plan.kernels(CHIPS["sm_90"])} <= set(found)
+        assert len({node.target for node in nodes}) == 1 + training
+
+    def test_it_fills_the_cache_once(self, cli, model, block, tmp_path, monkeypatch):
+        monkeypatch.setenv("FUSED_NORM_CACHE_DIR", str(tmp_path / "cache"))
+        arguments = "precompile", model(), "--dtype", "float32", "--tokens", 8, "--jobs", 2
+        first = cli(*arguments)
+        assert first.out.endswith("1 built, 0 already there\n") and "RowKernel built" in first.err
+        assert len(list((tmp_path / "cache").glob("*.o"))) == 1
+        assert cli(*arguments).out.endswith("0 built, 1 already there\n")
+
+    def test_a_chip_that_needs_tuning_gets_every_candidate(self, model, block):
+        found = precompile.kernels_of(workload(model(), training=True), "sm_80", dynamic=False)
+        for name, space in (
+            ("rows.kernel.RowKernel", spaces.row_configs),
+            ("rows.backward.NormBackward", spaces.backward_configs),
+        ):
+            built = [kernel.parameters for kernel in found if kernel.class_name == name]
+            assert len(built) > 1
+            assert set(built) == {(spec, config) for spec, _ in built for config in space(spec, CHIPS["sm_80"])}
+
+    def test_a_kernel_that_does_not_build(self):
+        with pytest.raises(CommandError, match=r"1 of 1 kernels failed; a kernel could not be built \(AttributeError"):
+            build_pool.build_all([Kernel("rows.kernel.Absent", (), CHIPS["sm_90"])])
+
+
+@pytest.mark.skipif(not HAS_GPU, reason="needs a Hopper GPU")
+@pytest.mark.parametrize("flags", [[], ["--training"], ["--tokens", "1"]])
+def test_on_a_gpu_bench_builds_nothing_after_precompile(cli, model, flags):
+    from fused_norm.kernels.cache import counters
+
+    assert cli("doctor").status == 0
+    assert cli("precompile", model(), *flags).status == 0
+    compiled, result = counters.compiled, cli("bench", model(), *flags)
+    assert result.status == 0, result.err
+    assert "3 of 3 norms fused" in result.out and counters.compiled == compiled
