@@ -2,7 +2,7 @@
 
 import json
 import logging
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -253,14 +253,19 @@ class FusionPass(compat.CustomGraphPass):
 def anchors(graph: Graph) -> list[Node]:
     """The roots of norms, products with an activation and, where anything is quantized, the gates of activations."""
     quantizes = has_bytes(graph)
-    undecided = (node for node in graph.nodes if not is_aside(node) and _SEEN not in node.meta)
     return [
-        node for node in undecided if root_power(node) or is_activated_product(node) or (quantizes and is_gate(node))
+        node
+        for node in _undecided(graph)
+        if root_power(node) or is_activated_product(node) or (quantizes and is_gate(node))
     ]
 
 
+def _undecided(graph: Graph) -> Iterator[Node]:
+    return (node for node in graph.nodes if not is_aside(node) and _SEEN not in node.meta)
+
+
 def _norms(graph: Graph) -> list[Norm]:
-    roots = (root for root in anchors(graph) if root_power(root) and _has_a_target(root))
+    roots = (root for root in _undecided(graph) if root_power(root) and _has_a_target(root))
     return [norm for norm in map(recognise, roots) if isinstance(norm, Norm)]
 
 

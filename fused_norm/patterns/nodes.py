@@ -176,6 +176,10 @@ def is_returned(node: Node) -> bool:
     return any(user.op == "output" for user in node.users)
 
 
+def is_returned_through_views(node: Node) -> bool:
+    return any(reader.op == "output" for reader in readers_through_views(node))
+
+
 def sole_reader(node: Node) -> Node | None:
     found = readers(node)
     return found[0] if len(found) == 1 else None

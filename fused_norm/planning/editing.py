@@ -18,10 +18,10 @@ from fused_norm.patterns.nodes import (
     aten,
     is_aside,
     is_op,
+    is_returned_through_views,
     is_tensor,
     is_view,
     operand,
-    readers_through_views,
     value,
 )
 from fused_norm.planning import checkpoints
@@ -55,24 +55,24 @@ def delay(nodes: Iterable[Node], until: Node) -> None:
         until.append(node)
 
 
+def _add(op: Any, args: Any, kwargs: Any, like: Node) -> Node:
+    node = like.graph.call_function(op, tuple(args), kwargs)
+    with compat.tree_leaves(value(like))[0].fake_mode:
+        return _introduce(node, _evaluate(node), like, checkpoints.tags_of(like))
+
+
 def call(op: Any, source: Node, *args: Any, **kwargs: Any) -> Node:
     """Adds `op(source, *args, **kwargs)` at the graph's insertion point."""
-    node = source.graph.call_function(op, (source, *args), kwargs)
-    with value(source).fake_mode:
-        return _introduce(node, _evaluate(node), source, checkpoints.tags_of(source))
+    return _add(op, (source, *args), kwargs, like=source)
 
 
 def call_like(original: Node, args: Any) -> Node:
     """Adds a copy of `original` with other arguments at the graph's insertion point."""
-    node = original.graph.create_node(original.op, original.target, tuple(args), original.kwargs)
-    with compat.tree_leaves(value(original))[0].fake_mode:
-        return _introduce(node, _evaluate(node), original, checkpoints.tags_of(original))
+    return _add(original.target, args, original.kwargs, like=original)
 
 
 def joined(parts: list[Node], dim: int) -> Node:
-    node = parts[0].graph.call_function(aten.cat.default, (parts, dim))
-    with value(parts[0]).fake_mode:
-        return _introduce(node, _evaluate(node), parts[0], checkpoints.tags_of(parts[0]))
+    return _add(aten.cat.default, (parts, dim), {}, like=parts[0])
 
 
 def contiguous(source: Node) -> Node:
@@ -151,7 +151,7 @@ def substitute(old_nodes: Iterable[Node], dense: Node, reshapes: bool = False) -
         replacement = new = _laid_out_like(dense, old) if reshapes else dense
         if value(old).dtype != value(new).dtype:
             replacement = call(CAST, new, value(old).dtype)
-        elif any(reader.op == "output" for reader in readers_through_views(old)):
+        elif is_returned_through_views(old):
             replacement = call(aten.clone.default, new) if is_returned else new
             is_returned = True
         users = old.replace_all_uses_with(replacement, lambda user: user is not dense)

@@ -22,19 +22,17 @@ from fused_norm.patterns.nodes import (
     is_view,
     operand,
     readers,
-    readers_through_views,
     sole_reader,
     value,
 )
 from fused_norm.planning import editing
-from fused_norm.planning.traffic import needs_memory
+from fused_norm.planning.traffic import is_read_from_memory
 
 _IN_PLACE = "fused_norm_in_place"
 
 
 class Join(NamedTuple):
     cat: Node
-    part: Node  # the result, or a view of it with its dimensions in another order
     place: torch.Tensor  # a fake view of the cat, with the result's shape
 
     @classmethod
@@ -47,12 +45,12 @@ class Join(NamedTuple):
         cat = outside[0] if len(outside) == 1 else None
         while is_tensor(cat) and is_view(cat):
             part, cat = cat, sole_reader(cat)
-        if not is_cat(cat) or _parts(cat).count(part) != 1 or not _is_plain(cat):
+        if not _is_cat(cat) or _parts(cat).count(part) != 1 or not _is_plain(cat):
             return None
-        if not any(map(needs_memory, readers_through_views(cat))) or editing.crossed_boundary([result, cat]):
+        if not is_read_from_memory(cat) or editing.crossed_boundary([result, cat]):
             return None
         place = _rearranged(places_in(cat)[_parts(cat).index(part)], value(part), value(result))
-        return cls(cat, part, place) if place is not None and equal(place.stride(-1), 1) else None
+        return cls(cat, place) if place is not None and equal(place.stride(-1), 1) else None
 
     def take(self) -> None:
         self.cat.meta[_IN_PLACE] = True
@@ -62,17 +60,17 @@ def join_in_place(graph: Graph) -> None:
     """Last of all, since every plan has to see a `cat` that it would leave to Inductor as what it is."""
     for cat in [node for node in graph.nodes if _IN_PLACE in node.meta and node.target is not cat_in_place]:
         with graph.inserting_before(cat):
-            ours = graph.call_function(cat_in_place, (_parts(cat), _dim_of(cat)))
+            ours = graph.call_function(cat_in_place, (_parts(cat), dim_of(cat)))
         cat.replace_all_uses_with(ours, propagate_meta=True)
         graph.erase_node(cat)
 
 
-def is_cat(node: object) -> TypeGuard[Node]:
+def _is_cat(node: object) -> TypeGuard[Node]:
     return is_op(node, aten.cat.default, cat_in_place) or is_contiguous_copy(node)
 
 
 def places_in(cat: Node) -> list[torch.Tensor]:
-    whole, dim, places = value(cat), _dim_of(cat), []
+    whole, dim, places = value(cat), dim_of(cat), []
     start: Size = 0
     for part in map(value, _parts(cat)):
         places.append(_view(whole, part.shape, whole.stride(), start * whole.stride(dim)))
@@ -89,13 +87,13 @@ def _parts(cat: Node) -> list[Node]:
     return [operand(cat)] if is_contiguous_copy(cat) else list(operand(cat))
 
 
-def _dim_of(cat: Node) -> int:
+def dim_of(cat: Node) -> int:
     return argument(cat, 1, "dim", 0) % value(cat).ndim
 
 
 def _is_plain(cat: Node) -> bool:
     """It converts nothing, skips nothing, and starts each part at a whole vector."""
-    whole, dim, parts = value(cat), _dim_of(cat), list(map(value, _parts(cat)))
+    whole, dim, parts = value(cat), dim_of(cat), list(map(value, _parts(cat)))
     if not all((part.dtype, part.ndim) == (whole.dtype, whole.ndim) and all(map(hint, part.shape)) for part in parts):
         return False
     widths = [part.shape[dim] for part in parts] if equal(whole.stride(dim), 1) else []

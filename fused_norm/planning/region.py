@@ -17,7 +17,7 @@ from fused_norm.patterns.products import Products
 from fused_norm.patterns.quantizer import Quantizer, find_quantizer
 from fused_norm.patterns.short_sum import ShortSum, lookup_of, short_sum_of
 from fused_norm.planning import editing
-from fused_norm.planning.traffic import Traffic, is_stored, needs_memory
+from fused_norm.planning.traffic import Traffic, is_read_from_memory, is_stored
 
 _MOST_MEMBERS = 64
 _MOST_NORMS = 3
@@ -87,7 +87,7 @@ class Region:
         site, kept = self.site, self.quantizer.replaced["y"] if self.quantizer else ()
 
         def passes_on(node: Node) -> bool:
-            is_stored_wide = node in self.members and any(map(needs_memory, nodes.readers_through_views(node)))
+            is_stored_wide = node in self.members and is_read_from_memory(node)
             is_transparent = is_op(node, *RESHAPE) or (is_widening(node) and not is_stored_wide)
             return is_transparent and node in site and node not in self.norms
 

@@ -160,3 +160,7 @@ def _producer_name(node: Node) -> str:
 
 def needs_memory(reader: Node) -> bool:
     return reader.op == "output" or _is_opaque(reader)
+
+
+def is_read_from_memory(node: Node) -> bool:
+    return any(map(needs_memory, readers_through_views(node)))

@@ -10,12 +10,13 @@ from torch.fx.experimental.symbolic_shapes import guard_int
 
 from fused_norm.ops.shapes import equal, hint, is_row_major, same_shape, symbols
 from fused_norm.patterns import nodes
-from fused_norm.patterns.nodes import RESHAPE, argument, aten, is_cast, is_op, is_tensor, operand, sole_reader, value
+from fused_norm.patterns.nodes import RESHAPE, aten, is_cast, is_op, is_tensor, operand, sole_reader, value
 from fused_norm.patterns.norm import Norm
 from fused_norm.patterns.rotation import Rotated, rotation_after
 from fused_norm.planning import editing
 from fused_norm.planning.heads import same_table
-from fused_norm.planning.traffic import needs_memory
+from fused_norm.planning.joins import dim_of
+from fused_norm.planning.traffic import is_read_from_memory
 
 
 def rotate_after_norms(norms: Iterable[Norm], dynamic_symbols: frozenset[str]) -> None:
@@ -50,7 +51,7 @@ def _last_form(node: Node) -> Node:
 
 
 def _dim_from_end(cat: Node) -> int:
-    return argument(cat, 1, "dim", 0) % value(cat).ndim - value(cat).ndim
+    return dim_of(cat) - value(cat).ndim
 
 
 def _joins_tokens(cat: Node | None) -> TypeGuard[Node]:
@@ -82,7 +83,11 @@ def _fill(whole: Node, cuts: list[Node], cat: Node) -> bool:
 
 def _rotate_each_part(cat: Node, rotated: Rotated) -> None:
     steps, dim = _steps(cat, rotated), _dim_from_end(cat)
-    if not _is_stored(rotated.output) or not is_row_major(value(rotated.output)) or editing.crossed_boundary(steps):
+    if (
+        not is_read_from_memory(rotated.output)
+        or not is_row_major(value(rotated.output))
+        or editing.crossed_boundary(steps)
+    ):
         return
 
     def sliced(start: Any, end: Any, table: Node) -> Node:
@@ -100,7 +105,7 @@ def _rotate_whole(whole: Node, cut: Node, rotated: Rotated, cat: Node, padded: l
     """The other tokens turn by an angle of zero. All layers share the `padded` tables."""
     steps, dim, is_first = _steps(cut, rotated), _dim_from_end(cat), operand(cat)[0] is rotated.output
     has_tables = _varies(rotated.cos, dim) and _varies(rotated.sin, dim)
-    if not has_tables or not _is_stored(cat) or editing.crossed_boundary([*steps, cat]):
+    if not has_tables or not is_read_from_memory(cat) or editing.crossed_boundary([*steps, cat]):
         return
 
     def with_zero_angles(table: Node) -> Node:
@@ -145,7 +150,3 @@ def _again(steps: list[Node], x: Node, table_for: Callable[[Node], Node]) -> Nod
 
 def _varies(table: Node, dim: int) -> bool:
     return value(table).ndim >= -dim and not equal(value(table).shape[dim], 1)
-
-
-def _is_stored(node: Node) -> bool:
-    return any(map(needs_memory, nodes.readers_through_views(node)))

@@ -15,7 +15,7 @@ from fused_norm.patterns.norm import Norm
 from fused_norm.patterns.pointwise import formula_of
 from fused_norm.planning import editing
 from fused_norm.planning.heads import Heads
-from fused_norm.planning.traffic import is_stored, needs_memory
+from fused_norm.planning.traffic import is_read_from_memory, is_stored
 
 _MOST_STEPS = 3  # that each view then repeats
 _CUTS = *SPLITS, aten.unbind.int, aten.select.int, aten.slice.Tensor, operator.getitem
@@ -53,7 +53,7 @@ def _with_view_first(view: Node) -> Node | None:
     if base is view or not 0 < len(steps) <= _MOST_STEPS or not all(map(_can_be_repeated, steps)):
         return None
     sizes = value(base).shape
-    if any(map(needs_memory, nodes.readers_through_views(base))) or not sizes or not all(map(hint, sizes)):
+    if is_read_from_memory(base) or not sizes or not all(map(hint, sizes)):
         return None
     views, copies = nodes.path(base, view), dict[Node, Node]()
     if any(each.meta.get("unbacked_bindings") for each in views):  # each repeat would invent new sizes

@@ -14,7 +14,7 @@ from fused_norm.planning.joins import places_in
 def drop_no_ops(graph: Graph) -> None:
     for node in (each for each in list(graph.nodes) if each.users):
         source = _joined_again(node) if is_op(node, aten.cat.default) else _viewed_as_it_is(node)
-        if source and not any(reader.op == "output" for reader in nodes.readers_through_views(node)):
+        if source and not nodes.is_returned_through_views(node):
             parts = [each for each in node.all_input_nodes if is_view(each)]
             editing.substitute([node], source)
             editing.erase_unused([node, *parts])

@@ -20,7 +20,7 @@ from fused_norm.patterns.nodes import (
 from fused_norm.patterns.norm import Norm
 from fused_norm.patterns.pointwise import formula_of
 from fused_norm.planning import editing
-from fused_norm.planning.traffic import needs_memory
+from fused_norm.planning.traffic import is_read_from_memory
 
 _MOST_STEPS = 12
 
@@ -47,9 +47,7 @@ def copy_last(norm: Norm) -> None:
     heads, steps = value(operand(copy)), sorted(step for step in site if editing.depends_on([step], [copy]))
     if not equal(heads.stride(-1), 1) or is_row_major(heads) or any(is_view(step) for step in steps):
         return
-    if nodes.read_outside([copy, *steps[:-1]], site) or not any(
-        map(needs_memory, nodes.readers_through_views(outputs[0]))
-    ):
+    if nodes.read_outside([copy, *steps[:-1]], site) or not is_read_from_memory(outputs[0]):
         return
     copy.replace_all_uses_with(operand(copy))
     editing.evaluate_again(steps)
@@ -66,7 +64,7 @@ def _pointwise_function_of(x: Node) -> list[Node]:
         if step.kwargs or not formula_of(step) or not set(step.all_input_nodes) <= {x, *steps}:
             break
         steps.append(step)
-        if not pending and any(map(needs_memory, nodes.readers_through_views(step))):
+        if not pending and is_read_from_memory(step):
             return steps if value(step).dtype == value(x).dtype else []
         pending.update(nodes.readers(step))
     return []

@@ -97,7 +97,7 @@ def _store(start: Node, x: Node) -> None:
 def _takes_rows_alone(start: Node, x: Node) -> bool:
     """Whether no reader would notice if it were contiguous. It leads to the norm's input `x` by casts and copies."""
     steps = start, *nodes.path(start, x)
-    if is_view(start) and any(reader.op == "output" for reader in nodes.readers_through_views(start)):
+    if is_view(start) and nodes.is_returned_through_views(start):
         return False
     return all(is_row_major(value(each)) or nodes.sole_reader(each) for each in steps)
 
@@ -108,6 +108,6 @@ def _replace(start: Node, rows: Node, x: Node) -> None:
     editing.erase_unused([start])
     editing.evaluate_again(forms)
     for copy in filter(is_contiguous_copy, forms):
-        if all(reader.op != "output" for reader in nodes.readers_through_views(copy)):
+        if not nodes.is_returned_through_views(copy):
             editing.substitute([copy], operand(copy))
             editing.erase_unused([copy])
