@@ -127,7 +127,7 @@ def test_the_environment_variables(tmp_path):
     _, log = run_python(
         code, cwd=tmp_path, FUSED_NORM_DUMP="dumps", TORCH_LOGS="+fused_norm", TORCH_COMPILE_DEBUG=1, TORCH_TRACE=tmp_path / "trace"
     )  # fmt: skip
-    assert "RowFusion at rsqrt: rewriting" in log
+    assert "RowFusion at rsqrt: saves 0.0 µs" in log
     assert "fused, absorbing ['add']" in log
     assert_dump(tmp_path / "dumps" / "graph_0")
     assert_dump(next((tmp_path / "torch_compile_debug").rglob("fused_norm/graph_0")))

@@ -14,7 +14,8 @@ from torch.fx import GraphModule, Node
 from fused_norm import compat
 from fused_norm.patterns.nodes import MUL, RESHAPE_LIKE, is_cast, is_op, is_tensor, strip
 from fused_norm.patterns.norm import Norm, recognise, root_power
-from fused_norm.planning import editing
+from fused_norm.planning import RULES, editing
+from fused_norm.planning.choice import best_plan
 from fused_norm.planning.gemm.chain import GemmChain
 from fused_norm.planning.rule import Context
 
@@ -28,9 +29,9 @@ def fold_norm_weights(gm: GraphModule, context_of: Callable[[Norm], Context | st
         if isinstance(norm, Norm) and _frozen(gm, norm.weight) is not None and not norm.weight_offset:
             if isinstance(context := context_of(norm), str):
                 continue
-            chain = next(GemmChain.plans(replace(norm, weight=None), context), None)
-            if chain and context.check(chain) is None and chain.first.y_stands_in:
-                _fold(gm, norm, chain)
+            plan = best_plan(RULES, replace(norm, weight=None), context)
+            if isinstance(plan, GemmChain) and plan.first.y_stands_in and not norm.centered:
+                _fold(gm, norm, plan)
 
 
 def _fold(gm: GraphModule, norm: Norm, chain: GemmChain) -> None:

@@ -2,7 +2,7 @@
 
 import json
 import logging
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -30,11 +30,12 @@ from fused_norm.patterns.norm import NearMiss, Norm, recognise, recognise_l2, re
 from fused_norm.patterns.products import is_activated_product
 from fused_norm.patterns.sums import add_after
 from fused_norm.planning import ACTIVATION_RULES, L2_RULES, RULES, STATISTIC_RULES, editing
+from fused_norm.planning.choice import apply
 from fused_norm.planning.costs import Costs
 from fused_norm.planning.gemm.activation import fuse_activation
 from fused_norm.planning.gemm.linear import PRODUCTS
 from fused_norm.planning.joins import join_in_place
-from fused_norm.planning.rule import Context, Outcome, Plans, apply, taken_along, was_offered, with_backward
+from fused_norm.planning.rule import Context, Outcome, Plans, taken_along, was_offered, with_backward
 from fused_norm.planning.traffic import Traffic
 from fused_norm.reasons import Cause
 from fused_norm.report import Report, Site
@@ -194,7 +195,7 @@ class FusionPass(compat.CustomGraphPass):
             prepare(graph, partial(_norms, graph), self.settings_off, self.dynamic_symbols)
 
     def _decide(self, root: Node, found: Norm | NearMiss, traffic: Traffic, veto: str | None) -> Outcome:
-        def by(rules: Iterable[Plans], norm: Norm) -> Outcome:
+        def by(rules: Sequence[Plans], norm: Norm) -> Outcome:
             context = veto or self.context(norm.input, traffic)
             return Outcome(norm.kind, reason=context) if isinstance(context, str) else apply(rules, norm, context)
 

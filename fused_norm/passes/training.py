@@ -26,9 +26,10 @@ from fused_norm.patterns.moment import match_moment
 from fused_norm.patterns.nodes import aten, is_op, operand
 from fused_norm.patterns.norm import Norm, recognise, root_power
 from fused_norm.planning import editing
+from fused_norm.planning.choice import apply
 from fused_norm.planning.gemm.activation_backward import ActivationBackward
 from fused_norm.planning.norm_backward import NormBackward
-from fused_norm.planning.rule import Context, Outcome, apply, note_backward
+from fused_norm.planning.rule import Context, Outcome, note_backward
 from fused_norm.planning.traffic import Traffic
 from fused_norm.reasons import Cause
 
@@ -110,8 +111,8 @@ class BackwardPass(compat.CustomGraphPass):
             # A recomputed product could pass for one, since an activation's gradient is symmetric in them.
             for product in sorted(node for node in gradients(graph) if is_op(node, aten.mm.default)):
                 context = self.fusion.context(product, traffic)
-                if isinstance(context, Context) and (match := ActivationBackward.match(product, context)):
-                    reason = match.check()
+                if isinstance(context, Context) and (match := ActivationBackward.at(product, context)):
+                    reason = context.problem_with(match)
                     outcome = f"is not fused: {reason}" if reason else "is fused"
                     log.info("the backward of %s after %s %s", match.gradient.name, product.name, outcome)
                     if reason is None:

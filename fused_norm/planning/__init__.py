@@ -8,7 +8,7 @@ from fused_norm.planning.norm_rope import NormRope
 from fused_norm.planning.row_plans import quantized_rows, rows_up_to, rows_with_followers
 from fused_norm.planning.rule import Plans
 
-# Tried in order, so a site that fails one plan's guards falls back one step. These take `Norm.moment_scale`.
+# From the widest plans to the narrowest. These take `Norm.moment_scale`.
 L2_RULES: tuple[Plans, ...] = (NextGemm.plans, with_gemms(rows_with_followers), with_gemms(rows_up_to))
 RULES: tuple[Plans, ...] = (with_gemms(quantized_rows), NormRope.plans, GemmChain.plans, *L2_RULES)
 # For an inverse root of a sum of squares that is part of no norm.

@@ -84,6 +84,11 @@ class Choice(NamedTuple):
     tilings: tuple[Tilings, ...]  # for each stage; all change at the same row counts
     gain: float  # microseconds, at the row counts that they were tiled for
 
+    def gain_at(self, rows: Size) -> float | str:
+        """As `Rule.gain` gives it."""
+        at = "" if symbols(rows) else f" at {hint(rows)} row{'s' * (hint(rows) != 1)}"
+        return self.gain if self.gain > 0 else Cause.NOT_FASTER(f"not faster: our GEMM would not beat cuBLAS{at}")
+
 
 def tiled_for(rows: Size) -> int:
     return max(hint(rows) or 0, _USUAL_ROWS) if symbols(rows) else int(hint(rows))
@@ -118,11 +123,6 @@ def choose(stages: Sequence[Stage], rows: Size, costs: Costs, forced: bool, batc
         tuple(Tiling(at, each[index] if each else None) for at, each in taken.items()) for index in range(len(stages))
     )
     return Choice(tuple(tilings), max(gains[0], 0) + max(gains[1], 0))
-
-
-def not_faster(rows: Size) -> str:
-    at = "" if symbols(rows) else f" at {hint(rows)} row{'s' * (hint(rows) != 1)}"
-    return Cause.NOT_FASTER(f"not faster: our GEMM would not beat cuBLAS{at}")
 
 
 def _gain(stages: Sequence[Stage], configs: Configs, rows: int) -> float:

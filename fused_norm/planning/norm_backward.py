@@ -59,9 +59,10 @@ class NormBackward(Rule):
             or self._check_cycle()
             or Cause.KERNEL_LIMIT.of(exceeded_backward_limit(self._call.plan().spec, chip))
             or editing.crossed_boundary(self._site)
-            or self._check_profit()
-            or self._check_config()
         )
+
+    def gain(self) -> float | str:
+        return self._check_profit() or 0.0
 
     def rewrite(self) -> set[str]:
         for size in value(self.norm.input).shape[-self.norm.dims :]:
@@ -144,7 +145,7 @@ class NormBackward(Rule):
     def _config(self) -> tuple[int, ...] | str:
         return self.context.launch_config(norm_backward, self._call, self._site)
 
-    def _check_config(self) -> str | None:
+    def build(self) -> str | None:
         if isinstance(self._config, str):
             return self._config
         return self.context.build_problem(self._call._replace(config=self._config).kernels(self.context.target.chip))
@@ -171,8 +172,7 @@ class NormBackward(Rule):
         return None
 
     def _check_profit(self) -> str | None:
-        if (traffic := self.context.traffic) is None:
-            return None
+        traffic = self.context.traffic
         rows = [node for node in (*self._dys, self.gradients.dresidual) if node]
         vectors = [self.gradients.weight] if self.gradients.weight else []
         dxs = [node for name in DXS for node in self._replaced.get(name, ())]

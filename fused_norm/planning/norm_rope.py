@@ -37,13 +37,14 @@ class NormRope(Rule):
             return None
         if partner := _next_with_the_same_tables(heads):
             both = cls(context, (heads, partner))
-            if cls(context, (heads,))._form == cls(context, (partner,))._form and both._check_site() is None:
+            if cls(context, (heads,))._form == cls(context, (partner,))._form and both.check() is None:
                 return both
         return cls(context, (heads,))
 
-    def check(self) -> str | None:
-        if reason := self._check_site() or self._check_profit():
-            return reason
+    def gain(self) -> float | str:
+        return self._check_profit() or 0.0
+
+    def build(self) -> str | None:
         if isinstance(verdict := self.context.launch_config(norm_rope, self._call, self._site), str):
             return verdict
         return self.context.build_problem(self._call.kernels(self.context.target.chip))
@@ -133,7 +134,7 @@ class NormRope(Rule):
         norm = heads.norm
         return replace(self._spec, save_rstd=False), norm.eps, norm.weight_offset, value(norm.input).ndim
 
-    def _check_site(self) -> str | None:
+    def check(self) -> str | None:
         context = self.context
         if reason := next(filter(None, map(_check_operands, self.tensors)), None) or exceeded_rope_limit(self._spec):
             return Cause.KERNEL_LIMIT(reason)
@@ -156,8 +157,7 @@ class NormRope(Rule):
 
     def _check_profit(self) -> str | None:
         """Inductor takes two kernels for each tensor, so ours pays as soon as one result has to be stored."""
-        if (traffic := self.context.traffic) is None:
-            return None
+        traffic = self.context.traffic
         for heads in self.tensors:
             vectors = [heads.norm.weight] if heads.norm.weight else []
             if reason := traffic.computed_input([heads.norm.input], vectors):

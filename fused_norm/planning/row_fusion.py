@@ -94,9 +94,10 @@ class RowFusion(Rule):
         }
         return {name for name, is_found in found.items() if is_found}
 
-    def check(self) -> str | None:
-        if reason := self.check_guards() or check_profit(self):
-            return reason
+    def gain(self) -> float | str:
+        return check_profit(self) or 0.0
+
+    def build(self) -> str | None:
         if isinstance(self._config, str):
             return self._config
         kernels = self.call._replace(config=self._config).kernels(self.context.target.chip)
@@ -109,7 +110,7 @@ class RowFusion(Rule):
         tuned = RowConfig.from_numbers(config) if config else None
         return row_kernels(replace(self.spec, program=again.program), self.context.target.chip, tuned) if again else []
 
-    def check_guards(self) -> str | None:
+    def check(self) -> str | None:
         region = self.region
         if any(hint(size) == 0 for size in region.shape):
             return Cause.KERNEL_LIMIT("its input is empty")

@@ -32,18 +32,18 @@ class UnreadQuantizer(Rule):
 def regions_up_to(norm: Norm, context: Context) -> Iterator[Region]:
     """From the one that reaches furthest back to the anchor alone, so that a site falls back a step at a time."""
     if isinstance(norm, Activated):
-        yield Region(norm, context.stages, [*filter(None, (norm.input, norm.activation.factor))])
+        yield Region(norm, context.traffic, [*filter(None, (norm.input, norm.activation.factor))])
         return
     total, seen = Sum.before(norm), []
     cuts = [*([] if context.batch_invariant else [None]), *([total[1:3]] if total else []), [norm.input]]
-    for region in (Region(norm, context.stages, inputs) for inputs in cuts):
+    for region in (Region(norm, context.traffic, inputs) for inputs in cuts):
         if (extent := (region.members.keys(), region.norms.keys())) not in seen:
             seen.append((set(extent[0]), set(extent[1])))
             yield region
 
 
 def quantized_rows(norm: Norm, context: Context) -> Iterator[Rule]:
-    for region in regions_up_to(norm, context) if context.stages.has_bytes else ():
+    for region in regions_up_to(norm, context) if context.traffic.has_bytes else ():
         if region.grow_forward(to_quantizer=True):
             yield RowFusion(context, region)
         elif region.quantizer_problem:

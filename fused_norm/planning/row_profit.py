@@ -30,9 +30,7 @@ def check_profit(fusion: "RowFusion") -> str | None:
 
 def lost_fusion(fusion: "RowFusion", absorbed: Sequence[Node] = ()) -> str | None:
     """`absorbed` are replaced along with the region, as a GEMM before it is."""
-    if (traffic := fusion.context.traffic) is None:
-        return None
-    region = fusion.region
+    region, traffic = fusion.region, fusion.context.traffic
     site = region.site | dict.fromkeys(absorbed)
     joined = dict.fromkeys(join.cat for join in fusion.joins.values())
     operands = [node for node in region.operands if node not in site]
@@ -46,8 +44,7 @@ def lost_fusion(fusion: "RowFusion", absorbed: Sequence[Node] = ()) -> str | Non
 
 
 def lost_time(fusion: "RowFusion") -> str | None:
-    if (traffic := fusion.context.traffic) is None:
-        return None
+    traffic = fusion.context.traffic
     if fusion.region.anchor.outputs and not (fusion.joins or any(map(traffic.must_be_stored, _results(fusion)))):
         return "Inductor never stores this norm's output"
     if _needs_an_intermediate(fusion):

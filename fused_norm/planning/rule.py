@@ -1,6 +1,5 @@
 """What a rule is, and what it may ask."""
 
-import logging
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple, Self
@@ -15,8 +14,6 @@ from fused_norm.planning.costs import Choice, Costs, Stage, choose
 from fused_norm.planning.traffic import Traffic
 from fused_norm.reasons import Cause
 
-log = logging.getLogger(__name__)
-
 _TAKEN_ALONG = "fused_norm_taken_along"
 _OFFERED = "fused_norm_offered"
 _BACKWARD = "fused_norm_backward"
@@ -30,7 +27,7 @@ FROZEN_FLOAT = "a dynamic float, which a CUDA graph would freeze: set torch._dyn
 @dataclass(frozen=True)
 class Context:
     target: Target
-    stages: Traffic
+    traffic: Traffic
     checks_profit: bool
     costs: Costs
     dynamic_symbols: frozenset[str]  # sizes that must not be specialised
@@ -42,19 +39,21 @@ class Context:
     gemm_veto: str | None  # why every GEMM stays with cuBLAS
     build_problem: Callable[[Iterable[Kernel]], str | None]  # builds them, or says why it cannot
 
-    @property
-    def traffic(self) -> Traffic | None:
-        return self.stages if self.checks_profit else None
+    def weigh(self, plan: "Rule") -> float | str:
+        """The microseconds that it saves over stock, or why it is out. Where nothing is weighed, all plans tie."""
+        if off := [switch for switch in plan.switches if switch in self.switches_off]:
+            return Cause.SETTING(f"fused_norm.config.{off[0]} is off")
+        return plan.check() or (plan.gain() if self.checks_profit else 0.0)
 
-    def check(self, match: "Rule") -> str | None:
-        off = [switch for switch in match.switches if switch in self.switches_off]
-        return Cause.SETTING(f"fused_norm.config.{off[0]} is off") if off else match.check()
+    def problem_with(self, plan: "Rule") -> str | None:
+        """For a plan that has no rival but stock."""
+        return verdict if isinstance(verdict := self.weigh(plan), str) else plan.build()
 
     def choose(self, stages: Sequence[Stage], rows: Size) -> Choice:
-        return choose(stages, rows, self.costs, self.traffic is None, self.batch_invariant)
+        return choose(stages, rows, self.costs, not self.checks_profit, self.batch_invariant)
 
     def launch_config(self, op: Any, call: Any, replaced: Collection[Node]) -> tuple[int, ...] | str:
-        return () if self.traffic is None else self.costs.launch_config(op, call, replaced)
+        return self.costs.launch_config(op, call, replaced) if self.checks_profit else ()
 
 
 class Rule:
@@ -62,6 +61,7 @@ class Rule:
 
     has_gemm: ClassVar[bool] = False
     replaces_norm: ClassVar[bool] = True
+    takes_readers: ClassVar[bool] = False  # the GEMMs after the norm
 
     @classmethod
     def match(cls, norm: Norm, context: Context) -> Self | None:
@@ -83,8 +83,16 @@ class Rule:
         return ()
 
     def check(self) -> str | None:
-        """The reason not to rewrite, worded for the user."""
+        """Why it cannot be carried out, worded for the user."""
         raise NotImplementedError
+
+    def gain(self) -> float | str:
+        """The microseconds that it saves over stock, or why it would lose. One pass over memory ties with another."""
+        return 0.0
+
+    def build(self) -> str | None:
+        """Builds its kernels once it is picked, or says why it cannot."""
+        return None
 
     def rewrite(self) -> set[str]:
         """Cannot fail, and returns what it absorbed."""
@@ -130,24 +138,3 @@ def with_backward(forward: Outcome, root: Node) -> Outcome:
     reasons = forward.reason, backward.reason and f"in its backward, {backward.reason}"
     reason = "; ".join(filter(None, reasons)) or None
     return forward._replace(absorbed=sorted({*forward.absorbed, *backward.absorbed}), reason=reason)
-
-
-def apply(rules: Iterable[Plans], norm: Norm, context: Context) -> Outcome:
-    """Rewrites by the first rule that passes. One that leaves the norm in place lets the next try too."""
-    absorbed: set[str] = set()
-    reasons = []
-    for plans in rules:
-        for plan in plans(norm, context):
-            reason = context.check(plan)
-            log.debug("%s at %s: %s", type(plan).__name__, norm.root.name, reason or "rewriting")
-            if reason:
-                reasons.append((reason, plan.has_gemm))
-                continue
-            remark = plan.remark
-            absorbed |= plan.rewrite()
-            if plan.replaces_norm:
-                return Outcome(norm.kind, True, sorted(absorbed), reasons[0][0] if reasons else remark)
-            norm = norm.still_read()
-    # What kept even the row kernel away says more than what kept a GEMM away.
-    reason, _ = min(reasons, key=lambda pair: pair[1], default=(None, False))
-    return Outcome(norm.kind, False, sorted(absorbed), reason)

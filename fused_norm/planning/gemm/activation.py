@@ -26,7 +26,7 @@ def fuse_activation(product: Node, context: Context) -> Outcome | None:
         return None
     note_offered(each.steps[0] for each in launch.linears)
     plan = _GemmActivation(context, Readers((launch,), are_all=False))
-    if reason := context.check(plan):
+    if reason := context.problem_with(plan):
         return Outcome("gemm", reason=reason)
     plan.rewrite()
     return Outcome("gemm", fused=True, absorbed=["activation", "gemm"])

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Self
+from typing import ClassVar, Self
 
 from torch.fx import Node
 
@@ -12,23 +12,25 @@ from fused_norm.ops.shapes import hint, is_row_major
 from fused_norm.patterns.activation_gradient import ActivationGradient, gradient_after
 from fused_norm.patterns.nodes import aten, path, value
 from fused_norm.planning import editing
-from fused_norm.planning.costs import Choice, Stage, not_faster
+from fused_norm.planning.costs import Choice, Stage
 from fused_norm.planning.gemm.linear import Linear, last_reshape
-from fused_norm.planning.rule import Context
+from fused_norm.planning.rule import Context, Rule
 from fused_norm.planning.traffic import is_stored
 from fused_norm.program.library import activation_backward
 from fused_norm.reasons import Cause
 
 
 @dataclass(frozen=True)
-class ActivationBackward:
+class ActivationBackward(Rule):
+    switches: ClassVar[tuple[str, ...]] = "backward", "next_gemm"
+
     context: Context
     linear: Linear
     dy: Node  # the product, as the activation's backward reads it
     gradient: ActivationGradient
 
     @classmethod
-    def match(cls, product: Node, context: Context) -> Self | None:
+    def at(cls, product: Node, context: Context) -> Self | None:
         linear = Linear.starting_at(product)
         if (
             linear is None
@@ -41,8 +43,6 @@ class ActivationBackward:
 
     def check(self) -> str | None:
         context, gradient = self.context, self.gradient
-        if off := context.switches_off & {"backward", "next_gemm"}:
-            return Cause.SETTING(f"fused_norm.config.{min(off)} is off")
         if reason := self.linear.check(context) or editing.crossed_boundary(self._nodes):
             return reason
         tensors = [value(node) for node in (*gradient.products, *gradient.results)]
@@ -50,16 +50,19 @@ class ActivationBackward:
             return Cause.LAYOUT("the activation's inputs are not contiguous, or not in the GEMM's dtype")
         if editing.depends_on(gradient.products, self.linear.steps):
             return Cause.DEPENDENCY("the activation's inputs are computed from its gradient")
-        if context.traffic:
-            if not all(map(context.traffic.must_be_stored, gradient.results)):
-                return Cause.NOT_FASTER("not faster: Inductor never stores the activation's gradients")
-            if not all(map(is_stored, gradient.products)):
-                return Cause.NOT_FASTER("not faster: Inductor recomputes the activation's inputs in its backward")
-            if self._choice.gain <= 0:
-                return not_faster(value(self.linear.a).shape[0])
-        return context.build_problem(self._call(self._choice.tilings[0]).plan().kernels(context.target.chip))
+        return None
 
-    def rewrite(self) -> None:
+    def gain(self) -> float | str:
+        if not all(map(self.context.traffic.must_be_stored, self.gradient.results)):
+            return Cause.NOT_FASTER("not faster: Inductor never stores the activation's gradients")
+        if not all(map(is_stored, self.gradient.products)):
+            return Cause.NOT_FASTER("not faster: Inductor recomputes the activation's inputs in its backward")
+        return self._choice.gain_at(value(self.linear.a).shape[0])
+
+    def build(self) -> str | None:
+        return self.context.build_problem(self._call(self._choice.tilings[0]).plan().kernels(self.context.target.chip))
+
+    def rewrite(self) -> set[str]:
         self.linear.specialize()
         linear, first = self.linear, self.linear.steps[0]
         options = {"tilings": to_numbers(self._choice.tilings[0]), **NO_VALUES}
@@ -73,6 +76,7 @@ class ActivationBackward:
                 shaped = output if self.dy is linear.result else editing.reshaped(output, value(self.dy).shape, self.dy)
                 editing.substitute([result], shaped)
         editing.erase_unused(self._nodes)
+        return {"activation"}
 
     @cached_property
     def _nodes(self) -> list[Node]:

@@ -11,7 +11,7 @@ from fused_norm.kernels.gemm.config import SKINNY_ROWS
 from fused_norm.ops.shapes import hint, symbols
 from fused_norm.patterns.nodes import readers
 from fused_norm.patterns.norm import Norm
-from fused_norm.planning.costs import Choice, not_faster
+from fused_norm.planning.costs import Choice
 from fused_norm.planning.gemm.fused import FusedGemm
 from fused_norm.planning.gemm.readers import Readers, absorbed_by, check_launch
 from fused_norm.planning.row_plans import rows_with_followers
@@ -23,6 +23,7 @@ class NextGemm(Rule):
     switches: ClassVar[tuple[str, ...]] = ("next_gemm",)
     has_gemm: ClassVar[bool] = True
     replaces_norm: ClassVar[bool] = False
+    takes_readers: ClassVar[bool] = True
     called: ClassVar[str] = "the next GEMM"
 
     context: Context
@@ -49,8 +50,13 @@ class NextGemm(Rule):
             return reason
         if not self.choices:
             return next(verdict for _, verdict in self._verdicts if isinstance(verdict, str))
-        kernels = (each.kernels(each.problem(choice.tilings[0])) for each, choice in self.choices)
-        return next(filter(None, map(self.context.build_problem, kernels)), None)
+        return None
+
+    def gain(self) -> float:
+        return sum(choice.gain for _, choice in self.choices)
+
+    def build(self) -> str | None:
+        return next(filter(None, (each.build(choice.tilings[0]) for each, choice in self.choices)), None)
 
     def rewrite(self) -> set[str]:
         absorbed = set[str]().union(*(absorbed_by(launch) for launch, _ in self.choices))
@@ -80,4 +86,4 @@ class NextGemm(Rule):
         if reason := check_launch(launch, self.called):
             return reason
         choice = self.context.choose([launch.stage()], launch.m)
-        return not_faster(launch.m) if self.context.traffic and choice.gain <= 0 else choice
+        return loss if self.context.checks_profit and isinstance(loss := choice.gain_at(launch.m), str) else choice

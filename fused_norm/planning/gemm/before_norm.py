@@ -7,12 +7,11 @@ from typing import ClassVar, Self
 
 import torch
 
-from fused_norm.ops.gemm.tilings import Tilings
 from fused_norm.ops.shapes import equal
 from fused_norm.patterns.nodes import ADD, is_op, keeps_rows, readers_through_views, strip, value
 from fused_norm.patterns.norm import Norm
 from fused_norm.planning import editing
-from fused_norm.planning.costs import Choice, not_faster
+from fused_norm.planning.costs import Choice
 from fused_norm.planning.gemm.fused import FusedGemm
 from fused_norm.planning.gemm.linear import Linear
 from fused_norm.planning.row_fusion import RowFusion
@@ -58,24 +57,20 @@ class GemmNorm(Rule):
         return {"gemm", *self.rows.absorbed}
 
     def check(self) -> str | None:
-        if reason := self.check_guards() or self.gemm.check_neighbours():
-            return reason
-        if self.rows.context.traffic and self.choice.gain <= 0:
-            return not_faster(self.gemm.m)
-        return self.check_build(self.choice.tilings[0])
+        bare = FusedGemm(self.rows.context, (self.linear,), self.rows, (("defers", self.defers),))
+        return bare.check_linears("its GEMM") or bare.check_region() or self._check_cut()
+
+    def gain(self) -> float | str:
+        return self.gemm.check_neighbours() or self.choice.gain_at(self.gemm.m)
+
+    def build(self) -> str | None:
+        return self.gemm.build(self.choice.tilings[0])
 
     def rewrite(self) -> set[str]:
         absorbed = self.absorbed
         self.rows.credit_other_norms(absorbed)
         self.gemm.take_over(self.gemm.add_op(self.choice.tilings[0]))
         return absorbed
-
-    def check_guards(self) -> str | None:
-        bare = FusedGemm(self.rows.context, (self.linear,), self.rows, (("defers", self.defers),))
-        return bare.check_linears("its GEMM") or bare.check_region() or self._check_cut()
-
-    def check_build(self, tilings: Tilings) -> str | None:
-        return self.rows.context.build_problem(self.gemm.kernels(self.gemm.problem(tilings)))
 
     @cached_property
     def gemm(self) -> FusedGemm:

@@ -20,7 +20,7 @@ from fused_norm.ops.shapes import equal
 from fused_norm.patterns.nodes import aten, is_op, is_view, operand, pads_rows, value
 from fused_norm.patterns.norm import Norm
 from fused_norm.planning import editing
-from fused_norm.planning.costs import Choice, not_faster, tiled_for
+from fused_norm.planning.costs import Choice, tiled_for
 from fused_norm.planning.gemm.after_norm import NextGemm
 from fused_norm.planning.gemm.before_norm import GemmNorm
 from fused_norm.planning.gemm.readers import Readers, absorbed_by, check_launch
@@ -33,6 +33,7 @@ from fused_norm.reasons import Cause
 @dataclass(frozen=True)
 class GemmChain(Rule):
     has_gemm: ClassVar[bool] = True
+    takes_readers: ClassVar[bool] = True
 
     context: Context
     producer: GemmNorm
@@ -57,14 +58,22 @@ class GemmChain(Rule):
         return (
             self.producer.linear.check(self.context)
             or self._check_storage()
-            or self.producer.check_guards()
-            or self.producer.gemm.check_neighbours(self.readers.paddings)
+            or self.producer.check()
             or next(filter(None, map(check_launch, self.readers.launches)), None)
             or self._check_dtypes()
             or self.readers.check_cycle()
-            or self._check_profit()
-            or self._check_build()
         )
+
+    def gain(self) -> float | str:
+        gemm = self.producer.gemm
+        return gemm.check_neighbours(self.readers.paddings) or self._choice.gain_at(gemm.m)
+
+    def build(self) -> str | None:
+        scale: Any = {"statistics": "rstd" if self.first.rstd_output else "partials"}
+        scale |= {"eps_is_floor": self._has_floor(self.first)}
+        pairs = zip(self.readers.launches, self._next_tilings, strict=True)
+        problems = (each.build(tilings, **scale) for each, tilings in pairs)
+        return self.producer.gemm.build(self._choice.tilings[0]) or next(filter(None, problems), None)
 
     def rewrite(self) -> set[str]:
         absorbed = self.producer.absorbed.union(*map(absorbed_by, self.readers.launches))
@@ -131,29 +140,6 @@ class GemmChain(Rule):
         if dtype == torch.float16 and (has_factor or value(region.anchor.input).dtype != dtype):
             return Cause.NUMERICS("in float16, a value that is not yet divided by the norm could overflow")
         return None
-
-    def _check_profit(self) -> str | None:
-        if self.context.traffic is None:
-            return None
-        if self._choice.gain <= 0:
-            return not_faster(self.producer.gemm.m)
-        first_side = replace(self.producer, defers=False)
-        apart = sum(choice.gain for _, choice in NextGemm(self.context, self.readers).choices)
-        apart += 0 if first_side.check_guards() else max(first_side.choice.gain, 0)
-        return (
-            Cause.NOT_FASTER("not faster: one of the GEMMs around it is better left to cuBLAS")
-            if apart > self._choice.gain
-            else None
-        )
-
-    def _check_build(self) -> str | None:
-        scale: Any = {"statistics": "rstd" if self.first.rstd_output else "partials"}
-        scale |= {"eps_is_floor": self._has_floor(self.first)}
-        pairs = zip(self.readers.launches, self._next_tilings, strict=True)
-        kernels = (
-            kernel for each, tilings in pairs for kernel in each.kernels(replace(each.problem(tilings), **scale))
-        )
-        return self.producer.check_build(self._choice.tilings[0]) or self.context.build_problem(kernels)
 
 
 def _normalised(region: Region) -> list[Node]:

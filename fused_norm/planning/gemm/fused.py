@@ -1,7 +1,7 @@
 """One `_gemm` op in the place of some products and of the region that follows them: its guards, and the rewrite."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -71,7 +71,7 @@ class FusedGemm:
     def check_region(self) -> str | None:
         """That an epilogue can read and write what the region does."""
         assert self.rows is not None
-        if reason := self.rows.check_guards():
+        if reason := self.rows.check():
             return reason
         if self.rows.source.is_permuted:
             return Cause.LAYOUT("its sum is permuted, and our GEMM stores rows in order")
@@ -96,7 +96,10 @@ class FusedGemm:
     def stage(self, **changes: Any) -> Stage:
         return Stage.of(self.problem(), self.nodes, **changes)
 
-    def kernels(self, problem: GemmProblem) -> Iterator[Kernel]:
+    def build(self, tilings: Tilings, **changes: Any) -> str | None:
+        return self.context.build_problem(self._kernels(replace(self.problem(tilings), **changes)))
+
+    def _kernels(self, problem: GemmProblem) -> Iterator[Kernel]:
         chip = self.context.target.chip
         yield from problem.plan().kernels(chip)
         if self.rows and checkpoints.crossed(self.nodes):

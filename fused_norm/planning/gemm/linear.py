@@ -148,7 +148,7 @@ class Linear:
         if not context.target.chip.has_wgmma:
             return Cause.DEVICE(f"{{gemm}} stays with cuBLAS on {context.target.chip.name}, since ours is for Hopper")
         is_measured = context.costs.has_timings and not symbols(value(self.a).shape[0])
-        if context.traffic is None or is_measured or context.target.multiprocessors == cost_rule.MULTIPROCESSORS:
+        if is_measured or not context.checks_profit or context.target.multiprocessors == cost_rule.MULTIPROCESSORS:
             return None
         return Cause.NOT_MEASURED(
             f"not known to be faster: the GEMM's costs were fitted on {cost_rule.MULTIPROCESSORS} SMs and this GPU has "

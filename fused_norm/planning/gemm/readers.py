@@ -125,7 +125,7 @@ def _with_epilogue(linear: Linear, kinds: dict[Linear, Any], context: Context) -
     halves = _column_slices(_shaped(linear.result))
     by_result = {each.result: each for each in kinds}
     first, *_ = sources = list(halves) if len(halves) == 2 else [linear.result, *by_result]
-    region = Region(Products.of(linear.steps[0], _shaped(first), sources), context.stages)
+    region = Region(Products.of(linear.steps[0], _shaped(first), sources), context.traffic)
     if not region.grow_forward() or not region.results:
         return None
     products = tuple(dict.fromkeys(node for node in sources if node in region.operands))
@@ -142,7 +142,7 @@ def _with_epilogue(linear: Linear, kinds: dict[Linear, Any], context: Context) -
         return None
     if len(halves) == 2 and parts.copies_of(launch.program, 2):
         return None  # a half that is kept would have to be a view of the whole
-    return None if launch.check_neighbours() else launch
+    return None if context.checks_profit and launch.check_neighbours() else launch
 
 
 def _shaped(result: Node) -> Node:
