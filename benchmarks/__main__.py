@@ -16,7 +16,7 @@ os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")  # the cases already
 import torch
 
 from benchmarks import plot
-from benchmarks.jobs import compile_time, decoders, forward, generation, perplexity
+from benchmarks.jobs import compile_time, decoders, families, forward, generation, perplexity
 from benchmarks.kernels import backward, chains, eager, host, other_norms, quant, rows
 from benchmarks.worker import measure
 
@@ -51,6 +51,7 @@ SUITES: dict[str, tuple[Callable[..., dict], list[tuple]]] = {
     "compile": (compile_time.pass_share, [(80, 8192), (80, 128), (8, 8192), (8, 128)]),
     "models": (decoders.whole_model, [(name, step) for step, names in MODEL_STEPS.items() for name in names]),
     "jobs": (forward.beside_stock, [(name,) for name in forward.JOBS]),
+    "families": (families.beside_stock, [(place,) for place in range(families.COUNT)]),
     "decode": (decoders.whole_model, DECODING),
     "generate": (generation.beside_stock, [(CHECKPOINT,)]),
     "invariance": (decoders.invariance_cost, [("llama-1b", "decode"), ("llama-1b", "prefill")]),
