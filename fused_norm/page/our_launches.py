@@ -20,7 +20,7 @@ from fused_norm.ops.shapes import hint
 from fused_norm.page.buffers import buffer_of, producer
 from fused_norm.page.figures import Buffer, Launch
 from fused_norm.patterns.nodes import is_ours, operand, value
-from fused_norm.program.ir import Program
+from fused_norm.program.ir import PARTIALS, Program
 from fused_norm.program.pointwise import POINTWISE
 from fused_norm.program.recipe import name_of
 
@@ -54,7 +54,7 @@ def _outline(program: Program) -> Iterator[str]:
         is_whole.append(operand.has_columns and operand.rows != "none" if operand else any(sources))
         if operand and operand.rows == "indexed":
             yield "lookup" if operand.wraps else "embedding"
-        elif op in ("norm", "squares") or (op in POINTWISE and all(sources)):
+        elif op in ("norm", *PARTIALS) or (op in POINTWISE and all(sources)):
             yield {"mul": "gate", "squares": "sums of squares"}.get(op, op)
     if program.quantize:
         yield "quantize"
@@ -102,7 +102,9 @@ def _described(work: Work) -> tuple[Literal["library", "ours"], str, str]:
         return "ours", "fused GEMM", _joined(*steps)
     if isinstance(work, RowPass):
         return "ours", "row kernel", _joined(*_outline(work.spec.program))
-    return ("ours", "final reduce", "rstd") if isinstance(work, FinalReduce) else ("library", "GEMM", "mm")
+    if isinstance(work, FinalReduce):
+        return "ours", "final reduce", _joined(work.tile_widths and "mean", "rstd")
+    return "library", "GEMM", "mm"
 
 
 def _outputs(call: Any, whole: Launch) -> dict[str, Buffer]:

@@ -11,7 +11,7 @@ A step's value has one number for each column of a row, or one for the whole row
 | "round" | x | a dtype's name |
 | "norm" | x, eps | the fields of a `Statistic` |
 | "rstd", "mean" | a norm | |
-| "squares", which a GEMM stores as one sum for each tile of a row | x | |
+| one of `PARTIALS`, which a GEMM stores for each tile of a row | x | |
 """
 
 import ast
@@ -24,6 +24,9 @@ from fused_norm.program.pointwise import POINTWISE
 from fused_norm.program.recipe import Recipe
 
 Rows = Literal["none", "each", "grouped", "periodic", "split", "indexed"]
+
+# How many numbers each is: the sum of squares, or the mean and the sum of squared deviations from it.
+PARTIALS = {"squares": 1, "moments": 2}
 
 # How many numbers a launch gives with each kind of operand.
 _STRIDES = {"none": 0, "each": 1, "grouped": 1, "periodic": 1, "split": 2, "indexed": 2}
@@ -129,7 +132,7 @@ class Program:
     @property
     def whole_stores(self) -> list[Store]:
         """Those that have an element for each column."""
-        return [store for store in self.stores if self.steps[store.step].op not in ("rstd", "mean", "squares")]
+        return [store for store in self.stores if self.steps[store.step].op not in ("rstd", "mean", *PARTIALS)]
 
     def statistic(self, norm: int) -> Statistic:
         return Statistic(*self.steps[norm].parameter)

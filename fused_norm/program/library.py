@@ -5,7 +5,7 @@ import functools
 import torch
 
 from fused_norm.program.builder import Builder
-from fused_norm.program.ir import Operand, Program
+from fused_norm.program.ir import Operand, Program, Statistic
 from fused_norm.program.recipe import Recipe, name_of
 
 Dtype = torch.dtype | None  # `None` for what is absent
@@ -77,4 +77,32 @@ def activation_backward(name: str, dtype: torch.dtype, gated: bool) -> Program:
     builder.store(builder.step("mul", dx, *factor) if gated else dx, dtype)
     if gated:
         builder.store(builder.step("mul", dy, builder.step(name, x)), dtype)
+    return builder.finish()
+
+
+@functools.cache
+def folding(matrix: torch.dtype, weight: Dtype, bias: Dtype, own_bias: Dtype) -> Program:
+    """Moves a LayerNorm's weight and bias into a product, whose matrix has a row for each output.
+
+    The operands are those that are present, and the scalars are the weight's offset, alpha, beta and the width. It
+    stores the new matrix, the new bias, and the sums of the new matrix's rows as they are rounded.
+    """
+    builder = Builder()
+    offset, alpha, beta, width = (builder.scalar() for _ in range(4))
+
+    def row_sum(step: int, addend: int | None = None) -> int:
+        terms = builder.step("mul", step, width)
+        terms = terms if addend is None else builder.step("add", terms, addend)
+        return builder.step("mean", builder.step("norm", terms, width, parameter=tuple(Statistic(centerings=1))))
+
+    scaled = folded = builder.step("mul", builder.load(Operand(name_of(matrix))), alpha)
+    if weight:
+        folded = builder.step(
+            "mul", scaled, builder.step("add", builder.load(Operand(name_of(weight), "none")), offset)
+        )
+    shift = builder.load(Operand(name_of(bias), "none")) if bias else builder.step("sub", width, width)  # zero
+    own = builder.step("mul", builder.load(Operand(name_of(own_bias), has_columns=False)), beta) if own_bias else None
+    builder.store(folded, matrix)
+    builder.store(row_sum(builder.step("mul", scaled, shift), own), torch.float32)
+    builder.store(row_sum(builder.rounded(folded, matrix)), torch.float32)
     return builder.finish()

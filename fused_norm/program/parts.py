@@ -92,13 +92,36 @@ def around_first_norm(whole: Program, dtype: str) -> tuple[Part, Part] | None:
 
 
 def deferred(whole: Program) -> Part | None:
-    """A pointwise program that leaves out an RMSNorm's factor rstd, if all that follows the norm is proportional to it.
+    """A pointwise program that leaves its norm's statistics to the next GEMM, if that can apply them.
 
-    It lacks the store of rstd, and a store that would only repeat another. After the whole's last store come the sums
-    of squares.
+    It lacks the store of rstd, and a store that would only repeat another. After the whole's last store come the
+    partials of the statistics.
     """
-    if len(whole.norms) != 1 or whole.quantize or whole.statistic(norm := whole.norms[0]).centerings:
+    if len(whole.norms) != 1 or whole.quantize:
         return None
+    (norm,) = whole.norms
+    return _with_moments(whole, norm) if whole.statistic(norm).centerings else _with_squares(whole, norm)
+
+
+def _with_moments(whole: Program, norm: int) -> Part | None:
+    """Stores a LayerNorm's input in the place of its result, and leaves out its weight and bias too.
+
+    The moments are of that input as it is rounded, so that the mean cancels exactly in the next product.
+    """
+    x, results = whole.steps[norm].arguments[0], [store for store in whole.stores if whole.follows(store.step, [norm])]
+    if len(results) != 1 or whole.is_statistic(results[0].step):
+        return None
+    stand_in, end = results[0]._replace(step=x), len(whole.steps)
+    if stand_in not in whole.stores and whole.steps[x].op not in ("load", "round"):
+        return None  # a sum that ends a stream is not to be rounded
+    stores = *(stand_in if each in results else each for each in whole.stores), Store(end + 1, "float32")
+    steps = *whole.steps, Step("round", (x,), stand_in.dtype), Step("moments", (end,))
+    left_out = whole.stores.index(results[0]) if stand_in in whole.stores else None
+    return part(replace(whole, steps=steps, stores=stores), [each for each in range(len(stores)) if each != left_out])
+
+
+def _with_squares(whole: Program, norm: int) -> Part | None:
+    """Leaves out an RMSNorm's factor rstd, if all that follows the norm is proportional to it."""
     x = whole.steps[norm].arguments[0]
 
     def is_proportional(step: int) -> bool:

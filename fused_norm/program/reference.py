@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fused_norm.program.ir import Program, Statistic
+from fused_norm.program.ir import PARTIALS, Program, Statistic
 from fused_norm.program.pointwise import POINTWISE
 from fused_norm.program.recipe import dtype_named
 
@@ -69,8 +69,8 @@ def evaluate(
             value, statistics[number] = _norm(inputs[0].expand(-1, width), inputs[1], program.statistic(number))
         elif op in ("rstd", "mean"):
             value = statistics[arguments[0]][op]
-        elif op == "squares":
-            value = inputs[0].square()
+        elif op in PARTIALS:
+            value = inputs[0]  # only a GEMM knows the tiles
         else:
             value = POINTWISE[op].formula(_Torch(), *inputs)
         values.append(value)

@@ -64,7 +64,9 @@ class TunedCosts(Costs):
     def best(self, stage: Stage, rows: int) -> tuple[GemmConfig, float]:
         spec, target = stage.spec, self._target
         if self.has_timings:
-            site = describe(replace(stage, spec=replace(spec, partials=min(spec.partials, 1)), own_pass=0))
+            site = describe(
+                Stage(replace(spec, partials=min(spec.partials, 1)), stage.library_widths, stage.stock_pass)
+            )
             configs = {astuple(each): each for each in spaces.gemm_configs(spec, rows)}
             ours = partial(candidates.for_gemm, spec, rows, target)
             if entry := self._entry(site, rows, 1, configs.__contains__, stage.replaced, ours):

@@ -7,9 +7,10 @@ import pytest
 import torch
 from gemm_cases import CASES, SKINNY_CASES, bf16, chained
 from helpers import error, rand
+from layer_norm_cases import CENTERING, with_moments
 
 from fused_norm.kernels.chips import CHIPS
-from fused_norm.kernels.gemm.config import GemmConfig, GemmSpec, configs_for, skinny_config
+from fused_norm.kernels.gemm.config import CONFIGS, GemmConfig, GemmSpec, configs_for, skinny_config
 from fused_norm.kernels.rows.config import RowSpec
 from fused_norm.ops.gemm.launchers import FinalReduce, OurGemm
 from fused_norm.ops.gemm.samples import sample_arguments
@@ -179,6 +180,28 @@ def test_the_final_reduce(tiles, eps_is_floor, rows):
     FinalReduce(tiles, eps_is_floor).launcher(HOPPER)([(partials,)], [ours], rows, 1, (0.2, 0.5))
     FinalReduce(tiles, eps_is_floor).launcher(None)([(partials,)], [theirs], rows, 1, (0.2, 0.5))
     torch.testing.assert_close(ours, theirs, rtol=1e-6, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("config", CONFIGS)
+def test_a_layer_norms_statistics_keep_their_digits_far_from_zero(config):
+    spec = GemmSpec(bf16, 64, (776,), with_moments())
+    arguments = sample_arguments(spec, config, 300, "cuda")
+    (a, _), _, (residual, _) = arguments.inputs
+    residual += torch.logspace(-1, 3, 300, device="cuda")[:, None]
+    a[0], residual[0], residual[1, 0] = 0, 7, 1e4
+    h, partials = run(spec, config, arguments)
+    widths, statistics = config.tile_widths(spec), torch.empty(300, 2, device="cuda")
+    FinalReduce(2 * len(widths), False, widths).launcher(HOPPER)([(partials,)], [statistics], 300, 1, (1 / 776, 1e-12))
+    variance, mean = torch.var_mean(h.double(), 1, correction=0)
+    rstd = (variance + 1e-12).rsqrt().masked_fill(variance == 0, 0)
+    torch.testing.assert_close(statistics[:, 0].double(), rstd, rtol=1e-4, atol=0)
+    torch.testing.assert_close(statistics[:, 1].double(), mean, rtol=1e-6, atol=1e-3)
+
+
+@pytest.mark.parametrize("name", CENTERING)
+@pytest.mark.parametrize("rows", [129, 40001])
+def test_centering_against_the_reference(name, rows):
+    check_against_the_reference(*CENTERING[name], rows)
 
 
 @pytest.mark.parametrize("dtype", [bf16, torch.float16])

@@ -1,4 +1,4 @@
-"""What a GEMM applies to its sums before it rounds them: alpha, the rows' scale and the bias."""
+"""What a GEMM applies to its sums before it rounds them: alpha, the rows' mean and scale, and the bias."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -21,7 +21,7 @@ from fused_norm.kernels.tracing import (
     vector_of,
     widened,
 )
-from fused_norm.kernels.units import WARP
+from fused_norm.kernels.units import ACCESS_BYTES, WARP
 
 QUAD = 4  # lanes that share a row of accumulators
 LANES_PER_ROW = CHUNK // VECTOR  # that share a row of vectors
@@ -65,8 +65,14 @@ class Operands:
         last = select(len(whole) * lanes + cute.arch.lane_idx() % lanes < spec.partials, last, Float32(0.0))
         return inverse_root(sum_over_lanes(sum(whole, last), lanes) * args.moment_scale, args.eps, spec.eps_is_floor)
 
-    def bias(self, tile: Tile, product: int) -> Int64:
-        return tile.pick([address for address, *_ in self.args.biases[product :: self.spec.products]])
+    def bias(self, tile: Tile, product: int, skipped: int = 0) -> Int64:
+        return tile.pick([address for address, *_ in self.args.biases[skipped + product :: self.spec.products]])
+
+    def column_pairs(self, tile: Tile) -> list[tuple[int, Int32]]:
+        """One for this lane in each chunk of accumulators: its product, and its number within that."""
+        last, firsts = self.width(tile) // 2 - 1, range(0, self.config.output_n(self.spec) // 2, WARP)
+        pairs = [cutlass.min(tile.column // 2 + first + cute.arch.lane_idx(), last) for first in firsts]
+        return [(product, pair) for product in range(self.spec.products) for pair in pairs]
 
     def biased(self, values: cute.TensorSSA, bias: cute.TensorSSA) -> cute.TensorSSA:
         """Left to itself, the compiler fuses alpha's product into the add in one main loop and beta's in the other."""
@@ -90,6 +96,12 @@ class AccumulatorPart:
 
     def prepare(self) -> None:
         """A few k-tiles later, when they have arrived."""
+
+    def fetch_late(self) -> None:
+        """Starts loads into the registers that the tile before has left."""
+
+    def share(self, scratch: cute.Pointer) -> None:
+        """Just before `apply`, when the warp has shared memory to spare for two words a column."""
 
     def apply(self, values: cute.TensorSSA, block: int) -> cute.TensorSSA:
         """`values` are this thread's in a block of 8 columns: a pair in its upper row, then one in its lower."""
@@ -118,12 +130,8 @@ class Bias(AccumulatorPart):
 
     def fetch(self) -> None:
         operands, tile = self.operands, self.tile
-        per_output, last_pair = operands.spec.products, operands.width(tile) // 2 - 1
         self._pairs = [
-            in_memory(operands.bias(tile, side), Int32, cutlass.min(pair, last_pair), 1)[0]
-            for side in range(per_output)
-            for first in range(0, operands.config.output_n(operands.spec) // 2, WARP)
-            for pair in [tile.column // 2 + first + cute.arch.lane_idx()]
+            in_memory(operands.bias(tile, product), Int32, pair, 1)[0] for product, pair in operands.column_pairs(tile)
         ]
 
     def apply(self, values: cute.TensorSSA, block: int) -> cute.TensorSSA:
@@ -132,6 +140,37 @@ class Bias(AccumulatorPart):
         both_rows = cute.make_rmem_tensor(2, Int32)
         both_rows.fill(pair)
         return self.operands.biased(values, cute.recast_tensor(both_rows, self.operands.dtype).load())
+
+
+class Centering(AccumulatorPart):
+    """A deferred LayerNorm. Two fp32 numbers a column would take too many shuffles, so they lie in shared memory."""
+
+    def fetch_late(self) -> None:
+        operands, tile = self.operands, self.tile
+        statistics, weights = operands.args.statistics[0], len(operands.spec.weight_ns)
+        self._rows = [load(in_memory(statistics, Float32, 2 * row, 2)) for row in operands.accumulator_rows(tile)]
+        self._pairs = [
+            [load(in_memory(operands.bias(tile, product, skipped), Float32, 2 * pair, 2)) for skipped in (0, weights)]
+            for product, pair in operands.column_pairs(tile)
+        ]
+
+    def share(self, scratch: cute.Pointer) -> None:
+        words, lane = cute.recast_ptr(scratch, dtype=Float32), cute.arch.lane_idx()
+        self._own, written = ((words + 4 * each).align(ACCESS_BYTES) for each in (lane % QUAD, lane))
+        cute.arch.sync_warp()
+        for chunk, (biases, sums) in enumerate(self._pairs):
+            cute.make_tensor(written + 4 * WARP * chunk, 4).store(vector_of([*scalars_of(biases), *scalars_of(sums)]))
+        cute.arch.sync_warp()
+
+    def apply(self, values: cute.TensorSSA, block: int) -> cute.TensorSSA:
+        terms, fma = load(cute.make_tensor(self._own + 4 * QUAD * block, 4)), cute.math.fma
+        return vector_of(
+            [
+                fma(fma(-mean, terms[2 + column], values[2 * row + column]), rstd, terms[column])
+                for row, (rstd, mean) in enumerate(map(scalars_of, self._rows))
+                for column in range(2)
+            ]
+        )
 
 
 class Addend(AccumulatorPart):
@@ -189,7 +228,8 @@ class FinishSums:
 def accumulator_parts(operands: Operands, tile: Tile) -> list[AccumulatorPart]:
     spec = operands.spec
     wanted = {
-        RowScale: spec.scales_rows,
+        Centering: spec.centers,
+        RowScale: spec.scales_rows and not spec.centers,
         Alpha: spec.has_alpha and not spec.scales_rows,
         Bias: spec.bias,
         Addend: spec.addend,

@@ -8,7 +8,7 @@ import torch
 
 from fused_norm.kernels.chips import Chip
 from fused_norm.kernels.units import FULL_ALIGNMENT, ceil_div
-from fused_norm.program.ir import Operand, Program
+from fused_norm.program.ir import PARTIALS, Operand, Program
 from fused_norm.program.recipe import dtype_named, name_of
 
 GEMM_DTYPES = (torch.float16, torch.bfloat16)
@@ -36,7 +36,10 @@ class GemmSpec:
 
         round(alpha * rstd * (a @ weight) + beta * bias)
 
-    rstd is given, or is rsqrt(moment_scale * sum(partials[row]) + eps) from an earlier GEMM's partials.
+    rstd is given, or is rsqrt(moment_scale * sum(partials[row]) + eps) from an earlier GEMM's partials. One that
+    `centers` is given each row's rstd and mean, and in fp32 each weight's bias and the sums of its columns:
+
+        round(rstd * (a @ weight - mean * sums) + bias)
     """
 
     dtype: torch.dtype
@@ -51,10 +54,11 @@ class GemmSpec:
     has_alpha: bool = False
     bias: bool = False
     addend: bool = False  # a matrix in the place of the bias
+    centers: bool = False  # with none of the other options above
 
     @property
     def scales_rows(self) -> bool:
-        return bool(self.partials or self.reads_rstd)
+        return bool(self.partials or self.reads_rstd or self.centers)
 
     @property
     def k_tiles(self) -> int:
@@ -71,16 +75,17 @@ class GemmSpec:
 
     @property
     def inputs(self) -> list[Operand]:
-        """Of a launch: a, the weights, their biases, rstd or the partials, and what the epilogue loads."""
+        """Of a launch: a, the weights, their biases and then any sums, the statistics, and what the epilogue loads."""
         matrix, count = Operand(name_of(self.dtype)), len(self.weight_ns)
         biases = [matrix] if self.addend else [matrix._replace(rows="none")] * count * self.bias
+        biases += [Operand("float32", "none")] * 2 * count * self.centers
         statistics = [Operand("float32", "none", has_columns=False)] * self.scales_rows
         return [matrix, *[matrix] * count, *biases, *statistics, *self.loaded]
 
     def input_sizes(self, m: int) -> list[tuple[int, int]]:
         """For each of `inputs`, how many rows it stands for, and how many columns."""
         weights = [(n, self.k) if self.k_major else (self.k, n) for n in self.weight_ns]
-        biases = [(m, n) for n in self.weight_ns if self.bias or self.addend]
+        biases = [(m, n) for n in self.weight_ns if self.bias or self.addend or self.centers] * (1 + self.centers)
         return [(m, self.k), *weights, *biases, *[(m, 1)] * self.scales_rows, *[(m, self.ns[0])] * len(self.loaded)]
 
     def sorted_inputs(self, inputs: Sequence[Any]) -> tuple[Any, Sequence[Any], Sequence[Any], Any, Sequence[Any]]:
@@ -89,6 +94,15 @@ class GemmSpec:
         biases = inputs[first_bias : first_loaded - self.scales_rows]
         statistics = inputs[first_loaded - 1] if self.scales_rows else None
         return inputs[0], inputs[1:first_bias], biases, statistics, inputs[first_loaded:]
+
+    @property
+    def statistics_per_row(self) -> int:
+        return 2 if self.centers else self.partials or 1
+
+    @property
+    def partials_per_tile(self) -> int:
+        """That its epilogue stores."""
+        return sum(PARTIALS.get(step.op, 0) for step in self.epilogue.steps)
 
     @property
     def output_count(self) -> int:
@@ -165,6 +179,12 @@ class GemmConfig:
         """For each output."""
         return tuple(ceil_div(width, self.output_n(spec)) for width in spec.ns)
 
+    def tile_widths(self, spec: GemmSpec) -> tuple[int, ...]:
+        """Across the first output."""
+        return tuple(
+            min(self.output_n(spec), spec.ns[0] - first) for first in range(0, spec.ns[0], self.output_n(spec))
+        )
+
     def skinny_blocks(self, spec: GemmSpec) -> int:
         return sum(self.column_tiles(spec)) * self.cluster
 
@@ -183,7 +203,8 @@ def _pressure(spec: GemmSpec, config: GemmConfig) -> int:
     """On the registers that the accumulators leave, most of which hold addresses. The weights come from cubins."""
     loads = sum({"none": 1, "each": 2}.get(operand.rows, 3) for operand in spec.loaded)
     is_ragged = any(n % config.output_n(spec) for n in spec.ns)
-    return loads + len(spec.epilogue.stores) + spec.bias + 3 * spec.addend + spec.scales_rows + is_ragged
+    stores = len(spec.epilogue.whole_stores) + spec.partials_per_tile**2
+    return loads + stores + spec.bias + 3 * spec.addend + spec.scales_rows + is_ragged
 
 
 def skinny_config(spec: GemmSpec, rows: int) -> GemmConfig:

@@ -40,6 +40,8 @@ class HeldTile:
 
     def take(self, accumulators: cute.Tensor, parts: Sequence[AccumulatorPart]) -> None:
         rounded = cute.recast_tensor(self._words, self.operands.dtype)
+        for part in parts:
+            part.share(self._staging)
         for block in range(self.operands.config.tile_n // 8):
             values = vector_of([accumulators[4 * block + index] for index in range(4)])
             for part in parts:
@@ -93,6 +95,8 @@ class Drain:
             self._step(index)
             for part in next_parts if index == _PREPARING_STEP else ():
                 part.prepare()
+            for part in next_parts if index == self._steps - _ROWS_PER_THREAD else ():
+                part.fetch_late()
 
         return [start, *(partial(step, index) for index in range(self._steps))]
 

@@ -22,6 +22,7 @@ from fused_norm.kernels.tracing import (
     vector_of,
     widened,
 )
+from fused_norm.program.ir import PARTIALS
 
 
 class Epilogue:
@@ -30,7 +31,8 @@ class Epilogue:
     def __init__(self, operands: Operands) -> None:
         self._operands, self._spec, self._args = operands, operands.spec, operands.args
         self._latest: dict[int, cute.TensorSSA] = {}
-        self._sums_of_squares: dict[int, Float32] = {}
+        self._sums: dict[tuple[int, str], Float32] = {}
+        self._pivots: dict[int, Float32] = {}
 
     def warm(self, place: Place) -> None:
         """Brings what all rows share into L2, which is safe while the kernel before still runs."""
@@ -64,8 +66,9 @@ class Epilogue:
 
         for number, (step, dtype) in enumerate(program.stores):
             address = place.tile.pick(self._args.outputs[number * outputs :][:outputs])
-            if program.steps[step].op == "squares":
-                self._sum_squares(value(*program.steps[step].arguments), address, place)
+            if (op := program.steps[step].op) in PARTIALS:
+                gather = self._squares if op == "squares" else self._moments
+                self._store_partials(gather(value(*program.steps[step].arguments), place), address, place)
             else:
                 offset = place.row * self._operands.width(place.tile) + place.column
                 destination = in_memory(address, operand_type(dtype), offset, VECTOR)
@@ -82,12 +85,30 @@ class Epilogue:
         column, count = (place.column, VECTOR) if operand.has_columns else (0, 1)
         return in_memory(address, operand_type(operand.dtype), start + column, count)
 
-    def _sum_squares(self, values: cute.TensorSSA, address: Int64, place: Place) -> None:
-        squares = Float32((values * values).reduce(cute.ReductionOp.ADD, 0.0, 0))
-        total = select(place.has_column, squares, Float32(0.0)) + self._sums_of_squares.get(place.row_index, 0.0)
-        self._sums_of_squares[place.row_index] = total
-        if place.is_last_chunk:
+    def _squares(self, values: cute.TensorSSA, place: Place) -> list[Float32]:
+        return self._sum_over_tile("squares", values * values, place)
+
+    def _moments(self, values: cute.TensorSSA, place: Place) -> list[Float32]:
+        """Measured from the row's first value in this tile, so that a row far from zero keeps its digits."""
+        if place.row_index not in self._pivots:
+            leader = cute.arch.lane_idx() // LANES_PER_ROW * LANES_PER_ROW
+            self._pivots[place.row_index] = Float32(cute.arch.shuffle_sync(Float32(values[0]), leader))
+        offsets = values - (pivot := self._pivots[place.row_index])
+        sums = [*self._sum_over_tile("offsets", offsets, place), *self._squares(offsets, place)]
+        if not sums:
+            return []
+        *_, last = widths = self._operands.config.tile_widths(self._spec)
+        shift = sums[0] * select(place.tile.column_tile == len(widths) - 1, Float32(1 / last), Float32(1 / widths[0]))
+        return [pivot + shift, sums[1] - sums[0] * shift]
+
+    def _sum_over_tile(self, name: str, values: cute.TensorSSA, place: Place) -> list[Float32]:
+        """Empty until the row's last chunk."""
+        own = select(place.has_column, Float32(values.reduce(cute.ReductionOp.ADD, 0.0, 0)), Float32(0.0))
+        total = self._sums[place.row_index, name] = own + self._sums.get((place.row_index, name), 0.0)
+        return [sum_over_lanes(total, LANES_PER_ROW)] if place.is_last_chunk else []
+
+    def _store_partials(self, partials: list[Float32], address: Int64, place: Place) -> None:
+        if count := len(partials):
             (tiles,) = self._operands.config.column_tiles(self._spec)
-            partial = in_memory(address, Float32, place.row * tiles + place.tile.column_tile, 1)
-            is_leader = cute.arch.lane_idx() % LANES_PER_ROW == 0
-            store_if(place.has_row & is_leader, partial, vector_of([sum_over_lanes(total, LANES_PER_ROW)]))
+            destination = in_memory(address, Float32, (place.row * tiles + place.tile.column_tile) * count, count)
+            store_if(place.has_row & (cute.arch.lane_idx() % LANES_PER_ROW == 0), destination, vector_of(partials))

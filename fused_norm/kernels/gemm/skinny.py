@@ -28,6 +28,7 @@ from fused_norm.kernels.units import WARP
 
 class SkinnyGemm:
     def __init__(self, spec: GemmSpec, config: GemmConfig, chip: Chip) -> None:
+        assert not spec.centers, "with few rows, folding a LayerNorm into the weights costs more than it saves"
         self.spec, self.config, self.chip = spec, config, chip
 
     def example_arguments(self) -> tuple[Any, ...]:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from fused_norm.ops.definition import define, times
-from fused_norm.ops.gemm.routes import GemmProblem
+from fused_norm.ops.gemm.routes import GemmProblem, Statistics
 from fused_norm.ops.gemm.tilings import from_numbers
 from fused_norm.ops.plan import Plan, plan_launcher
 from fused_norm.ops.rows import RowsCall
@@ -48,6 +48,7 @@ class GemmCall(NamedTuple):
     eps: float = 0.0
     eps_factor: Tensor | None = None
     eps_is_floor: bool = False
+    centers: bool = False  # `rstd` has each row's mean beside it, and after the biases come the weights' sums
 
     def problem(self) -> GemmProblem:
         return GemmProblem(
@@ -66,7 +67,7 @@ class GemmCall(NamedTuple):
             name_of(self.h_dtype) if self.h_dtype else None,
             self.defers,
             self.h is not None,
-            "rstd" if self.rstd is not None else "partials" if self.partials is not None else None,
+            self._statistics,
             self.eps_is_floor,
         )
 
@@ -111,6 +112,12 @@ class GemmCall(NamedTuple):
         ]
         rows = size(math.prod(self.a.shape[:-1]))
         return [inputs, outputs, rows, period, [*scalars, scalar(self.eps, buffers.eps_factor)]]
+
+    @property
+    def _statistics(self) -> Statistics | None:
+        if self.rstd is not None:
+            return "centering" if self.centers else "rstd"
+        return None if self.partials is None else "partials"
 
     def _rows_call(self) -> RowsCall:
         """The program alone. Only the shape of its products counts."""

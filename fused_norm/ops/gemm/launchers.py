@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from typing import Any
 
 import torch
@@ -74,17 +74,18 @@ class LibraryGemm:
 
 @dataclass(frozen=True)
 class FinalReduce:
-    """From each row's partial sums of squares to its rstd. Its scalars are the moment's scale and eps."""
+    """From each row's partials to its rstd. Its scalars are the moment's scale and eps."""
 
     partials: int
     eps_is_floor: bool
+    tile_widths: tuple[int, ...] = ()  # where the partials are moments. The mean is then stored beside rstd
 
     def kernels(self, chip: Chip) -> list[Kernel]:
-        return [Kernel("gemm.final_reduce.FinalReduce", (self.partials, self.eps_is_floor), chip)]
+        return [Kernel("gemm.final_reduce.FinalReduce", astuple(self), chip)]
 
     def launcher(self, chip: Chip | None) -> Launcher:
         if chip is None:
-            return functools.partial(reference.final_reduce, self.partials, self.eps_is_floor)
+            return functools.partial(reference.final_reduce, *astuple(self))
         kernel, current_stream = self.kernels(chip)[0].load(), compat.raw_stream_getter()
 
         def launch(inputs: Any, outputs: Sequence[Tensor], rows: int, period: int, scalars: Any) -> None:

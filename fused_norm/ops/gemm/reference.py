@@ -9,6 +9,7 @@ from torch import Tensor
 from fused_norm.kernels.gemm.config import GemmConfig, GemmSpec
 from fused_norm.ops.direct import stored_rows
 from fused_norm.ops.row_reference import matrix_of, write_densely
+from fused_norm.program.ir import PARTIALS
 from fused_norm.program.reference import evaluate, reference_rstd
 
 
@@ -27,13 +28,15 @@ def gemm(
     a, weights, biases, _, _ = spec.sorted_inputs(views)
     *_, statistics, loaded = spec.sorted_inputs(inputs)
 
-    scale: Any = alpha
-    if statistics:
-        given = _packed(statistics[0], rows, spec.partials or 1)
-        scale = alpha * (given if spec.reads_rstd else reference_rstd(given, moment_scale, eps, spec.eps_is_floor))
-    sums = [a.float() @ (weight.T if spec.k_major else weight).float() * scale for weight in weights]
-    if biases:
-        sums = [each + beta * bias.float() for each, bias in zip(sums, biases, strict=True)]
+    sums = [a.float() @ (weight.T if spec.k_major else weight).float() for weight in weights]
+    given: Any = statistics and _packed(statistics[0], rows, spec.statistics_per_row)
+    if spec.centers:
+        (rstd, mean), terms = given.split(1, dim=1), zip(sums, biases, biases[len(sums) :], strict=False)
+        sums = [rstd * (each - mean * weight_sums) + bias for each, bias, weight_sums in terms]
+    else:
+        rstd = reference_rstd(given, moment_scale, eps, spec.eps_is_floor) if spec.partials else given
+        sums = [each * (alpha * rstd if statistics else alpha) for each in sums]
+        sums = [each + beta * bias.float() for each, bias in zip(sums, biases, strict=True)] if biases else sums
 
     for number, n in enumerate(spec.ns):
         products = [each.to(spec.dtype) for each in sums[number * spec.products :][: spec.products]]
@@ -41,16 +44,36 @@ def gemm(
         values = evaluate(program, n, [*products, *others], scalars)
         for (step, _), output in zip(program.stores, outputs[number :: len(spec.ns)], strict=True):
             result = values[step].expand(rows, n)
-            if program.steps[step].op == "squares":
-                result = torch.stack([tile.sum(1) for tile in result.split(config.output_n(spec), dim=1)], dim=1)
+            if (op := program.steps[step].op) in PARTIALS:
+                result = torch.cat([_partials(op, tile) for tile in result.split(config.output_n(spec), dim=1)], dim=1)
             write_densely(output, result)
 
 
 def final_reduce(
-    count: int, eps_is_floor: bool, inputs: Any, outputs: Sequence[Tensor], rows: int, period: int, scalars: Any
+    count: int,
+    eps_is_floor: bool,
+    tile_widths: tuple[int, ...],
+    inputs: Any,
+    outputs: Sequence[Tensor],
+    rows: int,
+    period: int,
+    scalars: Any,
 ) -> None:
-    scale, eps = scalars
-    write_densely(outputs[0], reference_rstd(_packed(inputs[0][0], rows, count), scale, eps, eps_is_floor))
+    (scale, eps), partials = scalars, _packed(inputs[0][0], rows, count)
+    if not tile_widths:
+        return write_densely(outputs[0], reference_rstd(partials, scale, eps, eps_is_floor))
+    means, widths = partials[:, ::2], torch.tensor(tile_widths, device=partials.device)
+    mean = means[:, :1] + ((means - means[:, :1]) * (widths / sum(tile_widths))).sum(1, keepdim=True)
+    squares = partials[:, 1::2] + (means - mean).square() * widths
+    rstd = reference_rstd(squares, scale, eps, eps_is_floor).masked_fill(squares.sum(1, keepdim=True) == 0, 0)
+    write_densely(outputs[0], torch.cat([rstd, mean], dim=1))
+
+
+def _partials(op: str, tile: Tensor) -> Tensor:
+    if op == "squares":
+        return tile.square().sum(1, keepdim=True)
+    mean = tile[:, :1] + (tile - tile[:, :1]).mean(1, keepdim=True)
+    return torch.cat([mean, _partials("squares", tile - mean)], dim=1)
 
 
 def _packed(partials: Tensor, rows: int, count: int) -> Tensor:

@@ -4,7 +4,7 @@
 |---|---|
 | cuBLAS | one for each weight, and the row kernel with the whole program |
 | ours | the GEMM with the program as its epilogue, as far as a norm; then the row kernel with the rest |
-| ours, deferring | the GEMM with all of it but the norm's rstd; then the final reduce, where rstd itself is needed |
+| ours, deferring | the GEMM with all of it but the norm's statistics; then the final reduce, where that is needed |
 """
 
 from dataclasses import dataclass, replace
@@ -25,6 +25,8 @@ from fused_norm.program.ir import Program
 from fused_norm.program.parts import Part
 from fused_norm.program.recipe import dtype_named, name_of
 
+Statistics = Literal["rstd", "partials", "centering"]
+
 
 @dataclass(frozen=True)
 class GemmProblem:
@@ -41,9 +43,9 @@ class GemmProblem:
     merged: tuple[int, ...]
     recipe_inputs: int
     h_dtype: str | None  # in which the input of the program's first norm passes from our GEMM to the row kernel
-    defers: bool  # leaves that norm's rstd to the next GEMM
+    defers: bool  # leaves that norm's statistics to the next GEMM
     has_h: bool  # which our GEMM reads in a's place
-    statistics: Literal["rstd", "partials"] | None  # which scale its rows
+    statistics: Statistics | None  # which scale its rows
     eps_is_floor: bool
 
     @property
@@ -57,13 +59,12 @@ class GemmProblem:
     @cached_property
     def spec(self) -> GemmSpec:
         """Without the number of partials that it reads, which depends on the route."""
-        return GemmSpec(
-            self.dtype,
-            self.k,
-            self.ns,
-            self._parts[0].program,
-            self.products,
-            self.k_major,
+        plain = GemmSpec(self.dtype, self.k, self.ns, self._parts[0].program, self.products)
+        if self.statistics == "centering":
+            return replace(plain, centers=True)
+        return replace(
+            plain,
+            k_major=self.k_major,
             reads_rstd=self.statistics == "rstd",
             eps_is_floor=self.eps_is_floor,
             has_alpha=self.alpha != 1,
@@ -86,7 +87,11 @@ class GemmProblem:
     @property
     def partial_counts(self) -> list[int]:
         """That it writes, for each tiling."""
-        return [each.config.column_tiles(self.spec)[0] if each.config else 0 for each in self.tilings]
+        return [self._partial_count(each.config) if each.config else 0 for each in self.tilings]
+
+    @property
+    def defers_mean(self) -> bool:
+        return any(step.op == "moments" for step in self.spec.epilogue.steps)
 
     @cached_property
     def rstd_output(self) -> str | None:
@@ -95,8 +100,8 @@ class GemmProblem:
             return None
         stores = zip(self.own_outputs, self.program.stores, strict=True)
         counts = zip(self.tilings, self.partial_counts, strict=True)
-        too_many = any(each.config and count > each.config.most_partials for each, count in counts)
-        return next((name for name, (step, _) in stores if self.program.is_statistic(step)), "rstd" * too_many or None)
+        is_apart = self.defers_mean or any(each.config and count > each.config.most_partials for each, count in counts)
+        return next((name for name, (step, _) in stores if self.program.is_statistic(step)), "rstd" * is_apart or None)
 
     @property
     def y_stands_in(self) -> str | None:
@@ -113,7 +118,7 @@ class GemmProblem:
         if len(self.ns) > 1:
             return {f"out{number}": (n, self.dtype) for number, n in enumerate(self.ns)}
         if self.defers:
-            rstd = {"rstd": (1, torch.float32)} if self.rstd_output == "rstd" else {}
+            rstd = {"rstd": (1 + self.defers_mean, torch.float32)} if self.rstd_output == "rstd" else {}
             return {"partials": (max(1, *self.partial_counts), torch.float32), **rstd}
         is_new = len(self.program.stores) in self._parts[0].stores
         return {"h": (self.ns[0], dtype_named(self.h_dtype))} if self.h_dtype and is_new else {}
@@ -180,9 +185,13 @@ class GemmProblem:
         if not self.rstd_output:
             return []
         statistic = self.program.statistic(*self.program.norms)
-        work = FinalReduce(config.column_tiles(self.spec)[0], statistic.eps_is_floor)
+        widths = config.tile_widths(self.spec) if self.defers_mean else ()
+        work = FinalReduce(self._partial_count(config), statistic.eps_is_floor, widths)
         eps = self._scalars[self.program.steps[self._norm_arguments[1]].parameter]
         return [Launch(work, (Read("partials"),), (self.rstd_output,), (statistic.scale or 1 / self.ns[0], eps))]
+
+    def _partial_count(self, config: GemmConfig) -> int:
+        return config.column_tiles(self.spec)[0] * self.spec.partials_per_tile
 
     def _library(self) -> Route:
         targets, weights, biases = self._library_targets, self._each_weight("weight"), self._each_weight("bias")
@@ -218,7 +227,8 @@ class GemmProblem:
         return Launch(RowPass(RowSpec(self.ns[0], part.program)), inputs, outputs, self._scalars)
 
     def _each_weight(self, name: str) -> list[Read]:
-        return [Read(f"{name}{number}") for number in range(len(self.weight_ns)) if name == "weight" or self.bias_dims]
+        each = 1 if name == "weight" else 2 if self.statistics == "centering" else bool(self.bias_dims)
+        return [Read(f"{name}{number}") for number in range(len(self.weight_ns) * each)]
 
     def _for_each_product(self, reads: list[Read]) -> list[Read]:
         return [replace(read, start=start) for read in reads for start in self.merged[1:] or [0]]

@@ -32,13 +32,15 @@ def sample_arguments(spec: GemmSpec, config: GemmConfig, rows: int, device: torc
     for weight, _ in weights:
         weight.mul_(spec.k**-0.5)
     if statistics:
-        statistics[0] = random(Operand("float32"), rows, spec.partials or 1)[0].abs() + 0.1
+        statistics[0] = random(Operand("float32"), rows, spec.statistics_per_row)[0].abs() + 0.1
 
     program = spec.epilogue
     outputs = [
         torch.full((rows, width), torch.nan, dtype=dtype_named(store.dtype), device=device)
         for store in program.stores
-        for width in (spec.ns if store in program.whole_stores else config.column_tiles(spec))
+        for width in (
+            spec.ns if store in program.whole_stores else [config.column_tiles(spec)[0] * spec.partials_per_tile]
+        )
     ]
     scalars = [0.5 + 0.25 * number for number in range(program.scalar_count)]
     return Arguments(inputs, outputs, rows, period, [*scalars, 1.5 if spec.has_alpha else 1.0, 0.75, 0.3, 0.2])

@@ -29,7 +29,7 @@ class GemmNorm(Rule):
 
     linear: Linear
     rows: RowFusion  # whose one product is the linear's result
-    defers: bool = False  # only sums the squares, and leaves rstd to whatever follows
+    defers: bool = False  # only gathers partials, and leaves the statistics to whatever follows
 
     @classmethod
     def before(cls, rows: RowFusion, defers: bool = False) -> Iterator[Self]:
@@ -88,11 +88,13 @@ class GemmNorm(Rule):
                 return Cause.BATCH_INVARIANT(
                     "under batch_invariant, its squares are not summed in a GEMM, whose tiles depend on the row count"
                 )
-            return (
-                None
-                if parts.deferred(program)
-                else Cause.NUMERICS("its bias, or a step after it, does not commute with the next GEMM")
-            )
+            if parts.deferred(program):
+                return None
+            if self.rows.region.anchor.centered:
+                return Cause.NUMERICS(
+                    "a LayerNorm's mean is deferred only where its input is stored and its statistics are not"
+                )
+            return Cause.NUMERICS("its bias, or a step after it, does not commute with the next GEMM")
         if parts.first_norm(program) is None or not parts.around_first_norm(program, name_of(self._h_dtype)):
             return Cause.DEPENDENCY("its GEMM's output is needed after the norm too")
         if context.may_be_recomputed and program.steps[self._h_step].op not in ("load", "round"):

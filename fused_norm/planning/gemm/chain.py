@@ -1,8 +1,9 @@
-"""GEMM -> RMSNorm -> GEMMs: the norm has no kernel of its own.
+"""GEMM -> norm -> GEMMs: the norm has no pass over its rows.
 
-rstd is one number a row, so it commutes with the second product:
+Its statistics are one number a row, so they can wait until after the second product:
 
-    (h * rstd * gamma) @ weight = rstd * ((h * gamma) @ weight)
+    RMSNorm    rstd * ((h * gamma) @ weight)
+    LayerNorm  rstd * (h @ folded - mean * folded.sum(0)) + beta @ weight, where folded = gamma * weight
 """
 
 import itertools
@@ -14,15 +15,17 @@ from typing import Any, ClassVar, Self
 import torch
 from torch.fx import Node
 
+from fused_norm.kernels.gemm.config import SKINNY_ROWS
 from fused_norm.ops.gemm.routes import GemmProblem
 from fused_norm.ops.gemm.tilings import Tilings, only
-from fused_norm.ops.shapes import equal
-from fused_norm.patterns.nodes import aten, is_op, is_view, operand, pads_rows, value
+from fused_norm.ops.shapes import equal, hint, symbols
+from fused_norm.patterns.nodes import aten, is_cast, is_op, is_view, keeps_rows, operand, pads_rows, strip, value
 from fused_norm.patterns.norm import Norm
 from fused_norm.planning import editing
 from fused_norm.planning.costs import Choice, tiled_for
 from fused_norm.planning.gemm.after_norm import NextGemm
 from fused_norm.planning.gemm.before_norm import GemmNorm
+from fused_norm.planning.gemm.folding import Folding
 from fused_norm.planning.gemm.readers import Readers, absorbed_by, check_launch
 from fused_norm.planning.region import Region
 from fused_norm.planning.row_plans import rows_up_to, rows_with_followers
@@ -42,7 +45,7 @@ class GemmChain(Rule):
     @classmethod
     def plans(cls, norm: Norm, context: Context) -> Iterator[Self]:
         """For the widest region that has a GEMM before it and GEMMs after it."""
-        if norm.centered or norm.dims != 1:
+        if norm.dims != 1:
             return
         for rows in itertools.chain(rows_with_followers(norm, context, is_quick=True), rows_up_to(norm, context)):
             producers = list(GemmNorm.before(rows, defers=True)) if len(rows.region.distinct_norms) == 1 else []
@@ -58,6 +61,7 @@ class GemmChain(Rule):
         return (
             self.producer.linear.check(self.context)
             or self._check_storage()
+            or self._check_folding()
             or self.producer.check()
             or next(filter(None, map(check_launch, self.readers.launches)), None)
             or self._check_dtypes()
@@ -69,30 +73,35 @@ class GemmChain(Rule):
         return gemm.check_neighbours(self.readers.paddings) or self._choice.gain_at(gemm.m)
 
     def build(self) -> str | None:
-        scale: Any = {"statistics": "rstd" if self.first.rstd_output else "partials"}
-        scale |= {"eps_is_floor": self._has_floor(self.first)}
         pairs = zip(self.readers.launches, self._next_tilings, strict=True)
-        problems = (each.build(tilings, **scale) for each, tilings in pairs)
-        return self.producer.gemm.build(self._choice.tilings[0]) or next(filter(None, problems), None)
+        problems = (each.build(tilings, **self._scaling(self.first)) for each, tilings in pairs)
+        problem = self.producer.gemm.build(self._choice.tilings[0]) or next(filter(None, problems), None)
+        if problem or not self._folding:
+            return problem
+        linears = [linear for launch in self.readers.launches for linear in launch.linears]
+        return self.context.build_problem(self._folding.kernels(linears, self.context.target.chip))
 
     def rewrite(self) -> set[str]:
         absorbed = self.producer.absorbed.union(*map(absorbed_by, self.readers.launches))
-        first, norm, next_tilings = self.first, self.producer.rows.region.anchor, self._next_tilings
+        first, norm, next_tilings = self.first, self._norm, self._next_tilings
         unscaled = _normalised(self.producer.rows.region)
         outputs = self.producer.gemm.add_op(self._choice.tilings[0])
         from_before: dict[str, Any] = {"h": outputs.get(first.y_stands_in or "")}
         if first.rstd_output:
-            from_before |= {"rstd": outputs[first.rstd_output]}
+            from_before |= {"rstd": outputs[first.rstd_output], "centers": norm.centered}
         else:
             from_before |= {"partials": outputs["partials"], "eps_is_floor": norm.eps_is_floor}
             from_before |= {"eps": norm.eps.number, "eps_factor": norm.eps.factor}
         # Before the producer's nodes are gone, since an epilogue may read its sum.
         scaling = set()
         for launch, tilings in zip(self.readers.launches, next_tilings, strict=True):
-            launch.take_over(products := launch.add_op(tilings, **from_before))
+            launch.take_over(products := launch.add_op(tilings, self._folding, **from_before))
             scaling |= set(map(operand, products.values()))
         if stranger := next(_other_users(unscaled, {*scaling, *self.producer.gemm.nodes}), None):
             raise AssertionError(f"{stranger} would read a norm's output without its rstd")
+        if first.y_stands_in and len(first.tilings) == 1:  # no route writes y, so its buffer need not live on
+            replaced = self.producer.rows.replaced.items()
+            outputs |= {name: outputs[first.y_stands_in] for name, nodes in replaced if set(nodes) & set(unscaled)}
         self.producer.gemm.take_over(outputs)
         return absorbed
 
@@ -113,12 +122,46 @@ class GemmChain(Rule):
         gemm = self.producer.gemm
         stage = gemm.stage()
         likely = gemm.problem(only(self.context.costs.fastest(stage.spec, tiled_for(gemm.m))))
-        scale: Any = {"reads_rstd": True} if likely.rstd_output else {"partials": max(likely.partial_counts)}
-        scale |= {"eps_is_floor": self._has_floor(likely)}
-        return self.context.choose([stage, *(launch.stage(**scale) for launch in self.readers.launches)], gemm.m)
+        partials = 0 if likely.rstd_output else max(likely.partial_counts)
+        stages = [stage]
+        for launch in self.readers.launches:
+            folded = self._folding.moved_bytes(launch.linears) if self._folding else ()
+            stages.append(replace(launch.stage(partials, **self._scaling(likely)), folded_bytes=folded))
+        return self.context.choose(stages, gemm.m)
 
-    def _has_floor(self, first: GemmProblem) -> bool:
-        return self.producer.rows.region.anchor.eps_is_floor and not first.rstd_output
+    @property
+    def _norm(self) -> Norm:
+        return self.producer.rows.region.anchor
+
+    @property
+    def _folding(self) -> Folding | None:
+        return Folding(self._norm) if self._norm.centered else None
+
+    def _scaling(self, first: GemmProblem) -> dict[str, Any]:
+        """What the next GEMMs' problems gain."""
+        if first.rstd_output:
+            return {"statistics": "centering" if first.defers_mean else "rstd"}
+        return {"statistics": "partials", "eps_is_floor": self._norm.eps_is_floor}
+
+    def _check_folding(self) -> str | None:
+        norm, region, m = self._norm, self.producer.rows.region, self.producer.gemm.m
+        if not norm.centered:
+            return None
+        if value(norm.input).dtype != torch.bfloat16:
+            return Cause.NUMERICS(
+                "a LayerNorm's mean is deferred only in bfloat16, where rows far from zero lose nothing"
+            )
+        if symbols(m):
+            return Cause.DYNAMIC_SIZE("a LayerNorm's mean is deferred only where the row count is static")
+        if hint(m) <= SKINNY_ROWS[-1]:
+            return Cause.NOT_FASTER(
+                "not faster: with few rows, a LayerNorm is quicker than folding it into the weights"
+            )
+        if not {strip(y, lambda each: is_cast(each) or keeps_rows(each)) for y in _normalised(region)} <= set(
+            map(strip, norm.outputs)
+        ):
+            return Cause.NUMERICS("a step after it does not commute with the next GEMM")
+        return None
 
     def _check_storage(self) -> str | None:
         loaded = {node for launch in self.readers.launches for node in launch.parameters}

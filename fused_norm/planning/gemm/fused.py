@@ -18,6 +18,7 @@ from fused_norm.ops.shapes import equal, hint, row_stride, same_shape
 from fused_norm.patterns.nodes import ancestors, aten, holds_data, keeps_rows, operand, strip, value
 from fused_norm.planning import checkpoints, editing
 from fused_norm.planning.costs import Stage
+from fused_norm.planning.gemm.folding import Folding
 from fused_norm.planning.gemm.linear import Linear
 from fused_norm.planning.region_program import Input
 from fused_norm.planning.row_fusion import RowFusion
@@ -93,8 +94,8 @@ class FusedGemm:
     def problem(self, tilings: Tilings = ANY_TILINGS) -> GemmProblem:
         return self._call._replace(tilings=to_numbers(tilings)).problem()
 
-    def stage(self, **changes: Any) -> Stage:
-        return Stage.of(self.problem(), self.nodes, **changes)
+    def stage(self, partials: int = 0, **changes: Any) -> Stage:
+        return Stage.of(replace(self.problem(), **changes), self.nodes, partials=partials)
 
     def build(self, tilings: Tilings, **changes: Any) -> str | None:
         return self.context.build_problem(self._kernels(replace(self.problem(tilings), **changes)))
@@ -107,7 +108,7 @@ class FusedGemm:
         elif checkpoints.is_recomputed(self.nodes) and (lean := problem.without_products()):
             yield from lean.plan().kernels(chip)  # only the recomputation keeps them
 
-    def add_op(self, tilings: Tilings, **from_before: Any) -> dict[str, Node]:
+    def add_op(self, tilings: Tilings, folding: Folding | None = None, **from_before: Any) -> dict[str, Node]:
         """Returns its outputs. The graph is whole again after `take_over`."""
         self._specialize()
         options = self._options | {"tilings": to_numbers(tilings)} | without_defaults(GemmCall, from_before)
@@ -116,7 +117,8 @@ class FusedGemm:
             editing.delay(self._replaced, until=max(self.linears[0].a, *self.parameters))
         with like.graph.inserting_before(like):
             inputs = self.rows.views_of(self._inputs) if self.rows else []
-            arguments = self._shaped_a(), *self._weights_and_biases, inputs
+            operands = folding.add_ops(self.linears) if folding else self._weights_and_biases
+            arguments = self._shaped_a(), *operands, inputs
             origin = like if self.program.norms else self.linears[0].steps[0]
             return editing.call_ours(gemm, GemmCall, arguments, options, origin, self.nodes)
 

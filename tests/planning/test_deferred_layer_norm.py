@@ -1,0 +1,107 @@
+"""GEMM -> LayerNorm -> GEMMs, with the mean and rstd applied after the second product."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from helpers import DEVICE, checked, compile_and_run, rand, trace, weight
+
+import fused_norm
+from fused_norm.ops.gemm.call import gemm
+
+ROWS, N = 70, 328
+
+
+def mlp(y, w, b):
+    return F.gelu(F.linear(y, w, b))
+
+
+NORMS = {
+    "affine": lambda h, gamma, beta: F.layer_norm(h, gamma.shape, gamma, beta, 1e-12),
+    "bare": lambda h, gamma, beta: F.layer_norm(h, gamma.shape),
+    "no bias": lambda h, gamma, beta: F.layer_norm(h, gamma.shape, gamma),
+    "computed": lambda h, gamma, beta: F.layer_norm(h, gamma.shape) * (1 + gamma[None]) + beta * 0.5,
+}
+READERS = {
+    "mlp": mlp,
+    "three": lambda y, w, b: (F.linear(y, w[:64], b[:64]), F.linear(y, w[64:128], b[64:128]), F.linear(y, w[128:])),
+    "halves": lambda y, w, b: (lambda gate, up: F.silu(gate) * up)(*F.linear(y, w, b).chunk(2, -1)),
+    "by columns": lambda y, w, b: torch.addmm(b[:N], y, w.view(N, -1)[:, :N], alpha=0.5, beta=-2),
+}
+
+
+def block(norm=NORMS["affine"], reader=mlp):
+    def fn(a, first, residual, gamma, beta, w, b):
+        h = F.linear(a, first) + residual
+        return reader(norm(h, gamma, beta), w, b), h
+
+    return fn
+
+
+def inputs(rows=ROWS, width=N, hidden=384, **options):
+    a, first, residual = rand(rows, 64, **options), weight(width, 64, **options), rand(rows, width, **options)
+    vectors = rand(width, **options), rand(width, **options)
+    return [a, first, residual, *vectors, weight(hidden, width, **options), rand(hidden, **options)]
+
+
+def is_deferred(run):
+    (graph,) = run.graphs
+    return any(node.kwargs.get("centers") for node in graph.find_nodes(op="call_function", target=gemm))
+
+
+@pytest.mark.parametrize(("norm", "reader"), list(zip(NORMS, READERS, strict=True)))
+def test_it_is_deferred(norm, reader):
+    run = checked(block(NORMS[norm], READERS[reader]), *inputs(), force=True)
+    assert run.count("gemm", "add", "next_gemm") == 1 and is_deferred(run)
+
+
+def far_from_zero(a, first, residual, *_):
+    """With a branch too small to be rounded into the sum, eager has no error there to excuse ours."""
+    first.zero_()
+    residual += 60
+
+
+def constant_rows(a, first, residual, *_):
+    a[::2], residual[::2] = 0, 3
+
+
+def huge_channel(a, first, residual, gamma, *_):
+    residual[:, 0], gamma[0] = 3000, 1e-3
+
+
+def coherent_weights(a, first, residual, gamma, beta, w, b):
+    residual += 5
+    for each in (gamma, beta, w):
+        each.abs_()
+
+
+@pytest.mark.parametrize("spoil", [far_from_zero, constant_rows, huge_channel, coherent_weights])
+def test_the_contract_holds_on_hard_inputs(spoil):
+    spoil(*(args := inputs(device=DEVICE)))
+    run = checked(block(), *args, runner=compile_and_run, force=True)
+    assert run.count("gemm", "add", "next_gemm") == 1 and run.site.reason is None
+
+
+@pytest.mark.parametrize(
+    ("fn", "options", "reason"),
+    [
+        (block(), {"dtype": torch.float16}, "only in bfloat16"),
+        (block(), {"rows": 16}, "few rows"),
+        (block(lambda h, gamma, beta: F.layer_norm(h, gamma.shape, gamma, beta).relu()), {}, "does not commute"),
+        (lambda *args: block()(*args)[0], {}, "its input is stored"),
+    ],
+)
+def test_it_is_stored_where_deferring_would_lose(fn, options, reason):
+    run = checked(fn, *inputs(**options), force=True)
+    assert run.count("gemm", "add", "next_gemm") == 1 and not is_deferred(run) and reason in run.site.reason
+
+
+def test_a_dynamic_row_count_keeps_the_weights_as_they_are():
+    torch._dynamo.mark_dynamic((args := inputs())[0], 0)
+    run = trace(block(), *args, dynamic=True, force=True)
+    assert run.count("gemm", "add", "next_gemm") == 1 and not is_deferred(run)
+
+
+@pytest.mark.parametrize(("rows", "pays"), [(25216, True), (2048, False)])
+def test_it_is_deferred_only_where_the_rows_outweigh_the_weights(rows, pays):
+    (site,) = fused_norm.explain(block(), *inputs(rows, 768, 3072, device="meta")).sites
+    assert site.fused and (site.reason is None) == pays
