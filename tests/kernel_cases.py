@@ -2,6 +2,7 @@
 
 import functools
 import math
+from dataclasses import replace
 
 import torch
 
@@ -10,7 +11,7 @@ from fused_norm.kernels.rows.backward_config import BackwardSpec
 from fused_norm.kernels.rows.config import RowSpec
 from fused_norm.program.builder import Builder
 from fused_norm.program.ir import Operand
-from fused_norm.program.library import add_norm
+from fused_norm.program.library import add_norm, with_rotation
 from fused_norm.program.pointwise import POINTWISE
 from fused_norm.program.recipe import name_of
 
@@ -96,6 +97,11 @@ def experts(width, count, looked_up):
     return RowSpec(width, b.finish())
 
 
+def rotated(row, head, distance, table_rows, tables="float32"):
+    table = Operand(tables, table_rows, column_period=head % row.width)
+    return replace(row, program=with_rotation(row.program, 0, [table] * 2, distance, "bfloat16"))
+
+
 SPECS = {
     "one column": spec(1),
     "part of a warp": spec(128),
@@ -128,6 +134,9 @@ SPECS = {
     "embedding": written(768, early_weight, "indexed periodic none"),
     "two norms": written(4096, two_norms, "each each each"),
     "two norms in shared memory": written(147456, two_norms, "each each each"),
+    "RoPE of each head of a row": rotated(spec(5120, residual=None, h=None), 128, 64, "periodic"),
+    "RoPE of neighbours, ragged": rotated(spec(1200), 40, 1, "each", "bfloat16"),
+    "RoPE after LayerNorm": rotated(layer_spec(64, residual=None, h=None), 64, 16, "grouped"),
     "every op": written(256, every_op, "each each", FP32),
     "every op on one number a row": written(
         64, lambda b, eps, x, y, z: late_add(b, eps, z, b.step("tanh", b.step("div", x, y))), "each. none. each"

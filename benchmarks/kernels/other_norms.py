@@ -22,6 +22,20 @@ def rope(q: Tensor, k: Tensor, weight: Tensor) -> tuple[Tensor, ...]:
     return rotated(q), rotated(k[:, : k.shape[1] // 2])
 
 
+def rope_of_a_projection(x: Tensor, other: Tensor, weight: Tensor) -> Tensor:
+    """As in OLMo2, whose norm spans all the heads."""
+    y, (cos, sin) = rms_norm(x, weight).unflatten(-1, (-1, HEAD)), other[:, None, : 2 * HEAD].chunk(2, -1)
+    return y * cos + torch.cat([-y[..., HEAD // 2 :], y[..., : HEAD // 2]], -1) * sin
+
+
+def rope_by_assignment(x: Tensor, other: Tensor, weight: Tensor) -> Tensor:
+    """As in Wan."""
+    y, (cos, sin) = rms_norm(x, weight).unflatten(-1, (-1, HEAD)), other[:, None, : 2 * HEAD].chunk(2, -1)
+    (a, b), cos, sin, result = y.unflatten(-1, (-1, 2)).unbind(-1), cos[..., ::2], sin[..., 1::2], torch.empty_like(y)
+    result[..., ::2], result[..., 1::2] = a * cos - b * sin, a * sin + b * cos
+    return result
+
+
 def grouped(x: Tensor, z: Tensor, weight: Tensor) -> Tensor:
     gated = (x.float() * F.silu(z.float())).unflatten(-1, (8, -1))
     return weight * F.rms_norm(gated, gated.shape[-1:], eps=1e-6).flatten(-2).to(x.dtype)
@@ -83,6 +97,8 @@ def transposed(x: Tensor, residual: Tensor, weight: Tensor) -> tuple[Tensor, Ten
 # The function and its width.
 FORMS = {
     "q/k norm + RoPE": (rope, 2048),
+    "norm of all heads + RoPE": (rope_of_a_projection, 4096),
+    "norm of all heads + RoPE by assignment": (rope_by_assignment, 5120),
     "norm + add + norm": (lambda x, residual, weight: add_rms_norm(rms_norm(x, weight), residual, weight), 2560),
     "norm + add": (lambda x, residual, weight: rms_norm(x, weight) + residual, 4096),
     "gate before": (lambda x, z, weight: rms_norm(x.float() * F.silu(z.float()), weight).to(x.dtype), 5120),

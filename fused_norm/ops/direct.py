@@ -79,7 +79,9 @@ def stored_rows(operand: Operand, width: int, rows: int, period: int, tensor: Te
     }
     sizes = strides[1:] if operand.rows == "indexed" else counts[operand.rows]
     sizes = *sizes, *[operand.terms] * bool(operand.terms)
-    return tensor.as_strided((*sizes, width if operand.has_columns else 1), (*strides[: len(sizes)], 1))
+    return tensor.as_strided(
+        (*sizes, operand.column_period or (width if operand.has_columns else 1)), (*strides[: len(sizes)], 1)
+    )
 
 
 def realigned(

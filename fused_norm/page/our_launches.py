@@ -54,8 +54,8 @@ def _outline(program: Program) -> Iterator[str]:
         is_whole.append(operand.has_columns and operand.rows != "none" if operand else any(sources))
         if operand and operand.rows == "indexed":
             yield "lookup" if operand.wraps else "embedding"
-        elif op in ("norm", *PARTIALS) or (op in POINTWISE and all(sources)):
-            yield {"mul": "gate", "squares": "sums of squares"}.get(op, op)
+        elif op in ("norm", "rotate_half", *PARTIALS) or (op in POINTWISE and all(sources)):
+            yield {"mul": "gate", "rotate_half": "rotation", "squares": "sums of squares"}.get(op, op)
     if program.quantize:
         yield "quantize"
 

@@ -144,7 +144,7 @@ def same_value(a: Any, b: Any, depth: int = 4) -> bool:
         return not isinstance(a, Node) and not isinstance(b, Node) and a == b
     if a is b:
         return True
-    views = *RESHAPE_LIKE, aten.slice.Tensor, aten.select.int, aten.view_as_real.default
+    views = *RESHAPE_LIKE, aten.slice.Tensor, aten.select.int, aten.view_as_real.default, *SPLITS, operator.getitem
     repeatable = *ADD, *SUB, *MUL, *DIV, *views, CAST, aten.mean.dim
     if not (depth and is_op(a, *repeatable) and is_op(b, a.target) and a.kwargs == b.kwargs):
         return False

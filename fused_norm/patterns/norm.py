@@ -98,7 +98,7 @@ def norms_of(x: Node, through: Node) -> Iterator[Norm]:
     pending, seen = [through], {through}
     for _ in range(_LONGEST_CHAIN):
         for root in filter(root_power, pending):
-            if isinstance(norm := recognise(root), Norm) and strip(norm.input, _is_form) is x:
+            if (norm := _any_norm(root)) and strip(norm.input, _is_form) is x:
                 yield norm
         steps = (each for each in pending if nodes.is_pointwise(each) or nodes.is_view(each) or _reduces(each))
         following = dict.fromkeys(reader for step in steps for reader in readers(step) if reader not in seen)
@@ -121,9 +121,14 @@ def _reduces(node: Node) -> bool:
 def norms_among_factors(node: Node) -> Iterator[Norm]:
     pending = [node]
     for _ in range(_LONGEST_CHAIN):
-        yield from (norm for root in filter(root_power, pending) if isinstance(norm := recognise(root), Norm))
+        yield from (norm for root in filter(root_power, pending) if (norm := _any_norm(root)))
         steps = (each for each in pending if is_cast(each) or is_op(each, *_AFTER_A_ROOT) or lower_clamp(each))
         pending = list(dict.fromkeys(source for step in steps for source in step.all_input_nodes))
+
+
+def _any_norm(root: Node) -> Norm | None:
+    found = recognise(root)
+    return recognise_l2(root) if isinstance(found, NearMiss) else found
 
 
 def recognise_l2(root: Node) -> Norm | None:

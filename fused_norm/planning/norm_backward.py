@@ -184,7 +184,8 @@ class NormBackward(Rule):
     def _branch_backward(self) -> dict[Node, None]:
         """That of a norm whose result was added to our input. It reads dx, and will be a kernel of ours too."""
         summands = self.norm.input.all_input_nodes if _adds_alike(self.norm.input) else []
-        matches = (self.match(norm, self.context) for each in summands for norm in norms_among_factors(each))
+        norms = (norm for each in summands for norm in norms_among_factors(each) if norm.kind != "l2_norm")
+        matches = (self.match(norm, self.context) for norm in norms)
         return {node: None for match in matches if match for node in match._site}
 
 

@@ -171,7 +171,7 @@ class NormRope(Rule):
 
 def _check_operands(heads: Heads) -> str | None:
     norm, rotated = heads.norm, heads.rotated
-    if norm.centered or norm.bias:
+    if norm.kind != "rms_norm" or norm.bias:
         return Cause.KERNEL_LIMIT("the RoPE kernel takes RMSNorm without a bias")
     if value(norm.input).dtype not in DTYPES or value(rotated.cos).dtype not in DTYPES:
         return Cause.DTYPE("the kernels take float16, bfloat16 and float32")

@@ -205,7 +205,7 @@ class RowFusion(Rule):
     def _dense_call(self) -> RowsCall:
         inputs = self.source.inputs
         with value(inputs[0].node).fake_mode:
-            options = editing.values_of(self._options(self.source.program, ()))
+            options = editing.values_of(self.options(self.source.program, ()))
             return RowsCall([each.tensor for each in inputs], **options)
 
     @cached_property
@@ -234,7 +234,7 @@ class RowFusion(Rule):
         assert not isinstance(self._config, str)
         return self._config or choose_config(self.spec, self.context.target.chip).to_numbers()
 
-    def _options(self, program: Program, config: tuple[int, ...]) -> dict[str, Any]:
+    def options(self, program: Program, config: tuple[int, ...]) -> dict[str, Any]:
         source = self.source
         options = {
             "text": program.to_text(),
@@ -249,7 +249,7 @@ class RowFusion(Rule):
     def _insert(
         self, program: Program, inputs: list[Input], config: tuple[int, ...], steps: Collection[Node]
     ) -> dict[str, Node]:
-        arguments, options = (self.views_of(inputs),), self._options(program, config)
+        arguments, options = (self.views_of(inputs),), self.options(program, config)
         options |= without_defaults(RowsCall, {"spaced": tuple(self.joins)})
         return editing.call_ours(rows, RowsCall, arguments, options, self._origin, steps)
 

@@ -28,8 +28,8 @@ def check_profit(fusion: "RowFusion") -> str | None:
     return reason and Cause.NOT_FASTER(f"not faster{in_training}: {reason}")
 
 
-def lost_fusion(fusion: "RowFusion", absorbed: Sequence[Node] = ()) -> str | None:
-    """`absorbed` are replaced along with the region, as a GEMM before it is."""
+def lost_fusion(fusion: "RowFusion", absorbed: Sequence[Node] = (), cheap: Sequence[Node] = ()) -> str | None:
+    """`absorbed` are replaced along with the region, as a GEMM before it is. For `cheap`, see `Traffic`."""
     region, traffic = fusion.region, fusion.context.traffic
     site = region.site | dict.fromkeys(absorbed)
     joined = dict.fromkeys(join.cat for join in fusion.joins.values())
@@ -39,7 +39,7 @@ def lost_fusion(fusion: "RowFusion", absorbed: Sequence[Node] = ()) -> str | Non
     # Indices, and the weights of a short sum, are few.
     weights = [node for total in region.sums.values() for node in total.sources if nodes.is_small(node)]
     rows = [node for node in operands if node not in (*vectors, *weights) and value(node).is_floating_point()]
-    cheap = [*broadcast, *_group_scales(fusion), *joined]
+    cheap = [*cheap, *broadcast, *_group_scales(fusion), *joined]
     return traffic.lost_fusion(site | joined, rows, vectors, _results(fusion), cheap)
 
 

@@ -9,6 +9,7 @@ A step's value has one number for each column of a row, or one for the whole row
 | "scalar" | | the number of a float that is given at launch |
 | a row of `POINTWISE` | its operands | |
 | "round" | x | a dtype's name |
+| "rotate_half", which gives (-b, a) for each pair (a, b) of columns | x | their distance, a power of two |
 | "norm" | x, eps | the fields of a `Statistic` |
 | "rstd", "mean" | a norm | |
 | one of `PARTIALS`, which a GEMM stores for each tile of a row | x | |
@@ -51,6 +52,7 @@ class Operand(NamedTuple):
     indexed_by: int | None = None  # the number of another operand
     wraps: bool = False  # a negative index counts from the end
     terms: int = 0
+    column_period: int = 0  # it has only this many columns, which repeat along a row, as for each head
 
     @property
     def stride_count(self) -> int:
@@ -59,7 +61,7 @@ class Operand(NamedTuple):
     @property
     def is_streamed(self) -> bool:
         """Whether every row of the program has its own elements to read."""
-        return self.has_columns and self.rows in ("each", "split", "indexed")
+        return self.has_columns and not self.column_period and self.rows in ("each", "split", "indexed")
 
 
 class Step(NamedTuple):
@@ -174,5 +176,7 @@ class Program:
                 found.append(self.operands[parameter].has_columns)
             else:
                 is_pointwise = op in POINTWISE or op == "term"
-                found.append(op in ("norm", "round") or (is_pointwise and any(found[each] for each in arguments)))
+                found.append(
+                    op in ("norm", "round", "rotate_half") or (is_pointwise and any(found[each] for each in arguments))
+                )
         return found

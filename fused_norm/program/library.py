@@ -1,11 +1,13 @@
 """Programs for callers that have no graph to read one from."""
 
 import functools
+from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 
 from fused_norm.program.builder import Builder
-from fused_norm.program.ir import Operand, Program, Statistic
+from fused_norm.program.ir import Operand, Program, Statistic, Step, Store
 from fused_norm.program.recipe import Recipe, name_of
 
 Dtype = torch.dtype | None  # `None` for what is absent
@@ -106,3 +108,16 @@ def folding(matrix: torch.dtype, weight: Dtype, bias: Dtype, own_bias: Dtype) ->
     builder.store(row_sum(builder.step("mul", scaled, shift), own), torch.float32)
     builder.store(row_sum(builder.rounded(folded, matrix)), torch.float32)
     return builder.finish()
+
+
+def with_rotation(whole: Program, store: int, tables: Sequence[Operand], distance: int, dtype: str) -> Program:
+    """Stores `x * cos + rotate_half(x) * sin` in the place of x. The two tables are its last operands."""
+    x, (cos, sin, turned, product, result) = whole.stores[store].step, range(len(whole.steps), len(whole.steps) + 5)
+    steps = (
+        *(Step("load", (), len(whole.operands) + number) for number in range(2)),
+        Step("rotate_half", (x,), distance),
+        Step("mul", (turned, sin)),
+        Step("fma", (x, cos, product)),
+    )
+    stores = tuple(Store(result, dtype) if number == store else each for number, each in enumerate(whole.stores))
+    return replace(whole, operands=(*whole.operands, *tables), steps=(*whole.steps, *steps), stores=stores)

@@ -58,13 +58,17 @@ def evaluate(
             if index is not None:
                 picked = operands[index][..., 0]
                 operand = operand[picked] if program.operands[parameter].wraps else F.embedding(picked, operand)
-            value = operand.to(dtype)
+            period = program.operands[parameter].column_period
+            value = (operand.tile(width // period) if period else operand).to(dtype)
         elif op == "term":
             value = inputs[0][:, parameter]
         elif op == "scalar":
             value = operands[0].new_full((1, 1), scalars[parameter], dtype=dtype)
         elif op == "round":
             value = inputs[0].to(dtype_named(parameter)).to(dtype)
+        elif op == "rotate_half":
+            a, b = inputs[0].expand(-1, width).unflatten(1, (-1, 2, parameter)).unbind(2)
+            value = torch.stack([-b, a], dim=2).flatten(1)
         elif op == "norm":
             value, statistics[number] = _norm(inputs[0].expand(-1, width), inputs[1], program.statistic(number))
         elif op in ("rstd", "mean"):

@@ -43,7 +43,7 @@ class Case:
             if operand.dtype == "int64":
                 lowest = -TABLE_ROWS * any(each.wraps for each in row.program.operands)
                 return [(index := torch.randint(lowest, TABLE_ROWS, (rows, *terms), device="cuda")), *index.stride()]
-            groups, width = rows // period, row.width if operand.has_columns else 1
+            groups, width = rows // period, operand.column_period or (row.width if operand.has_columns else 1)
             counts = {"none": [], "each": [rows], "grouped": [groups], "periodic": [period], "indexed": [TABLE_ROWS]}
             sizes = counts.get(operand.rows, [groups, period]) + terms
             room = rand(*(size + 1 for size in sizes), width + padding, dtype=dtype_named(operand.dtype), device="cuda")

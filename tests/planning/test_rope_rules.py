@@ -110,7 +110,7 @@ def test_other_ranks(shape, table):
     ],
 )
 def test_near_misses_keep_their_meaning(rotate):
-    assert checked(attention_inputs(rotate), *inputs(), force=True).count("rope") == 0
+    assert launches(checked(attention_inputs(rotate), *inputs(), force=True)) == 0
 
 
 @pytest.mark.parametrize(

@@ -153,6 +153,9 @@ def exceeded_limit(spec: RowSpec, chip: Chip, config: RowConfig | None = None) -
         return f"its quantizer has FP8, to which {chip.name} cannot convert"
     if spec.recipe and (reason := _check_groups(spec.recipe, spec.width, config)):
         return reason
+    reach = config.vector * min(config.threads_per_row, WARP) // 2
+    if any(step.op == "rotate_half" and step.parameter > reach for step in spec.program.steps):
+        return f"RoPE pairs columns that are more than {reach} apart, which one warp cannot exchange"
     needed = config.shared_bytes(spec)
     if needed <= chip.shared_memory:
         return None

@@ -213,11 +213,13 @@ class _Row:
         if op in ("rstd", "mean"):
             means, rstd = self._statistics[arguments[0]]
             return rstd if op == "rstd" else functools.reduce(operator.add, means)
-        if op not in ("norm", "round"):
+        if op not in ("norm", "round", "rotate_half"):
             return apply_pointwise(op, *(self._value(each, vector) for each in arguments))
         x = spread(self._value(arguments[0], vector), self._config.vector)
         if op == "round":
             return rounded_vector(x, parameter)
+        if op == "rotate_half":
+            return self._tile.rotate_half(x, parameter)
         return _centered(x, self._statistics[step].means) * self._statistics[step].rstd
 
 

@@ -22,7 +22,7 @@ class RowOperands:
     def warm(self) -> None:
         """Brings what all rows share into L2, which is safe while the kernel before this one still runs."""
         for number, operand in enumerate(self._operands):
-            if operand.rows == "none" and operand.has_columns:
+            if operand.rows == "none" and operand.has_columns and not operand.column_period:
                 self._tile.prefetch_once(self._start(number, 0))
 
     def fetch(self, number: int, step: int, term: int = 0) -> Any:
@@ -39,8 +39,10 @@ class RowOperands:
         return widened(self._fetched[key] if key in self._fetched else self._read(*key))
 
     def _read(self, number: int, step: int, term: int) -> Any:
-        start = self._start(number, term)
-        return self._tile.load(start, step) if self._operands[number].has_columns else cute.make_tensor(start, 1)[0]
+        operand, start = self._operands[number], self._start(number, term)
+        if operand.column_period:
+            return self._tile.load_repeated(start, step, operand.column_period)
+        return self._tile.load(start, step) if operand.has_columns else cute.make_tensor(start, 1)[0]
 
     def _find_start(self, number: int, term: int) -> cute.Pointer:
         operand, (address, *strides) = self._operands[number], self._places[number]

@@ -5,12 +5,12 @@ from functools import partial
 
 import cutlass
 import cutlass.cute as cute
-from cutlass import Boolean, Float32, Int32, Int64, Uint64
+from cutlass import Boolean, Float32, Int32, Int64, Uint32, Uint64
 from cutlass.memory import SmemAllocator
 
 from fused_norm.kernels.overlap import prefetch
 from fused_norm.kernels.rows.config import RowConfig
-from fused_norm.kernels.tracing import in_memory, load, select, store_if, vector_of, when
+from fused_norm.kernels.tracing import in_memory, load, scalars_of, select, store_if, vector_of, when
 from fused_norm.kernels.units import ACCESS_BYTES, WARP
 
 
@@ -60,6 +60,19 @@ class RowTile:
 
     def load(self, row_start: cute.Pointer, step: int) -> cute.TensorSSA:
         return load(self.vector_at(row_start, step, self.config.vector))
+
+    def load_repeated(self, row_start: cute.Pointer, step: int, period: int) -> cute.TensorSSA:
+        count = self.config.vector
+        index = Uint32(self.vector_index(step)) % (period // count)
+        return load(in_memory(row_start.toint(), row_start.dtype, index * count, count))
+
+    def rotate_half(self, values: cute.TensorSSA, distance: int) -> cute.TensorSSA:
+        """A partner is in the same vector, or in that of a nearby lane."""
+        own, lanes = scalars_of(values), distance // self.config.vector
+        if not lanes:
+            return vector_of([own[at ^ distance] * (1.0 if at & distance else -1.0) for at in range(len(own))])
+        sign = select(self.lane & lanes == 0, Float32(-1.0), Float32(1.0))
+        return vector_of([Float32(cute.arch.shuffle_sync_bfly(each, lanes)) * sign for each in own])
 
     def prefetch_once(self, row_start: cute.Pointer) -> None:
         """The first row's threads bring a vector that all rows share into L2."""
