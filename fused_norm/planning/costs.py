@@ -33,7 +33,7 @@ class Stage:
     stock_pass: int = 0
     own_pass: int = 0
     replaced: Collection[Node] = field(default=(), compare=False)
-    folded_bytes: tuple[int, ...] = ()  # that each pass over a weight moves, before the GEMM
+    side_passes: tuple[int, ...] = ()  # the bytes of those that come before it and do not grow with the rows
 
     @classmethod
     def of(cls, problem: GemmProblem, replaced: Collection[Node], **changes: Any) -> Self:
@@ -78,7 +78,7 @@ class Costs:
         return self.stock(stage, rows) - self.kernel(stage.spec, config, rows) - self.own_pass(stage, rows)
 
     def own_pass(self, stage: Stage, rows: int) -> float:
-        return _pass_time(stage.own_pass, rows) + sum(_pass_time(each, 1) for each in stage.folded_bytes)
+        return _pass_time(stage.own_pass, rows) + sum(_pass_time(each, 1) for each in stage.side_passes)
 
 
 class Choice(NamedTuple):

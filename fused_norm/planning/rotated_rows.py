@@ -65,7 +65,7 @@ class RotatedRows(Rule):
 
     def gain(self) -> float | str:
         """Inductor reads the rows once for the norm and again for RoPE."""
-        if reason := lost_fusion(self.rows, self._steps, cheap=self._steps):
+        if reason := lost_fusion(self.rows, self._steps, paid_for=self._steps):
             return Cause.NOT_FASTER(f"not faster: {reason}")
         if not self.rows.context.traffic.must_be_stored(self.mix.output):
             return Cause.NOT_FASTER("not faster: Inductor never stores RoPE's result")

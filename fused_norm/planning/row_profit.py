@@ -11,6 +11,7 @@ from fused_norm.ops.shapes import hint
 from fused_norm.patterns import nodes
 from fused_norm.patterns.activated import Activated
 from fused_norm.patterns.nodes import RESHAPE, is_cast, is_op, readers, value
+from fused_norm.planning.traffic import is_stored
 from fused_norm.program.recipe import AMAX, TENSOR_AMAX
 from fused_norm.reasons import Cause
 
@@ -28,18 +29,24 @@ def check_profit(fusion: "RowFusion") -> str | None:
     return reason and Cause.NOT_FASTER(f"not faster{in_training}: {reason}")
 
 
-def lost_fusion(fusion: "RowFusion", absorbed: Sequence[Node] = (), cheap: Sequence[Node] = ()) -> str | None:
-    """`absorbed` are replaced along with the region, as a GEMM before it is. For `cheap`, see `Traffic`."""
+def computed_apart(fusion: "RowFusion") -> list[Node]:
+    """The broadcast operands that Inductor would have to store for us, each in a launch of its own."""
+    floats = (node for node in fusion.region.operands if value(node).is_floating_point())
+    return [node for node in floats if not fusion.region.is_whole(node) and not is_stored(node)]
+
+
+def lost_fusion(fusion: "RowFusion", absorbed: Sequence[Node] = (), paid_for: Sequence[Node] = ()) -> str | None:
+    """`absorbed` are replaced along with the region, as a GEMM before it is. The caller weighs what is `paid_for`."""
     region, traffic = fusion.region, fusion.context.traffic
     site = region.site | dict.fromkeys(absorbed)
     joined = dict.fromkeys(join.cat for join in fusion.joins.values())
-    operands = [node for node in region.operands if node not in site]
+    operands = [node for node in region.operands if node not in site and node not in paid_for]
     vectors = [node for norm in region.distinct_norms for node in (norm.weight, norm.bias) if node in operands]
     broadcast = [node for node in (*operands, *region.members) if not region.is_whole(node)]
     # Indices, and the weights of a short sum, are few.
     weights = [node for total in region.sums.values() for node in total.sources if nodes.is_small(node)]
     rows = [node for node in operands if node not in (*vectors, *weights) and value(node).is_floating_point()]
-    cheap = [*cheap, *broadcast, *_group_scales(fusion), *joined]
+    cheap = [*paid_for, *broadcast, *_group_scales(fusion), *joined]
     return traffic.lost_fusion(site | joined, rows, vectors, _results(fusion), cheap)
 
 

@@ -91,3 +91,12 @@ def test_a_dynamic_graph_picks_its_main_loop_from_the_rows(invariant, tile_m):
 @pytest.mark.parametrize(("rows", "width", "tile"), [(8192, 4096, 256), (16384, 576, 192), (1024, 2048, 128)])
 def test_the_tile_fits_the_shape(rows, width, tile):
     assert Costs().fastest(GemmSpec(bf16, 2048, (width,), copy(bf16)), rows).tile_n == tile
+
+
+@pytest.mark.parametrize(("rows", "fused"), [(8192, True), (100, False)])
+def test_a_vector_that_needs_a_launch_of_its_own_is_weighed_against_the_gemms_gain(rows, fused):
+    def block(a, w, r, gamma, *_):
+        return add_rms(F.linear(a, w) * gamma.sin(), r, gamma)
+
+    site = site_of(block, rows, depth=1024, width=1024)
+    assert (site.fused, "gemm" in site.absorbed) == (fused, fused)

@@ -90,6 +90,8 @@ def _store_without_bias(view: Node, x: Node) -> None:
 def _store(start: Node, x: Node) -> None:
     """Ahead of any reshapes, so that other readers share what is stored."""
     start = nodes.strip(start, lambda each: is_op(each, *nodes.RESHAPE) and is_row_major(value(operand(each))))
+    if start is x and nodes.is_cast(cast := nodes.sole_reader(x)) and value(cast).itemsize < value(x).itemsize:
+        start = x = cast
     with start.graph.inserting_before(min(start.users)):
         _replace(start, editing.call(stored, start), x)
 
@@ -99,7 +101,8 @@ def _takes_rows_alone(start: Node, x: Node) -> bool:
     steps = start, *nodes.path(start, x)
     if is_view(start) and nodes.is_returned_through_views(start):
         return False
-    return all(is_row_major(value(each)) or nodes.sole_reader(each) for each in steps)
+    shared = (each for each in steps if not is_row_major(value(each)) and not nodes.sole_reader(each))
+    return all(all(map(is_contiguous_copy, nodes.readers(each))) for each in shared)
 
 
 def _replace(start: Node, rows: Node, x: Node) -> None:

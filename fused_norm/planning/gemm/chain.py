@@ -126,7 +126,7 @@ class GemmChain(Rule):
         stages = [stage]
         for launch in self.readers.launches:
             folded = self._folding.moved_bytes(launch.linears) if self._folding else ()
-            stages.append(replace(launch.stage(partials, **self._scaling(likely)), folded_bytes=folded))
+            stages.append(replace(launch.stage(partials, **self._scaling(likely)), side_passes=folded))
         return self.context.choose(stages, gemm.m)
 
     @property

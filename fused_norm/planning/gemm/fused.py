@@ -22,7 +22,7 @@ from fused_norm.planning.gemm.folding import Folding
 from fused_norm.planning.gemm.linear import Linear
 from fused_norm.planning.region_program import Input
 from fused_norm.planning.row_fusion import RowFusion
-from fused_norm.planning.row_profit import lost_fusion, lost_time
+from fused_norm.planning.row_profit import computed_apart, lost_fusion, lost_time
 from fused_norm.planning.rule import Context
 from fused_norm.program import library, parts
 from fused_norm.program.ir import Program
@@ -87,7 +87,7 @@ class FusedGemm:
 
     def check_neighbours(self, absorbed_readers: Sequence[Node] = ()) -> str | None:
         assert self.rows is not None
-        if lost_fusion(self.rows, [*self.nodes, *absorbed_readers]):
+        if lost_fusion(self.rows, [*self.nodes, *absorbed_readers], paid_for=self._computed_apart):
             return Cause.NEIGHBOUR("not faster: our GEMM's epilogue lacks a step that shares the norm's kernel")
         return (reason := lost_time(self.rows)) and Cause.NOT_FASTER(f"not faster: {reason}")
 
@@ -95,7 +95,9 @@ class FusedGemm:
         return self._call._replace(tilings=to_numbers(tilings)).problem()
 
     def stage(self, partials: int = 0, **changes: Any) -> Stage:
-        return Stage.of(replace(self.problem(), **changes), self.nodes, partials=partials)
+        stage = Stage.of(replace(self.problem(), **changes), self.nodes, partials=partials)
+        sizes = ((hint(value(node).numel()) or 1) * value(node).itemsize for node in self._computed_apart)
+        return replace(stage, side_passes=tuple(2 * size for size in sizes))
 
     def build(self, tilings: Tilings, **changes: Any) -> str | None:
         return self.context.build_problem(self._kernels(replace(self.problem(tilings), **changes)))
@@ -130,6 +132,11 @@ class FusedGemm:
             for linear, output in zip(() if self.rows else self.linears, outputs.values(), strict=False):
                 editing.substitute([linear.result], output, reshapes=True)
         editing.erase_unused([*self.nodes, *(linear.a for linear in self.linears)])
+
+    @property
+    def _computed_apart(self) -> list[Node]:
+        """Only around a norm. An epilogue after one is taken whole or not at all, before it is weighed."""
+        return computed_apart(self.rows) if self.rows and self.program.norms else []
 
     @property
     def _replaced(self) -> list[Node]:
