@@ -11,7 +11,7 @@ from torch.fx import Graph, Node
 
 from fused_norm.kernels.units import FULL_ALIGNMENT
 from fused_norm.ops.placing import cat_in_place
-from fused_norm.ops.shapes import Size, equal, hint, is_row_major
+from fused_norm.ops.shapes import Size, equal, hint, is_row_major, row_stride
 from fused_norm.patterns.nodes import (
     argument,
     aten,
@@ -51,6 +51,10 @@ class Join(NamedTuple):
             return None
         place = _rearranged(places_in(cat)[_parts(cat).index(part)], value(part), value(result))
         return cls(cat, place) if place is not None and equal(place.stride(-1), 1) else None
+
+    @property
+    def row_stride(self) -> Size | None:
+        return row_stride(self.place, range(self.place.ndim - 1))
 
     def take(self) -> None:
         self.cat.meta[_IN_PLACE] = True

@@ -190,12 +190,19 @@ class RowFusion(Rule):
     def joins(self) -> dict[int, Join]:
         """By the numbers of the stores that it writes into a `cat`."""
         region, source = self.region, self.source
-        if self.products or region.quantizer or region.dims > 1 or self.context.may_be_recomputed:
+        if region.quantizer or region.dims > 1 or self.context.may_be_recomputed:
             return {}
         alone = {number: old[0] for number, old in enumerate(source.replaced) if len(old) == 1}
         shaped = {number: old for number, old in alone.items() if same_shape(value(old).shape, region.shape)}
         found = {number: Join.after(old, region.site) for number, old in shaped.items()}
-        return {number: join for number, join in found.items() if join and self._dense_call.spacing(join.place)}
+        return {number: join for number, join in found.items() if join and self._can_write(join)}
+
+    def _can_write(self, join: Join) -> bool:
+        """An epilogue's one store has one fixed stride, and a dynamic row count could take cuBLAS."""
+        if not self.products:
+            return self._dense_call.spacing(join.place) is not None
+        program, is_static = self.source.program, not symbols(value(join.cat).numel())
+        return is_static and not program.norms and len(program.stores) == 1 and bool(join.row_stride)
 
     @cached_property
     def call(self) -> RowsCall:

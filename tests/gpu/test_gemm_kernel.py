@@ -163,6 +163,15 @@ def test_with_an_unsplit_k_every_tiling_gives_the_same_bits(name):
         assert_same(results(config), results(first))
 
 
+@pytest.mark.parametrize(("config", "rows"), [(GemmConfig(192), 300), (GemmConfig(64, 1, 32), 29)])
+def test_a_store_into_a_cat_leaves_the_other_parts_alone(config, rows):
+    dense = GemmSpec(bf16, 64, (200,), activation("gelu_tanh", bf16, False))
+    (expected,) = run(dense, config, sample_arguments(dense, config, rows, "cuda"))
+    spaced = replace(dense, output_stride=264)
+    (whole,) = run(spaced, config, sample_arguments(spaced, config, rows, "cuda"))
+    assert torch.equal(whole[:, :200], expected) and whole[:, 200:].isnan().all()
+
+
 def test_more_than_two_billion_elements():
     spec, config = CASES["stage_one"]
     rows, tail = 2**21 + 300, slice(-1000, None)

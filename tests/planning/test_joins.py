@@ -201,3 +201,15 @@ def test_nothing_is_copied(fn):
     run, (code,) = run_and_get_code(lambda: checked(fn, *inputs(device=DEVICE), runner=compile_and_run))
     assert run.count() == 2
     assert "async_compile.cpp_pybinding(" not in code and "async_compile.triton(" not in code
+
+
+@pytest.mark.parametrize(("dim", "dynamic", "in_place"), [(-1, False, True), (1, False, False), (-1, True, False)])
+def test_an_activation_is_written_into_its_cat_by_the_gemm(dim, dynamic, in_place):
+    def single_block(x, w, up, attended):
+        joined = torch.cat([attended, F.gelu(F.linear(rms(x, w), up), approximate="tanh")], dim)
+        return joined @ joined.mT
+
+    args = [rand(*shape, device=DEVICE) for shape in ((2, 40, 64), (64,), (128, 64), (2, 40, 128))]
+    assert checked(single_block, *args, runner=compile_and_run, force=True, dynamic=dynamic).count("activation") == 1
+    (graph,) = trace(single_block, *args, force=True, dynamic=dynamic).graphs
+    assert any(node.kwargs.get("output_stride") == 256 for node in graph.nodes) == in_place

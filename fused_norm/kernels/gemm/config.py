@@ -55,6 +55,7 @@ class GemmSpec:
     bias: bool = False
     addend: bool = False  # a matrix in the place of the bias
     centers: bool = False  # with none of the other options above
+    output_stride: int = 0  # of the rows of its one store, where those lie in a `cat`
 
     @property
     def scales_rows(self) -> bool:

@@ -70,7 +70,7 @@ class Epilogue:
                 gather = self._squares if op == "squares" else self._moments
                 self._store_partials(gather(value(*program.steps[step].arguments), place), address, place)
             else:
-                offset = place.row * self._operands.width(place.tile) + place.column
+                offset = place.row * (self._spec.output_stride or self._operands.width(place.tile)) + place.column
                 destination = in_memory(address, operand_type(dtype), offset, VECTOR)
                 store_if(place.has_row & place.has_column, destination, spread(value(step), VECTOR))
 

@@ -41,6 +41,7 @@ class GemmCall(NamedTuple):
     merged: Sequence[int] = ()  # for products within one weight: their width, and where each starts
     h_dtype: torch.dtype | None = None
     defers: bool = False
+    output_stride: int = 0  # that its one output's rows may be given, in a `cat`
     # From an op that deferred. On the routes to our GEMM, `rstd` or `partials` complete `a`, or `h` in its place.
     h: Tensor | None = None
     rstd: Tensor | None = None
@@ -69,6 +70,7 @@ class GemmCall(NamedTuple):
             self.h is not None,
             self._statistics,
             self.eps_is_floor,
+            self.output_stride,
         )
 
     @property
@@ -79,6 +81,10 @@ class GemmCall(NamedTuple):
 
     def plan(self, weights_are_settled: bool = False) -> Plan:
         return self.problem().plan(weights_are_settled)
+
+    def can_write(self, name: str, place: Tensor) -> bool:
+        """Whether that output may have the layout of `place`."""
+        return bool(self.output_stride) and row_stride(place, range(place.ndim - 1)) == self.output_stride
 
     def empty_outputs(self) -> dict[str, Tensor]:
         a, problem = self.a, self.problem()
@@ -128,7 +134,9 @@ class GemmCall(NamedTuple):
 
 
 def _interpret(call: GemmCall, outputs: dict[str, Tensor], chip: str | None) -> None:
-    plan_launcher(call.plan(), chip)(*call.launch_arguments(call, list(outputs.values()), int, times))
+    plan_launcher(call._replace(output_stride=0).plan(), chip)(
+        *call.launch_arguments(call, list(outputs.values()), int, times)
+    )
 
 
 gemm = define("_gemm", GemmCall, _interpret)

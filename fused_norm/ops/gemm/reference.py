@@ -46,7 +46,7 @@ def gemm(
             result = values[step].expand(rows, n)
             if (op := program.steps[step].op) in PARTIALS:
                 result = torch.cat([_partials(op, tile) for tile in result.split(config.output_n(spec), dim=1)], dim=1)
-            write_densely(output, result)
+            output.as_strided(result.shape, (spec.output_stride or result.shape[1], 1)).copy_(result)
 
 
 def final_reduce(

@@ -47,6 +47,7 @@ class GemmProblem:
     has_h: bool  # which our GEMM reads in a's place
     statistics: Statistics | None  # which scale its rows
     eps_is_floor: bool
+    output_stride: int  # only where our GEMM is the one route
 
     @property
     def ns(self) -> tuple[int, ...]:
@@ -59,7 +60,9 @@ class GemmProblem:
     @cached_property
     def spec(self) -> GemmSpec:
         """Without the number of partials that it reads, which depends on the route."""
-        plain = GemmSpec(self.dtype, self.k, self.ns, self._parts[0].program, self.products)
+        plain = GemmSpec(
+            self.dtype, self.k, self.ns, self._parts[0].program, self.products, output_stride=self.output_stride
+        )
         if self.statistics == "centering":
             return replace(plain, centers=True)
         return replace(

@@ -36,7 +36,7 @@ def sample_arguments(spec: GemmSpec, config: GemmConfig, rows: int, device: torc
 
     program = spec.epilogue
     outputs = [
-        torch.full((rows, width), torch.nan, dtype=dtype_named(store.dtype), device=device)
+        torch.full((rows, spec.output_stride or width), torch.nan, dtype=dtype_named(store.dtype), device=device)
         for store in program.stores
         for width in (
             spec.ns if store in program.whole_stores else [config.column_tiles(spec)[0] * spec.partials_per_tile]

@@ -8,6 +8,7 @@ from fused_norm.passes.preparation.attention_copies import drop_attention_copies
 from fused_norm.passes.preparation.joined_tokens import rotate_after_norms
 from fused_norm.passes.preparation.late_views import take_views_first
 from fused_norm.passes.preparation.no_ops import drop_no_ops
+from fused_norm.passes.preparation.patches import embed_patches
 from fused_norm.passes.preparation.spellings import copy_last, permute_last, rotate_in_real_numbers
 from fused_norm.passes.preparation.streams import straighten_streams
 from fused_norm.passes.preparation.transposed_inputs import store_transposed_inputs
@@ -28,6 +29,7 @@ def prepare(
         ("add_norm", _for_each(permute_last)),
         ("plain_norm", _for_each(copy_last)),
         ("add_norm", straighten_streams),
+        ("gemm_norm", lambda _: embed_patches(graph)),
         ("add_norm", lambda norms: store_transposed_inputs(graph, norms)),
         ("next_gemm", lambda _: drop_attention_copies(graph)),
     ]

@@ -20,6 +20,7 @@ from fused_norm.planning import checkpoints, editing
 from fused_norm.planning.costs import Stage
 from fused_norm.planning.gemm.folding import Folding
 from fused_norm.planning.gemm.linear import Linear
+from fused_norm.planning.joins import Join
 from fused_norm.planning.region_program import Input
 from fused_norm.planning.row_fusion import RowFusion
 from fused_norm.planning.row_profit import computed_apart, lost_fusion, lost_time
@@ -113,6 +114,8 @@ class FusedGemm:
     def add_op(self, tilings: Tilings, folding: Folding | None = None, **from_before: Any) -> dict[str, Node]:
         """Returns its outputs. The graph is whole again after `take_over`."""
         self._specialize()
+        for join in self._joins:
+            join.take()
         options = self._options | {"tilings": to_numbers(tilings)} | without_defaults(GemmCall, from_before)
         like = self.rows.region.anchor.results[0] if self.program.norms and self.rows else min(self._replaced)
         if not self.program.norms:  # together, so that they keep their order
@@ -161,7 +164,12 @@ class FusedGemm:
         alpha, beta = self.linears[0].coefficients
         options = {"text": self.program.to_text(), "alpha": alpha, "beta": beta, **dict(self.options)}
         options |= self.rows.launch_values | {"products": len(self.rows.products)} if self.rows else NO_VALUES
+        options["output_stride"] = self._joins[0].row_stride if self._joins else 0
         return without_defaults(GemmCall, options)
+
+    @property
+    def _joins(self) -> list[Join]:
+        return list(self.rows.joins.values()) if self.rows else []
 
     @cached_property
     def _call(self) -> GemmCall:
