@@ -231,7 +231,8 @@ class Region:
         """The readers outside it that Inductor computes now, in the graph's order. Some only move a result."""
         computed = self._computed()
         values = (node for node in computed if self.is_whole(node))
-        following = {each for node in values for each in self._traffic.neighbours(node, computed, self._stage)}
+        found = (self._traffic.neighbours(node, computed, self._stage, bool(self._products)) for node in values)
+        following = {each for neighbours in found for each in neighbours}
         return sorted(each for each in following if not _only_moves(each))
 
     def _push(self, reader: Node) -> bool:

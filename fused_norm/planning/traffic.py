@@ -105,20 +105,23 @@ class Traffic:
             for reader in readers_through_views(node)
         )
 
-    def neighbours(self, node: Node, site: Collection[Node], stage: int) -> Iterator[Node]:
-        """The readers outside the site that Inductor has to compute at this stage, not inline into a later one."""
+    def neighbours(self, node: Node, site: Collection[Node], stage: int, fills_cats: bool = False) -> Iterator[Node]:
+        """The readers outside the site that Inductor has to compute at this stage, not inline into a later one.
+
+        With `fills_cats`, a `cat` of a later stage counts as memory, since its part can be written early.
+        """
 
         def is_outside_at_stage(each: Node) -> bool:
             return each not in site and self.stage(each) == stage
 
         following = (reader for reader in readers_through_views(node) if not needs_memory(reader))
-        return (reader for reader in following if _cannot_wait(reader, is_outside_at_stage))
+        return (reader for reader in following if _cannot_wait(reader, is_outside_at_stage, fills_cats))
 
     def _is_computed_before(self, node: Node, stage: int) -> bool:
         return _cannot_wait(node, lambda each: self.stage(each) < stage)
 
 
-def _cannot_wait(node: Node, is_within: Callable[[Node], bool]) -> bool:
+def _cannot_wait(node: Node, is_within: Callable[[Node], bool], fills_cats: bool = False) -> bool:
     """Whether it leads to a reduction or to memory, by way of pointwise nodes that are all within."""
     pending, seen = [node], set()
     while pending:
@@ -126,7 +129,8 @@ def _cannot_wait(node: Node, is_within: Callable[[Node], bool]) -> bool:
             continue
         seen.add(current)
         following = list(readers_through_views(current))
-        if not is_pointwise(current) or any(map(needs_memory, following)):
+        is_joined = fills_cats and any(op_name(each) == "cat" for each in following)
+        if not is_pointwise(current) or is_joined or any(map(needs_memory, following)):
             return True
         pending += following
     return False

@@ -206,7 +206,7 @@ def test_nothing_is_copied(fn):
 @pytest.mark.parametrize(("dim", "dynamic", "in_place"), [(-1, False, True), (1, False, False), (-1, True, False)])
 def test_an_activation_is_written_into_its_cat_by_the_gemm(dim, dynamic, in_place):
     def single_block(x, w, up, attended):
-        joined = torch.cat([attended, F.gelu(F.linear(rms(x, w), up), approximate="tanh")], dim)
+        joined = torch.cat([attended @ up @ up.T, F.gelu(F.linear(rms(x, w), up), approximate="tanh")], dim)
         return joined @ joined.mT
 
     args = [rand(*shape, device=DEVICE) for shape in ((2, 40, 64), (64,), (128, 64), (2, 40, 128))]
