@@ -130,7 +130,7 @@ class _Reading:
         if is_op(node, aten.slice_scatter.default):
             return self._scattered(node)
         if is_op(node, aten.sum.dim_IntList) and len(dims := operand(node, 1) or ()) == 1:
-            return np.add.reduce(self._of(operand(node)), self._axis(operand(node), *dims))
+            return self._summed_pairs(operand(node), *dims)
         if is_op(node, aten.cat.default):
             return np.concatenate(list(map(self._of, operand(node))), self._axis(node, argument(node, 1, "dim", 0)))
         if is_op(node, aten.neg.default):
@@ -149,6 +149,12 @@ class _Reading:
         if is_op(node, aten.select.int):
             return np.take(whole, [self._number(operand(node, 2))], axis).reshape(self._trailing(node))
         return np.take(whole, np.arange(whole.shape[axis])[self._slice(node, 2)], axis)
+
+    def _summed_pairs(self, source: Node, dim: int) -> Any:
+        sums, axis = self._of(source), self._axis(source, dim)
+        if sums.ndim == 1 or sums.shape[axis] != 2:
+            raise _NotRotation
+        return np.add.reduce(sums, axis)
 
     def _scattered(self, node: Node) -> Any:
         base, part = operand(node), self._of(operand(node, 1))
@@ -171,6 +177,8 @@ class _Reading:
         if value(table).dtype not in DTYPES or any(term[2] is not None for terms in sums.flat for term in terms):
             raise _NotRotation
         table, shape = strip(table, is_widening), [self._number(size) for size in value(table).shape[-sums.ndim :]]
+        if math.prod(np.broadcast_shapes(sums.shape, shape)) > 2 * self._known[self._head].size:
+            raise _NotRotation  # more than a column and its partner need, and slow to list
         known = (at for at, (each, dims) in enumerate(self._tables) if dims == sums.ndim and same_value(each, table))
         if (index := next(known, None)) is None:
             index = len(self._tables)

@@ -7,6 +7,7 @@ from helpers import DEVICE, checked, compile_and_run, decoder, rand, rms, tokens
 from test_rope_rules import chunked, half_split, interleaved, partial_pairs
 
 from fused_norm.ops.rows import rows
+from fused_norm.patterns import pair_mix
 
 HEAD = 32
 
@@ -130,3 +131,15 @@ def test_an_l2_norm_of_the_keys_does_not_join_the_rope_kernel():
         return half_split(rms(q, w), cos, sin), half_split(unit * w, cos, sin)
 
     assert checked(both, rand(5, 2, 64), rand(5, 2, 64), rand(64), rand(5, 1, 64), rand(5, 1, 64)).count("rope") == 2
+
+
+def test_a_weighted_sum_of_a_row_is_no_rotation():
+    run = checked(lambda x, w, t: (rms(x, w) * t).sum(-1, keepdim=True), rand(50, 64), rand(64), rand(50, 64))
+    assert not run.count("rope")
+
+
+def test_the_terms_of_an_outer_product_are_not_listed(monkeypatch):
+    counts, array = [], pair_mix._array
+    monkeypatch.setattr(pair_mix, "_array", lambda sums: counts.append(len(sums)) or array(sums))
+    checked(lambda x, w, t: (rms(x, w).view(5, 64, 1) * t).sum(-2), rand(5, 64), rand(64), rand(64, 64))
+    assert max(counts) == 64
