@@ -96,7 +96,8 @@ class _Reading:
                 self._known[node] = self._evaluate(node)
             except _NotRotation:
                 break
-            if not pending and (mix := self._as_mix(node, width)):
+            # A copy has the layout of its destination, such as a part of a cache.
+            if not pending and not is_op(node, aten.copy.default) and (mix := self._as_mix(node, width)):
                 found = mix
             elif found:
                 break
@@ -112,6 +113,8 @@ class _Reading:
             whole, axis = self._of(operand(node)), self._axis(operand(node), argument(node, 1, "dim", 0))
             return [part.squeeze(axis) for part in np.split(whole, whole.shape[axis], axis)]
         if not is_tensor(node) or value(node).dtype not in DTYPES or not self._keeps_leading(node):
+            raise _NotRotation
+        if value(node).device != value(self._head).device:
             raise _NotRotation
         sums = self._evaluate_tensor(node)
         if list(sums.shape) != self._trailing(node):  # a table has added dimensions

@@ -143,3 +143,13 @@ def test_the_terms_of_an_outer_product_are_not_listed(monkeypatch):
     monkeypatch.setattr(pair_mix, "_array", lambda sums: counts.append(len(sums)) or array(sums))
     checked(lambda x, w, t: (rms(x, w).view(5, 64, 1) * t).sum(-2), rand(5, 64), rand(64), rand(64, 64))
     assert max(counts) == 64
+
+
+@pytest.mark.parametrize("of_each_head", [False, True])
+def test_it_ends_before_a_copy_into_a_cache(of_each_head):
+    def fn(x, w, cos, sin, cache):
+        y = rms(x.view(3, 5, 4, HEAD), w[:HEAD]) if of_each_head else rms(x, w).view(3, 5, 4, HEAD)
+        cache[:, 2:7] = half_split(y, cos[:, :, None], sin[:, :, None])
+        return cache * 2
+
+    assert checked(fn, *inputs(), rand(3, 9, 4, HEAD)).count("rope") == 1
