@@ -153,3 +153,13 @@ def test_it_ends_before_a_copy_into_a_cache(of_each_head):
         return cache * 2
 
     assert checked(fn, *inputs(), rand(3, 9, 4, HEAD)).count("rope") == 1
+
+
+def test_a_rotation_by_assignment_stays_after_a_cat_of_tokens():
+    def fn(text, image, w, cos, sin):
+        y = torch.cat([rms(text, w), rms(image, w)], 1)
+        a, b, result = y[..., ::2], y[..., 1::2], torch.empty_like(y)
+        result[..., ::2], result[..., 1::2] = a * cos - b * sin, a * sin + b * cos
+        return result
+
+    assert not checked(fn, rand(2, 3, 2, 64), rand(2, 5, 2, 64), rand(64), rand(8, 1, 32), rand(8, 1, 32)).count("rope")

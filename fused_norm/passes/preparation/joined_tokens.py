@@ -18,11 +18,16 @@ from fused_norm.planning.heads import same_table
 from fused_norm.planning.joins import dim_of
 from fused_norm.planning.traffic import is_read_from_memory
 
+_ASSIGNMENTS = aten.copy.default, aten.slice_scatter.default
+
 
 def rotate_after_norms(norms: Iterable[Norm], dynamic_symbols: frozenset[str]) -> None:
     def rotation(x: Node) -> Rotated | None:
         found = rotation_after(x)
-        return None if not found or any(symbols(size) & dynamic_symbols for size in found.sizes) else found
+        if not found or any(symbols(size) & dynamic_symbols for size in found.sizes):
+            return None
+        # What is assigned to has room for these tokens only.
+        return None if any(is_op(step, *_ASSIGNMENTS) for step in _steps(x, found)) else found
 
     heads = {_last_form(norm.outputs[0]): None for norm in norms if _could_take_rope(norm)}
     for cat in dict.fromkeys(map(sole_reader, heads)):
