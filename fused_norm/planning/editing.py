@@ -61,9 +61,9 @@ def _add(op: Any, args: Any, kwargs: Any, like: Node) -> Node:
         return _introduce(node, _evaluate(node), like, checkpoints.tags_of(like))
 
 
-def call(op: Any, source: Node, *args: Any, **kwargs: Any) -> Node:
-    """Adds `op(source, *args, **kwargs)` at the graph's insertion point."""
-    return _add(op, (source, *args), kwargs, like=source)
+def call(op: Any, source: Node, *args: Any, like: Node | None = None, **kwargs: Any) -> Node:
+    """Adds `op(source, *args, **kwargs)` at the graph's insertion point, on the stream of `like` or else `source`."""
+    return _add(op, (source, *args), kwargs, like=like or source)
 
 
 def call_like(original: Node, args: Any) -> Node:
@@ -75,8 +75,8 @@ def joined(parts: list[Node], dim: int) -> Node:
     return _add(aten.cat.default, (parts, dim), {}, like=parts[0])
 
 
-def contiguous(source: Node) -> Node:
-    return call(aten.clone.default, source, memory_format=torch.contiguous_format)
+def contiguous(source: Node, like: Node | None = None) -> Node:
+    return call(aten.clone.default, source, like=like, memory_format=torch.contiguous_format)
 
 
 def call_ours(

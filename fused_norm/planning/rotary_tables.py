@@ -71,7 +71,9 @@ class RotaryTables:
 
     def _half(self, factors: Factors, is_fake: bool) -> Any:
         sign, source, dims, start, step = factors
-        table = _flattened(value(source) if is_fake else source, dims, source)
+        # The steps after it inherit the alias's stream, which is the kernel's.
+        table = value(source) if is_fake else editing.call(aten.alias.default, source, like=self.mix.output)
+        table = _flattened(table, dims, source)
         table = _call(aten.slice.Tensor, table, -1, start, start + step * (self.mix.columns // 2), step)
         if len({value(each.table).dtype for each in self.mix.factors}) > 1:
             table = _call(CAST, table, torch.float32)

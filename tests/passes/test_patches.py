@@ -61,3 +61,13 @@ def test_compiled_with_a_dynamic_batch_in_channels_last():
     image, *others = inputs(patch=(2, 3), device=DEVICE)
     torch._dynamo.mark_dynamic(image := image.to(memory_format=torch.channels_last), 0)
     assert checked(stem(), image, *others, runner=compile_and_run).sites
+
+
+def test_the_product_runs_on_the_convolutions_stream():
+    def fn(*args):
+        with torch.fx.traceback.annotate({"stream": 1}):
+            return stem()(*args)
+
+    run = checked(fn, *inputs(patch=(2, 3)))
+    calls = [node for node in run.graphs[0].nodes if node.op == "call_function"]
+    assert convolutions(run) == 0 and all(node.meta.get("custom") == {"stream": 1} for node in calls)

@@ -105,3 +105,13 @@ def test_a_dynamic_row_count_keeps_the_weights_as_they_are():
 def test_it_is_deferred_only_where_the_rows_outweigh_the_weights(rows, pays):
     (site,) = fused_norm.explain(block(), *inputs(rows, 768, 3072, device="meta")).sites
     assert site.fused and (site.reason is None) == pays
+
+
+def test_a_weight_is_transposed_on_its_gemms_stream():
+    def fn(*args):
+        with torch.fx.traceback.annotate({"stream": 1}):
+            return block(reader=lambda y, w, b: y @ w)(*args)
+
+    run = checked(fn, *inputs(hidden=N), force=True)
+    (copy,) = run.graphs[0].find_nodes(op="call_function", target=torch.ops.aten.clone.default)
+    assert is_deferred(run) and copy.meta.get("custom") == {"stream": 1}

@@ -113,6 +113,16 @@ def test_guards_give_their_reasons(rotate, reason):
     assert "rope" not in site.absorbed and reason in site.reason
 
 
+def test_tables_are_built_on_the_kernels_stream():
+    def fn(x, w, cos, sin):
+        with torch.fx.traceback.annotate({"stream": 1}):
+            return chunked(rms(x, w).view(5, 4, HEAD), cos, sin)
+
+    run = checked(fn, rand(5, 4 * HEAD), rand(4 * HEAD), rand(5, 1, 16), rand(5, 1, 16))
+    launches = [node for node in run.graphs[0].nodes if not getattr(node.target, "is_view", True)]
+    assert run.count("rope") == 1 and all(node.meta.get("custom") == {"stream": 1} for node in launches)
+
+
 def test_olmo2():
     assert checked(decoder("olmo2"), tokens(2, 9)).count("rope") == 4
 

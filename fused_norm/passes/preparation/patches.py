@@ -4,6 +4,7 @@ The product writes tokens in rows, as the norms read them. cuDNN is also slow on
 """
 
 import math
+from functools import partial
 
 import torch
 from torch.fx import Graph, Node
@@ -68,12 +69,13 @@ def _product(convolution: Node) -> Node:
     channels, *sizes = map(int, value(image).shape[1:])
     cut = [each for size, step in zip(sizes, patch, strict=True) for each in (size // step, step)]
     depth, rank = channels * math.prod(patch), 2 + len(cut)
+    call = partial(editing.call, like=convolution)
 
     def matrix(source: Node) -> Node:
-        rows = editing.call(aten.reshape.default, source, [-1, depth])
-        return editing.call(aten.constant_pad_nd.default, rows, [0, -depth % VECTOR], 0.0) if depth % VECTOR else rows
+        rows = call(aten.reshape.default, source, [-1, depth])
+        return call(aten.constant_pad_nd.default, rows, [0, -depth % VECTOR], 0.0) if depth % VECTOR else rows
 
-    patches = editing.call(aten.reshape.default, image, [-1, channels, *cut])
+    patches = call(aten.reshape.default, image, [-1, channels, *cut])
     patches = editing.arranged(patches, [0, *range(2, rank, 2), *range(1, rank, 2)])
     a, weights = matrix(editing.contiguous(patches)), editing.arranged(matrix(weight), [1, 0])
-    return editing.call(aten.addmm.default, bias, a, weights) if bias else editing.call(aten.mm.default, a, weights)
+    return call(aten.addmm.default, bias, a, weights) if bias else call(aten.mm.default, a, weights)

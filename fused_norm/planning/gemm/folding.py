@@ -43,7 +43,7 @@ class Folding:
     def _add_op(self, linear: Linear) -> tuple[Node, Node, Node]:
         norm, matrix = self.norm, editing.arranged(linear.weight, [1, 0])
         inputs = [
-            matrix if k_major(value(linear.weight)) else editing.contiguous(matrix),
+            matrix if k_major(value(linear.weight)) else editing.contiguous(matrix, like=linear.steps[0]),
             *(editing.call(aten.reshape.default, each, [self._width]) for each in (norm.weight, norm.bias) if each),
             *([editing.arranged(linear.bias, [0, None])] if linear.bias else []),
         ]
