@@ -71,3 +71,12 @@ def test_the_product_runs_on_the_convolutions_stream():
     run = checked(fn, *inputs(patch=(2, 3)))
     calls = [node for node in run.graphs[0].nodes if node.op == "call_function"]
     assert convolutions(run) == 0 and all(node.meta.get("custom") == {"stream": 1} for node in calls)
+
+
+def test_returned_copies_of_transposed_tokens_stay_apart():
+    def fn(x):
+        tokens = x.mT
+        return F.layer_norm(tokens.contiguous(), (1024,)), tokens.contiguous(), tokens.contiguous()
+
+    _, first, second = compile_and_run(fn, rand(1024, 1024, device=DEVICE)).output
+    assert first.data_ptr() != second.data_ptr()

@@ -102,7 +102,9 @@ def _takes_rows_alone(start: Node, x: Node) -> bool:
     if is_view(start) and nodes.is_returned_through_views(start):
         return False
     shared = (each for each in steps if not is_row_major(value(each)) and not nodes.sole_reader(each))
-    return all(all(map(is_contiguous_copy, nodes.readers(each))) for each in shared)
+    copies = (reader for each in shared for reader in nodes.readers(each))
+    # Inductor drops the copies of what is stored, and two that are returned would then alias.
+    return all(is_contiguous_copy(each) and not nodes.is_returned_through_views(each) for each in copies)
 
 
 def _replace(start: Node, rows: Node, x: Node) -> None:
