@@ -27,10 +27,12 @@ def fold_norm_weights(gm: GraphModule, context_of: Callable[[Norm], Context | st
     for root in list(filter(root_power, gm.graph.nodes)):
         norm = recognise(root)
         if isinstance(norm, Norm) and _frozen(gm, norm.weight) is not None and not norm.weight_offset:
-            if isinstance(context := context_of(norm), str):
+            if norm.centered or isinstance(context := context_of(norm), str):
                 continue
-            plan = best_plan(RULES, replace(norm, weight=None), context)
-            if isinstance(plan, GemmChain) and plan.first.y_stands_in and not norm.centered:
+            bare = replace(norm, weight=None)
+            # Choosing builds kernels, and only a chain's would ever run.
+            plan = best_plan(RULES, bare, context) if any(GemmChain.plans(bare, context)) else None
+            if isinstance(plan, GemmChain) and plan.first.y_stands_in:
                 _fold(gm, norm, plan)
 
 

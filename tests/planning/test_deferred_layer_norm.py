@@ -115,3 +115,10 @@ def test_a_weight_is_transposed_on_its_gemms_stream():
     run = checked(fn, *inputs(hidden=N), force=True)
     (copy,) = run.graphs[0].find_nodes(op="call_function", target=torch.ops.aten.clone.default)
     assert is_deferred(run) and copy.meta.get("custom") == {"stream": 1}
+
+
+def test_freezing_builds_no_kernel_for_a_norm_without_its_weight(monkeypatch):
+    monkeypatch.setattr("fused_norm.passes.freezing.best_plan", lambda *_: pytest.fail("no GEMM is near"))
+    model = torch.nn.Sequential(torch.nn.LayerNorm(64), torch.nn.RMSNorm(64)).to(DEVICE, torch.bfloat16)
+    with torch._inductor.config.patch(freezing=True):
+        assert compile_and_run(model, rand(5, 64, device=DEVICE)).count() == 2
