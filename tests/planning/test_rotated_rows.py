@@ -162,7 +162,7 @@ def test_it_ends_before_a_copy_into_a_cache(of_each_head):
         cache[:, 2:7] = half_split(y, cos[:, :, None], sin[:, :, None])
         return cache * 2
 
-    assert checked(fn, *inputs(), rand(3, 9, 4, HEAD)).count("rope") == 1
+    assert checked(fn, *inputs(), rand(3, 9, 4, HEAD), force=True).count("rope") == 1
 
 
 def test_a_rotation_by_assignment_stays_after_a_cat_of_tokens():
