@@ -80,3 +80,12 @@ def test_returned_copies_of_transposed_tokens_stay_apart():
 
     _, first, second = compile_and_run(fn, rand(1024, 1024, device=DEVICE)).output
     assert first.data_ptr() != second.data_ptr()
+
+
+def test_so_do_those_of_patches():
+    def fn(image, kernel, bias):
+        tokens = tokens_of(F.conv2d(image, kernel, bias, stride=4))
+        return F.layer_norm(tokens.contiguous(), (16,)), tokens.contiguous(), tokens.contiguous()
+
+    _, first, second = compile_and_run(fn, *inputs(device=DEVICE)).output
+    assert first.data_ptr() != second.data_ptr()

@@ -61,6 +61,8 @@ def _are_tokens(view: torch.Tensor, result: torch.Tensor) -> bool:
 
 def _takes_rows(reader: Node) -> bool:
     """It would not notice another layout of its operand."""
+    if is_op(reader, aten.clone.default, aten.copy.default) and nodes.is_returned_through_views(reader):
+        return False  # Inductor would drop it, and two that are returned would then alias
     return (is_pointwise(reader) or is_op(reader, aten.cat.default)) and is_row_major(value(reader))
 
 
