@@ -7,6 +7,7 @@ from helpers import DEVICE, checked, compile_and_run, decoder, rand, rms, tokens
 from test_rope_rules import chunked, half_split, interleaved, partial_pairs
 
 from fused_norm.ops.rows import rows
+from fused_norm.patterns import pair_mix
 
 HEAD = 32
 
@@ -112,6 +113,16 @@ def test_guards_give_their_reasons(rotate, reason):
     assert "rope" not in site.absorbed and reason in site.reason
 
 
+def test_tables_are_built_on_the_kernels_stream():
+    def fn(x, w, cos, sin):
+        with torch.fx.traceback.annotate({"stream": 1}):
+            return chunked(rms(x, w).view(5, 4, HEAD), cos, sin)
+
+    run = checked(fn, rand(5, 4 * HEAD), rand(4 * HEAD), rand(5, 1, 16), rand(5, 1, 16))
+    launches = [node for node in run.graphs[0].nodes if not getattr(node.target, "is_view", True)]
+    assert run.count("rope") == 1 and all(node.meta.get("custom") == {"stream": 1} for node in launches)
+
+
 def test_olmo2():
     assert checked(decoder("olmo2"), tokens(2, 9)).count("rope") == 4
 
@@ -130,3 +141,35 @@ def test_an_l2_norm_of_the_keys_does_not_join_the_rope_kernel():
         return half_split(rms(q, w), cos, sin), half_split(unit * w, cos, sin)
 
     assert checked(both, rand(5, 2, 64), rand(5, 2, 64), rand(64), rand(5, 1, 64), rand(5, 1, 64)).count("rope") == 2
+
+
+def test_a_weighted_sum_of_a_row_is_no_rotation():
+    run = checked(lambda x, w, t: (rms(x, w) * t).sum(-1, keepdim=True), rand(50, 64), rand(64), rand(50, 64))
+    assert not run.count("rope")
+
+
+def test_the_terms_of_an_outer_product_are_not_listed(monkeypatch):
+    counts, array = [], pair_mix._array
+    monkeypatch.setattr(pair_mix, "_array", lambda sums: counts.append(len(sums)) or array(sums))
+    checked(lambda x, w, t: (rms(x, w).view(5, 64, 1) * t).sum(-2), rand(5, 64), rand(64), rand(64, 64))
+    assert max(counts) == 64
+
+
+@pytest.mark.parametrize("of_each_head", [False, True])
+def test_it_ends_before_a_copy_into_a_cache(of_each_head):
+    def fn(x, w, cos, sin, cache):
+        y = rms(x.view(3, 5, 4, HEAD), w[:HEAD]) if of_each_head else rms(x, w).view(3, 5, 4, HEAD)
+        cache[:, 2:7] = half_split(y, cos[:, :, None], sin[:, :, None])
+        return cache * 2
+
+    assert checked(fn, *inputs(), rand(3, 9, 4, HEAD), force=True).count("rope") == 1
+
+
+def test_a_rotation_by_assignment_stays_after_a_cat_of_tokens():
+    def fn(text, image, w, cos, sin):
+        y = torch.cat([rms(text, w), rms(image, w)], 1)
+        a, b, result = y[..., ::2], y[..., 1::2], torch.empty_like(y)
+        result[..., ::2], result[..., 1::2] = a * cos - b * sin, a * sin + b * cos
+        return result
+
+    assert not checked(fn, rand(2, 3, 2, 64), rand(2, 5, 2, 64), rand(64), rand(8, 1, 32), rand(8, 1, 32)).count("rope")
