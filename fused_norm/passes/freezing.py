@@ -38,7 +38,7 @@ def fold_norm_weights(gm: GraphModule, context_of: Callable[[Norm], Context | st
 
 def _fold(gm: GraphModule, norm: Norm, chain: GemmChain) -> None:
     site = chain.producer.rows.region.site
-    linears = [linear for launch in chain.readers.launches for linear in launch.linears]
+    linears = chain.readers.linears
     weights = [_frozen(gm, linear.weight) for linear in linears]
     if any(weight is None for weight in weights) or not (found := _product_with_gamma(norm, site)):
         return

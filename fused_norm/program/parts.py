@@ -112,8 +112,6 @@ def _with_moments(whole: Program, norm: int) -> Part | None:
     if len(results) != 1 or whole.is_statistic(results[0].step):
         return None
     stand_in, end = results[0]._replace(step=x), len(whole.steps)
-    if stand_in not in whole.stores and whole.steps[x].op not in ("load", "round"):
-        return None  # a sum that ends a stream is not to be rounded
     stores = *(stand_in if each in results else each for each in whole.stores), Store(end + 1, "float32")
     steps = *whole.steps, Step("round", (x,), stand_in.dtype), Step("moments", (end,))
     left_out = whole.stores.index(results[0]) if stand_in in whole.stores else None

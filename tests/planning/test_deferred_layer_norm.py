@@ -87,7 +87,7 @@ def test_the_contract_holds_on_hard_inputs(spoil):
         (block(), {"dtype": torch.float16}, "only in bfloat16"),
         (block(), {"rows": 16}, "few rows"),
         (block(lambda h, gamma, beta: F.layer_norm(h, gamma.shape, gamma, beta).relu()), {}, "does not commute"),
-        (lambda *args: block()(*args)[0], {}, "its input is stored"),
+        (lambda *args: block()(*args)[0], {}, "ends a stream"),
     ],
 )
 def test_it_is_stored_where_deferring_would_lose(fn, options, reason):
@@ -122,3 +122,20 @@ def test_freezing_builds_no_kernel_for_a_norm_without_its_weight(monkeypatch):
     model = torch.nn.Sequential(torch.nn.LayerNorm(64), torch.nn.RMSNorm(64)).to(DEVICE, torch.bfloat16)
     with torch._inductor.config.patch(freezing=True):
         assert compile_and_run(model, rand(5, 64, device=DEVICE)).count() == 2
+
+
+def post_norm_layers(a, first, residual, gamma, beta, w, b):
+    y = NORMS["affine"](F.linear(a, first) + residual, gamma, beta)
+    for norm in NORMS["computed"], NORMS["bare"], NORMS["no bias"]:
+        y = norm(mlp(y, w, b) @ w + y, gamma, beta)
+    return y
+
+
+def test_a_post_norm_is_computed_again_in_the_next_residual_add():
+    run = checked(post_norm_layers, *inputs(), force=True)
+    centering = [node for node in run.graphs[0].nodes if node.kwargs.get("centers")]
+    assert (run.count("gemm", "add"), len(centering)) == (4, 3)
+
+
+def test_compiled_post_norms():
+    assert checked(post_norm_layers, *inputs(device=DEVICE), runner=compile_and_run, force=True).count("gemm") == 4

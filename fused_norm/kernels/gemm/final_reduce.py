@@ -21,17 +21,17 @@ class FinalReduce:
 
     @cute.jit
     def __call__(
-        self, partials: Int64, rstd: Int64, rows: Int64, scale: Float32, eps: Float32, stream: CUstream
+        self, partials: Int64, statistics: Int64, rows: Int64, scale: Float32, eps: Float32, stream: CUstream
     ) -> None:
-        self.kernel(partials, rstd, rows, scale, eps).launch(
+        self.kernel(partials, statistics, rows, scale, eps).launch(
             grid=[Int32((rows - 1) // _THREADS + 1), 1, 1], block=[_THREADS, 1, 1], stream=stream, use_pdl=can_overlap()
         )
 
     @cute.kernel
-    def kernel(self, partials: Int64, rstd: Int64, rows: Int64, scale: Float32, eps: Float32) -> None:
-        self._run(partials, rstd, rows, scale, eps)
+    def kernel(self, partials: Int64, statistics: Int64, rows: Int64, scale: Float32, eps: Float32) -> None:
+        self._run(partials, statistics, rows, scale, eps)
 
-    def _run(self, partials: Int64, rstd: Int64, rows: Int64, scale: Float32, eps: Float32) -> None:
+    def _run(self, partials: Int64, statistics: Int64, rows: Int64, scale: Float32, eps: Float32) -> None:
         row = Int64(cute.arch.block_idx()[0]) * _THREADS + cute.arch.thread_idx()[0]
         first = (row < rows).to(Int64) * row * self.partials
         wait_for_previous()
@@ -40,8 +40,8 @@ class FinalReduce:
         let_next_start()
         factor = inverse_root(total * scale, eps, self.eps_is_floor)
         # A constant row is all zeros once centred, but the next product's rounding errors are not.
-        results = [select(total == 0, Float32(0.0), factor), *mean] if mean else [factor]
-        store_if(row < rows, in_memory(rstd, Float32, row * len(results), len(results)), vector_of(results))
+        results = [select(total == 0, factor * 0.0, factor), *mean] if mean else [factor]
+        store_if(row < rows, in_memory(statistics, Float32, row * len(results), len(results)), vector_of(results))
 
     def _merged(self, partials: list[Float32]) -> list[Float32]:
         """The row's sum of squared deviations and its mean, by Chan's rule."""

@@ -65,7 +65,7 @@ def final_reduce(
     means, widths = partials[:, ::2], torch.tensor(tile_widths, device=partials.device)
     mean = means[:, :1] + ((means - means[:, :1]) * (widths / sum(tile_widths))).sum(1, keepdim=True)
     squares = partials[:, 1::2] + (means - mean).square() * widths
-    rstd = reference_rstd(squares, scale, eps, eps_is_floor).masked_fill(squares.sum(1, keepdim=True) == 0, 0)
+    rstd = reference_rstd(squares, scale, eps, eps_is_floor) * (squares.sum(1, keepdim=True) != 0)
     write_densely(outputs[0], torch.cat([rstd, mean], dim=1))
 
 

@@ -25,7 +25,7 @@ def fuse_activation(product: Node, context: Context) -> Outcome | None:
     if not (launch := next((each for each in launches if linear in each.linears and each.activates), None)):
         return None
     note_offered(each.steps[0] for each in launch.linears)
-    plan = _GemmActivation(context, Readers((launch,), are_all=False))
+    plan = _GemmActivation(context, Readers((launch,)))
     if reason := context.problem_with(plan):
         return Outcome("gemm", reason=reason)
     plan.rewrite()

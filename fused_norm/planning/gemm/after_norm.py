@@ -42,7 +42,7 @@ class NextGemm(Rule):
     @classmethod
     def _reading(cls, forms: Sequence[Node], context: Context) -> Iterator[Self]:
         plan = cls(context, Readers.of([node for node in forms if readers(node)], context))
-        note_offered(linear.steps[0] for launch in plan.readers.launches for linear in launch.linears)
+        note_offered(linear.steps[0] for linear in plan.readers.linears)
         return iter([plan] if plan._candidates else [])
 
     def check(self) -> str | None:

@@ -91,9 +91,7 @@ class GemmNorm(Rule):
             if parts.deferred(program):
                 return None
             if self.rows.region.anchor.centered:
-                return Cause.NUMERICS(
-                    "a LayerNorm's mean is deferred only where its input is stored and its statistics are not"
-                )
+                return Cause.DEPENDENCY("its statistics, or a step after it, are needed beside its output")
             return Cause.NUMERICS("its bias, or a step after it, does not commute with the next GEMM")
         if parts.first_norm(program) is None or not parts.around_first_norm(program, name_of(self._h_dtype)):
             return Cause.DEPENDENCY("its GEMM's output is needed after the norm too")

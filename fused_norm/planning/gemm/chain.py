@@ -15,11 +15,10 @@ from typing import Any, ClassVar, Self
 import torch
 from torch.fx import Node
 
-from fused_norm.kernels.gemm.config import SKINNY_ROWS
 from fused_norm.ops.gemm.routes import GemmProblem
 from fused_norm.ops.gemm.tilings import Tilings, only
-from fused_norm.ops.shapes import equal, hint, symbols
-from fused_norm.patterns.nodes import aten, is_cast, is_op, is_view, keeps_rows, operand, pads_rows, strip, value
+from fused_norm.ops.shapes import equal
+from fused_norm.patterns.nodes import ADD, aten, is_op, is_view, operand, pads_rows, value
 from fused_norm.patterns.norm import Norm
 from fused_norm.planning import editing
 from fused_norm.planning.costs import Choice, tiled_for
@@ -61,7 +60,7 @@ class GemmChain(Rule):
         return (
             self.producer.linear.check(self.context)
             or self._check_storage()
-            or self._check_folding()
+            or (self._folding.check(self.producer.rows.region, self.producer.linear) if self._folding else None)
             or self.producer.check()
             or next(filter(None, map(check_launch, self.readers.launches)), None)
             or self._check_dtypes()
@@ -78,8 +77,7 @@ class GemmChain(Rule):
         problem = self.producer.gemm.build(self._choice.tilings[0]) or next(filter(None, problems), None)
         if problem or not self._folding:
             return problem
-        linears = [linear for launch in self.readers.launches for linear in launch.linears]
-        return self.context.build_problem(self._folding.kernels(linears, self.context.target.chip))
+        return self.context.build_problem(self._folding.kernels(self.readers.linears, self.context.target.chip))
 
     def rewrite(self) -> set[str]:
         absorbed = self.producer.absorbed.union(*map(absorbed_by, self.readers.launches))
@@ -97,11 +95,13 @@ class GemmChain(Rule):
         for launch, tilings in zip(self.readers.launches, next_tilings, strict=True):
             launch.take_over(products := launch.add_op(tilings, self._folding, **from_before))
             scaling |= set(map(operand, products.values()))
+        (y_name,) = (name for name, nodes in self.producer.rows.replaced.items() if set(nodes) & set(unscaled))
+        if first.y_stands_in and len(first.tilings) == 1:  # no route writes y, so its buffer need not live on
+            outputs[y_name] = outputs[first.y_stands_in]
+        if self._folding:
+            self._folding.repeat_for_others(outputs[y_name], from_before["rstd"])
         if stranger := next(_other_users(unscaled, {*scaling, *self.producer.gemm.nodes}), None):
             raise AssertionError(f"{stranger} would read a norm's output without its rstd")
-        if first.y_stands_in and len(first.tilings) == 1:  # no route writes y, so its buffer need not live on
-            replaced = self.producer.rows.replaced.items()
-            outputs |= {name: outputs[first.y_stands_in] for name, nodes in replaced if set(nodes) & set(unscaled)}
         self.producer.gemm.take_over(outputs)
         return absorbed
 
@@ -133,9 +133,13 @@ class GemmChain(Rule):
     def _norm(self) -> Norm:
         return self.producer.rows.region.anchor
 
-    @property
+    @cached_property
     def _folding(self) -> Folding | None:
-        return Folding(self._norm) if self._norm.centered else None
+        return (
+            Folding(self._norm, _normalised(self.producer.rows.region), self.readers.others)
+            if self._norm.centered
+            else None
+        )
 
     def _scaling(self, first: GemmProblem) -> dict[str, Any]:
         """What the next GEMMs' problems gain."""
@@ -143,36 +147,25 @@ class GemmChain(Rule):
             return {"statistics": "centering" if first.defers_mean else "rstd"}
         return {"statistics": "partials", "eps_is_floor": self._norm.eps_is_floor}
 
-    def _check_folding(self) -> str | None:
-        norm, region, m = self._norm, self.producer.rows.region, self.producer.gemm.m
-        if not norm.centered:
-            return None
-        if value(norm.input).dtype != torch.bfloat16:
-            return Cause.NUMERICS(
-                "a LayerNorm's mean is deferred only in bfloat16, where rows far from zero lose nothing"
-            )
-        if symbols(m):
-            return Cause.DYNAMIC_SIZE("a LayerNorm's mean is deferred only where the row count is static")
-        if hint(m) <= SKINNY_ROWS[-1]:
-            return Cause.NOT_FASTER(
-                "not faster: with few rows, a LayerNorm is quicker than folding it into the weights"
-            )
-        if not {strip(y, lambda each: is_cast(each) or keeps_rows(each)) for y in _normalised(region)} <= set(
-            map(strip, norm.outputs)
-        ):
-            return Cause.NUMERICS("a step after it does not commute with the next GEMM")
-        return None
-
     def _check_storage(self) -> str | None:
         loaded = {node for launch in self.readers.launches for node in launch.parameters}
-        if not self.readers.are_all or loaded.intersection(_normalised(self.producer.rows.region)):
+        if not all(itertools.starmap(self._can_repeat_the_norm, self.readers.others)) or loaded.intersection(
+            _normalised(self.producer.rows.region)
+        ):
             return Cause.DEPENDENCY("its output has to be stored, since more than GEMMs read it")
-        depths = (value(linear.a).shape[1] for launch in self.readers.launches for linear in launch.linears)
+        depths = (value(linear.a).shape[1] for linear in self.readers.linears)
         if not all(equal(depth, self.producer.rows.region.shape[-1]) for depth in depths):
             return Cause.LAYOUT("its output has to be stored, since the next GEMM reads it in rows of another width")
         if self.context.may_be_recomputed:
             return Cause.RECOMPUTATION("its output has to be stored, so that a backward recomputes the same bits")
         return None
+
+    def _can_repeat_the_norm(self, y: Node, reader: Node) -> bool:
+        """As the next residual add of a post-norm model can, in a kernel that has to run anyway."""
+        traffic, launches = self.context.traffic, self.readers.launches
+        is_later = traffic.stage(reader) > traffic.stage(self._norm.input)
+        adds_it = is_op(reader, *ADD) and y in reader.args and not any(reader in launch.nodes for launch in launches)
+        return self._norm.centered and is_later and adds_it
 
     def _check_dtypes(self) -> str | None:
         region, program = self.producer.rows.region, self.producer.gemm.program

@@ -6,25 +6,65 @@ Storing `h * gamma`, as for RMSNorm, would round a row far from zero before its 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+import torch
 from torch.fx import Node
 
 from fused_norm.kernels.chips import Chip
+from fused_norm.kernels.gemm.config import SKINNY_ROWS
 from fused_norm.kernels.rows.config import RowSpec
 from fused_norm.ops.building import Kernel
 from fused_norm.ops.row_launcher import row_kernels
 from fused_norm.ops.rows import RowsCall, rows
-from fused_norm.ops.shapes import hint, k_major
-from fused_norm.patterns.nodes import aten, value
+from fused_norm.ops.shapes import hint, k_major, symbols
+from fused_norm.patterns.nodes import CAST, aten, is_cast, keeps_rows, strip, value
 from fused_norm.patterns.norm import Norm
 from fused_norm.planning import editing
 from fused_norm.planning.gemm.linear import Linear
+from fused_norm.planning.region import Region
 from fused_norm.program import library
 from fused_norm.program.ir import Program
+from fused_norm.reasons import Cause
 
 
 @dataclass(frozen=True)
 class Folding:
     norm: Norm
+    results: Sequence[Node]  # of its region, that follow from it
+    others: Sequence[tuple[Node, Node]]  # as in `Readers`
+
+    def check(self, region: Region, before: Linear) -> str | None:
+        norm, m, h = self.norm, value(before.a).shape[0], strip(self.norm.input, _is_form)
+        if value(norm.input).dtype != torch.bfloat16:
+            return Cause.NUMERICS("a LayerNorm's mean is deferred only in bfloat16, or rows far from zero would suffer")
+        if symbols(m):
+            return Cause.DYNAMIC_SIZE("a LayerNorm's mean is deferred only where the row count is static")
+        if hint(m) <= SKINNY_ROWS[-1]:
+            return Cause.NOT_FASTER("not faster: with few rows, a LayerNorm is quicker than folding it into weights")
+        if not {strip(y, _is_form) for y in self.results} <= set(map(strip, norm.outputs)):
+            return Cause.NUMERICS("a step after it does not commute with the next GEMM")
+        is_stored = any(strip(each, _is_form) is h for each in (before.result, *region.results))
+        if not (is_stored or self.others):
+            return Cause.NUMERICS("its input ends a stream, and would have to be rounded")
+        return None
+
+    def repeat_for_others(self, h: Node, statistics: Node) -> None:
+        """Gives them the norm as pointwise steps, which the next site takes in as it would any others."""
+        norm, call = self.norm, editing.call
+        for source, reader in self.others:
+            with reader.graph.inserting_before(reader):
+                rstd, mean = (call(aten.slice.Tensor, statistics, -1, at, at + 1, like=reader) for at in range(2))
+                y = call(aten.mul.Tensor, call(aten.sub.Tensor, h, mean, like=reader), rstd)
+                if norm.weight:
+                    weight = call(CAST, self._vector(norm.weight, reader), torch.float32)
+                    y = call(
+                        aten.mul.Tensor,
+                        y,
+                        call(aten.add.Tensor, weight, offset) if (offset := norm.weight_offset) else weight,
+                    )
+                y = call(aten.add.Tensor, y, self._vector(norm.bias, reader)) if norm.bias else y
+                y = editing.reshaped(call(CAST, y, value(source).dtype), value(source).shape, source)
+            reader.replace_input_with(source, y)
+            editing.delay([reader], until=y)
 
     def moved_bytes(self, linears: Sequence[Linear]) -> tuple[int, ...]:
         """By each pass. A weight that is stored by columns is transposed first."""
@@ -53,6 +93,9 @@ class Folding:
         folded, bias, sums = editing.call_ours(rows, RowsCall, (inputs,), options, linear.steps[0]).values()
         return editing.arranged(folded, [1, 0]), editing.arranged(bias, [0]), editing.arranged(sums, [0])
 
+    def _vector(self, node: Node, like: Node) -> Node:
+        return editing.call(aten.reshape.default, node, [self._width], like=like)
+
     def _program(self, linear: Linear) -> Program:
         operands = linear.weight, self.norm.weight, self.norm.bias, linear.bias
         return library.folding(*(each and value(each).dtype for each in operands))
@@ -60,3 +103,7 @@ class Folding:
     @property
     def _width(self) -> int:
         return hint(value(self.norm.input).shape[-1])
+
+
+def _is_form(node: Node) -> bool:
+    return is_cast(node) or keeps_rows(node)

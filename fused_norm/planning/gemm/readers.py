@@ -39,24 +39,28 @@ _SLICES = aten.slice.Tensor, *SPLITS
 @dataclass(frozen=True)
 class Readers:
     launches: tuple[FusedGemm, ...]
-    are_all: bool  # nothing else reads the tensor
+    others: tuple[tuple[Node, Node], ...] = ()  # a form of the tensor, and a reader of it that is no such GEMM
 
     @classmethod
     def of(cls, forms: Sequence[Node], context: Context) -> Self:
         """`forms` are equal in value and dtype."""
-        linears, are_all = [], True
+        linears, others = [], []
         for source, reader in _uses(forms):
             linear = Linear.starting_at(reader) if is_op(reader, *PRODUCTS) else None
             sources = [strip(each, pads_rows) for each in linear.operands] if linear else []
             if linear and linear.a is source and sources.count(source) == 1:
                 linears.append(linear)
             else:
-                are_all = False
-        return cls(tuple(_grouped(sorted(linears, key=lambda linear: linear.steps[0]), context)), are_all)
+                others.append((source, reader))
+        return cls(tuple(_grouped(sorted(linears, key=lambda linear: linear.steps[0]), context)), tuple(others))
+
+    @property
+    def linears(self) -> list[Linear]:
+        return [linear for launch in self.launches for linear in launch.linears]
 
     @property
     def paddings(self) -> tuple[Node, ...]:
-        return tuple(linear.padding for each in self.launches for linear in each.linears if linear.padding)
+        return tuple(linear.padding for linear in self.linears if linear.padding)
 
     def check_cycle(self) -> str | None:
         parameters = [node for launch in self.launches for node in launch.parameters]
