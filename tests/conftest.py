@@ -1,9 +1,8 @@
-import gc
-import logging
 import os
 import tempfile
 
 import pytest
+import speedups
 import torch
 from hypothesis import settings
 
@@ -17,6 +16,7 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 # On CPUs with 16-bit arithmetic, freezing would give the GEMMs to oneDNN before an emulated pass sees them.
 torch._inductor.config.cpp.weight_prepack = False
+speedups.build_sooner()
 
 
 def pytest_addoption(parser):
@@ -50,11 +50,8 @@ def pytest_collection_modifyitems(items):
 
 
 def pytest_collection_finish():
-    """Each of these would take a tenth of the time."""
-    gc.freeze()  # searching PyTorch's own objects for garbage
-    gc.set_threshold(50_000)
-    trace_log = logging.getLogger("torch.__trace")  # printing every graph, once pytest gives this logger a handler
-    trace_log.handlers, trace_log.propagate = [], True
+    speedups.trace_sooner()
+    pytest.Function.runtest = speedups.with_a_deep_stack(pytest.Function.runtest)
 
 
 @pytest.fixture(autouse=True)

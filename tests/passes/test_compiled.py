@@ -207,7 +207,8 @@ def test_inductor_options(options):
 
 @pytest.mark.skipif(DEVICE == "cuda", reason="the same guard, behind a far longer C++ build")
 def test_cpp_wrapper_runs_the_decomposed_graph():
-    site = checked(add_rms, *row_inputs(8, 64), options={"cpp_wrapper": True}).site
+    options = {"cpp_wrapper": True, "cpp_cache_precompile_headers": False}  # which no other test would use
+    site = checked(add_rms, *row_inputs(8, 64), options=options).site
     assert not site.fused and "cpp_wrapper" in site.reason
 
 
