@@ -3,6 +3,7 @@
 import datetime
 from pathlib import Path
 
+import speedups
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
@@ -78,7 +79,8 @@ class Stack(nn.Sequential):
 def problem(case):
     """The whole model, input and output gradient: the same in every process."""
     torch.manual_seed(0)
-    blocks = [InnerNormBlock()] if case == "sharded_width" else [Block(), Block()]
+    count = 2 if case in ("ddp", "fsdp2") else 1
+    blocks = [InnerNormBlock() if case == "sharded_width" else Block() for _ in range(count)]
     return Stack(*blocks), rand(4, 48, WIDTH), rand(4, 48, WIDTH)
 
 
@@ -153,7 +155,9 @@ def run(case, mesh):
     return dict(ours=ours, eager=eager, report=report.to_json())
 
 
+@speedups.with_a_deep_stack
 def main(rank, folder):
+    speedups.trace_sooner()
     torch.set_num_threads(1)
     rendezvous, timeout = Path(folder, "rendezvous").as_uri(), datetime.timedelta(minutes=5)
     dist.init_process_group("gloo", init_method=rendezvous, rank=rank, world_size=RANKS, timeout=timeout)

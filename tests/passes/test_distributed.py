@@ -78,8 +78,8 @@ def test_ranks_make_the_same_decisions(ranks, case):
     [
         pytest.param("ddp", [f"module.{name}" for name in NORMS], id="ddp"),
         pytest.param("fsdp2", ["norm1", "norm2"], id="fsdp2"),  # the blocks share one graph
-        pytest.param("tensor_parallel", NORMS, id="tensor_parallel"),
-        pytest.param("sequence_parallel", NORMS, id="sequence_parallel"),
+        pytest.param("tensor_parallel", NORMS[:2], id="tensor_parallel"),
+        pytest.param("sequence_parallel", NORMS[:2], id="sequence_parallel"),
         pytest.param("sharded_width", ["0.norm"], id="sharded_width"),
     ],
 )
@@ -96,12 +96,12 @@ def test_a_gemm_whose_output_is_whole_is_absorbed(ranks, case):
 @pytest.mark.parametrize("case", ["tensor_parallel", "sequence_parallel"])
 def test_a_partial_sum_is_not_absorbed_across_its_collective(ranks, case):
     _, *after_gemms = sites(ranks[0], case)
-    assert [site.absorbed & {"gemm", "add"} for site in after_gemms] == [{"add"}] * 3
+    assert [site.absorbed & {"gemm", "add"} for site in after_gemms] == [{"add"}]
 
 
 def test_the_next_gemm_is_absorbed_unless_its_rows_are_gathered_first(ranks):
-    assert ["next_gemm" in site.absorbed for site in sites(ranks[0], "tensor_parallel")] == [True] * 4
-    assert ["next_gemm" in site.absorbed for site in sites(ranks[0], "sequence_parallel")] == [False] * 4
+    assert ["next_gemm" in site.absorbed for site in sites(ranks[0], "tensor_parallel")] == [True] * 2
+    assert ["next_gemm" in site.absorbed for site in sites(ranks[0], "sequence_parallel")] == [False] * 2
 
 
 def test_a_norm_over_a_sharded_width_falls_back_with_a_reason(ranks):

@@ -4,6 +4,7 @@ import contextlib
 import importlib.util
 import logging
 import pkgutil
+import textwrap
 
 import pytest
 import torch
@@ -14,7 +15,7 @@ from fused_norm import compat, dotted_names, support
 
 # Each way in is the first in a process of its own, forked to spare the import of PyTorch.
 EVERY_WAY_IN = """
-    import logging.handlers, os, sys, traceback, torch, torch._inductor.compile_fx
+    import gc, logging.handlers, os, sys, traceback, torch, torch._inductor.compile_fx
     from torch._inductor.utils import run_and_get_code
 
     x, w = torch.randn(16, 16), torch.randn(16)
@@ -51,24 +52,35 @@ EVERY_WAY_IN = """
     def override():
         fused_norm.override_aten().remove()
 
-    compiled()
-    {removal}
-    logging.getLogger("fused_norm").addHandler(warned := logging.handlers.BufferingHandler(100))
-    import fused_norm
-    compiled()
-    assert not warned.buffer
-
-    for way_in in backend, option, flag, callable_ops, quantizer, explain, override:
+    def in_a_fork(fn, *args):
         if os.fork() == 0:
             try:
-                with fused_norm.config.patch(emulate="sm_90"):
-                    way_in(), way_in()
-                (warning,) = warned.buffer
-                print(warning.getMessage(), flush=True)
+                fn(*args)
             except Exception:
                 traceback.print_exc()
             os._exit(0)
         os.wait()
+
+    def first(way_in, warned):
+        with fused_norm.config.patch(emulate="sm_90"):
+            way_in(), way_in()
+        (warning,) = warned.buffer
+        print(warning.getMessage(), flush=True)
+
+    def every_way_after(removal):
+        global fused_norm
+        exec(removal, globals())
+        logging.getLogger("fused_norm").addHandler(warned := logging.handlers.BufferingHandler(100))
+        import fused_norm
+        compiled()
+        assert not warned.buffer
+        for way_in in backend, option, flag, callable_ops, quantizer, explain, override:
+            in_a_fork(first, way_in, warned)
+
+    compiled()
+    gc.freeze()
+    for removal in {removals}:
+        in_a_fork(every_way_after, removal)
 """
 
 # These import no private name, and are what the fallback itself runs on.
@@ -82,23 +94,20 @@ EVERY_MODULE_FAILS = f"""
     failed = set()
     sys.meta_path.insert(0, Failing)
 """
+REMOVALS = {
+    "MockFXGraphCacheOutput": "del torch._inductor.output_code.MockFXGraphCacheOutput",  # imported
+    "enter_freezing": "del torch._inductor.freezing_utils.enter_freezing",  # looked up later
+    "Gone": textwrap.dedent(EVERY_MODULE_FAILS),
+}
 
 
-@pytest.mark.parametrize(
-    ("removal", "name"),
-    [
-        ("del torch._inductor.output_code.MockFXGraphCacheOutput", "MockFXGraphCacheOutput"),
-        ("del torch._inductor.freezing_utils.enter_freezing", "enter_freezing"),
-        (EVERY_MODULE_FAILS, "Gone"),
-    ],
-    ids=["imported", "looked up later", "in every module"],
-)
-def test_every_way_in(removal, name):
-    code = EVERY_WAY_IN.format(removal=removal)
+def test_every_way_in():
+    code = EVERY_WAY_IN.format(removals=list(REMOVALS.values()))
     stdout, stderr = run_python(code, CUDA_VISIBLE_DEVICES="", OMP_NUM_THREADS=1, TORCHINDUCTOR_COMPILE_THREADS=1)
     warnings = stdout.splitlines()
-    assert len(warnings) == 7, stderr
-    assert all(name in each and torch.__version__ in each and "stock PyTorch runs" in each for each in warnings)
+    named = [name for each in warnings for name in REMOVALS if name in each]
+    assert named == [name for name in REMOVALS for _ in range(7)], stderr
+    assert all(torch.__version__ in each and "stock PyTorch runs" in each for each in warnings)
 
 
 def test_the_command_line_names_the_cause_in_one_line():
