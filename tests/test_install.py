@@ -14,8 +14,8 @@ pytest.importorskip("setuptools", minversion="77")
 
 CHECK = """
 import importlib.metadata, runpy, sys, torch
-backend = torch._dynamo.lookup_backend("fused_norm")
-import fused_norm
+torch.compile(lambda x: x, backend="fused_norm")
+fused_norm, backend = sys.modules["fused_norm"], torch._dynamo.lookup_backend("fused_norm")  # with no import
 from fused_norm.page.document import render_page
 assert backend is fused_norm.fused_norm_backend and ".kernel rect" in render_page("", "", [])
 (entry,) = importlib.metadata.entry_points(group="torch_dynamo_backends", name="fused_norm")
@@ -50,15 +50,14 @@ def package_files(root):
     return {path.relative_to(root) for path in found if path.is_file() and "__pycache__" not in path.parts}
 
 
-@pytest.mark.parametrize("route", ["wheel", "git"])
-def test_an_installed_copy_runs_the_demo(route, tmp_path):
-    source, target = tmp_path / "source", tmp_path / "site"
+def install(route, folder):
+    source, target = folder / "source", folder / "site"
     for name in *package_files(ROOT), "pyproject.toml", "README.md", "LICENSE", ".gitignore":
         (source / name).parent.mkdir(parents=True, exist_ok=True)
         shutil.copy(ROOT / name, source / name)
     if route == "wheel":
-        pip("wheel", "--wheel-dir", tmp_path, source)
-        (requirement,) = tmp_path.glob("*.whl")
+        pip("wheel", "--wheel-dir", folder, source)
+        (requirement,) = folder.glob("*.whl")
     else:
         git = "git", "-c", "user.name=test", "-c", "user.email=test@example.com", "-c", "commit.gpgsign=false"
         for step in ["init"], ["add", "."], ["commit", "-m", "Everything"]:
@@ -66,8 +65,20 @@ def test_an_installed_copy_runs_the_demo(route, tmp_path):
         requirement = f"git+{source.as_uri()}"
     pip("install", "--no-compile", "--target", target, requirement)
     shutil.rmtree(source)
+    return target
 
+
+def contents(target):
+    """Less pip's notes of where it came from."""
+    files = (path for path in target.rglob("*") if path.is_file() and path.name not in ("direct_url.json", "RECORD"))
+    return {path.relative_to(target): path.read_bytes() for path in files}
+
+
+def test_a_wheel_and_git_install_the_same_copy_which_runs_the_demo(tmp_path):
+    target, from_git = (install(route, tmp_path / route) for route in ("wheel", "git"))
+    assert contents(from_git) == contents(target)
     assert package_files(target) == package_files(ROOT)  # or an editable install could fill the gaps
+
     outside = dict(cwd=tmp_path, env=os.environ | {"PYTHONPATH": str(target), "HF_HUB_OFFLINE": "1"})
     lines = run(sys.executable, "-c", CHECK, target / "bin" / "fused-norm", "--version", **outside).splitlines()
     version = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["version"]

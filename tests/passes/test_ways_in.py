@@ -1,4 +1,3 @@
-import importlib.metadata
 import re
 
 import pytest
@@ -111,9 +110,3 @@ def test_the_environment_variable_and_a_light_import():
         thread.start(), thread.join()
     """
     assert run_python(code, TORCHINDUCTOR_FUSED_NORM=1)[0].split() == ["False", "False", "True"]
-
-
-@pytest.mark.skipif(not importlib.metadata.entry_points(name="fused_norm"), reason="the package is not installed")
-def test_the_backend_name_needs_no_import():
-    code = "import torch; print(torch.compile(lambda x: x, backend='fused_norm') and 'fused_norm' in __import__('sys').modules)"
-    assert run_python(code)[0] == "True"
