@@ -42,5 +42,6 @@ def add_after_the_norm(x, r, w):
     ("layer", "trains"), [(add_rms, False), (repeated_views, False), (add_after_the_norm, False), (add_rms, True)]
 )
 def test_the_pass_is_linear_in_the_layers(monkeypatch, layer, trains):
-    few, many = (calls_in_the_pass(monkeypatch, layer, layers, trains) for layers in (10, 50))
-    assert many < 5.6 * few
+    """From the eighth layer on, since the first ones have less behind them to look at."""
+    eight, ten, sixteen = (calls_in_the_pass(monkeypatch, layer, layers, trains) for layers in (8, 10, 16))
+    assert (sixteen - ten) / 6 < 1.015 * (ten - eight) / 2

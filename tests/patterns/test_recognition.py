@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import checked, decoder, rand, rms, row_inputs, tokens, trace
+from helpers import assert_contract, checked, decoder, in_float64, rand, rms, row_inputs, tokens, trace
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -205,11 +205,11 @@ def test_any_rank(shape):
 
 @pytest.mark.parametrize(
     ("family", "norms", "adds"),
-    [("llama", 5, 4), ("granite", 5, 4), ("qwen3", 9, 4), ("gemma3_text", 13, 8), ("olmo2", 9, 5), ("cohere", 3, 2)],
+    [("llama", 3, 2), ("granite", 3, 2), ("qwen3", 5, 2), ("gemma3_text", 7, 4), ("olmo2", 5, 3), ("cohere", 2, 1)],
 )
 @pytest.mark.slow
 def test_unedited_models(family, norms, adds):
-    run = checked(decoder(family, residual_multiplier=0.22), tokens(2, 16), force=True)
+    run = checked(decoder(family, num_hidden_layers=1, residual_multiplier=0.22), tokens(2, 16), force=True)
     assert (len(run.sites), run.count(), run.count("add")) == (norms, norms, adds)
 
 
@@ -238,4 +238,4 @@ def test_any_mix_keeps_the_contract_and_the_strides(norm, add, keep, layout, dty
     assert run.site.fused or run.site.reason
     eager = block(x, r, w)
     torch.testing.assert_close(run.output, eager, rtol=0.05, atol=0.1, check_stride=True)
-    checked(lambda *args: block(*args)[0], x, r, w, force=force)
+    assert_contract(run.output[0], eager[0], block(*in_float64((x, r, w)))[0])

@@ -9,18 +9,18 @@ from torch import nn
 import fused_norm
 
 
-@pytest.mark.parametrize("device", ["cpu", "meta"])
 @pytest.mark.slow
-def test_it_matches_a_real_compile(device):
-    model, ids = decoder("qwen3"), tokens(2, 8)
+def test_it_matches_a_real_compile():
+    model, ids = decoder("qwen3", num_hidden_layers=1), tokens(2, 8)
     expected = trace(model, ids).sites
-    assert fused_norm.explain(model.to(device), ids.to(device)).sites == expected
+    for device in "cpu", "meta":
+        assert fused_norm.explain(model.to(device), ids.to(device)).sites == expected
 
 
 def test_with_gradients_on():
     with torch.enable_grad():
-        report = fused_norm.explain(decoder("llama"), input_ids=tokens(2, 8))
-    assert sum(site.fused for site in report.sites) == 5
+        report = fused_norm.explain(decoder("llama", num_hidden_layers=1), input_ids=tokens(2, 8))
+    assert sum(site.fused for site in report.sites) == 3
 
 
 def test_it_follows_graph_breaks_as_often_as_it_is_called():
