@@ -21,7 +21,7 @@ test: $(VENV)/installed
 	$(PYTEST)
 
 test-other-torch: $(VENV)/torch-$(OTHER_TORCH)/installed $(VENV)/installed
-	PYTHONPATH=$(abspath $(<D)) $(PYTEST) --expect-torch $(OTHER_TORCH) -m 'not slow' $(PASS_TESTS)
+	PYTHONPATH=$(abspath $(<D)) $(PYTEST) --expect-torch $(OTHER_TORCH) -m 'not slow' --sample-plans $(PASS_TESTS)
 
 test-vllm: $(VENV)/vllm/installed $(VENV)/installed
 	PYTHONPATH=$(abspath $(<D)) $(BIN)/pytest -q tests/eager/test_vllm.py

@@ -1,5 +1,6 @@
 import os
 import tempfile
+from collections import Counter
 
 import pytest
 import speedups
@@ -21,6 +22,7 @@ speedups.build_sooner()
 
 def pytest_addoption(parser):
     parser.addoption("--expect-torch", metavar="VERSION", help="fail unless this is the torch that was imported")
+    parser.addoption("--sample-plans", action="store_true", help="run every third case of each test in tests/planning")
 
 
 def pytest_sessionstart(session):
@@ -35,13 +37,29 @@ def pytest_configure(config):
     """One empty kernel cache a run, which the workers inherit."""
     config.addinivalue_line("markers", "plants_a_bug: makes a pass raise, to see it recover")
     config.addinivalue_line("markers", "slow: left out on the second version of PyTorch")
+    config.addinivalue_line("markers", "every_case: kept whole by --sample-plans")
     if "FUSED_NORM_CACHE_DIR" not in os.environ:
         folder = tempfile.TemporaryDirectory()
         config.add_cleanup(folder.cleanup)
         os.environ["FUSED_NORM_CACHE_DIR"] = folder.name
 
 
-def pytest_collection_modifyitems(items):
+def sample_plans(config, items):
+    """Every third, since every second would always take the same side of a flag."""
+    seen, kept, dropped = Counter(), [], []
+    for item in items:
+        test = item.nodeid.partition("[")[0]
+        is_sampled = item.path.parent.name == "planning" and not item.get_closest_marker("every_case")
+        (dropped if is_sampled and seen[test] % 3 else kept).append(item)
+        seen[test] += 1
+    config.hook.pytest_deselected(items=dropped)
+    items[:] = kept
+
+
+@pytest.hookimpl(trylast=True)  # after -m
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("--sample-plans"):
+        sample_plans(config, items)
     for item in items:
         if item.path.parent.name == "gpu" and not (
             torch.cuda.is_available() and torch.cuda.get_device_capability() == (9, 0)

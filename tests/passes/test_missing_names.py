@@ -110,6 +110,7 @@ def test_every_way_in():
     assert all(torch.__version__ in each and "stock PyTorch runs" in each for each in warnings)
 
 
+@pytest.mark.slow
 def test_the_command_line_names_the_cause_in_one_line():
     process = start_python("""
         import torch._inductor.compile_fx, _fused_norm_script
