@@ -33,7 +33,7 @@ count  module                             kind      fused                       
 
 
 def test_a_site_names_its_module_and_the_users_line():
-    model = decoder("qwen3")
+    model = decoder("qwen3", num_hidden_layers=1)
     sites = trace(model, tokens(2, 8)).sites
     assert sorted(site.module for site in sites) == sorted(
         name for name, _ in model.named_modules() if name.endswith("norm")

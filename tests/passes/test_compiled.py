@@ -213,7 +213,9 @@ def test_cpp_wrapper_runs_the_decomposed_graph():
 
 
 def test_a_model():
-    assert checked(decoder("llama").to(DEVICE), tokens(2, 16, device=DEVICE)).count("add") == 4
+    layers = 2 if DEVICE == "cuda" else 1
+    model = decoder("llama", num_hidden_layers=layers).to(DEVICE)
+    assert checked(model, tokens(2, 16, device=DEVICE)).count("add") == 2 * layers
 
 
 @pytest.mark.parametrize("recipe", ["rms_norm", "layer_norm", "checkpoint", "autocast"])

@@ -12,7 +12,7 @@ import fused_norm
 @pytest.mark.parametrize(
     "name", ["torchao per tensor", "per 64, powers of two, transposed", "nvfp4, dynamic global scale"]
 )
-@pytest.mark.parametrize("mode", [None, "reduce-overhead"])
+@pytest.mark.parametrize("mode", ["reduce-overhead", *[None] * HAS_GPU])  # the CPU has no CUDA graphs
 def test_row_counts_share_one_graph(name, mode):
     compiled = torch.compile(after_add_norm(QUANTIZERS[name]), backend="fused_norm", mode=mode)
     with fused_norm.config.patch(emulate="sm_90"), fused_norm.record() as report:

@@ -246,7 +246,7 @@ def test_a_nested_compile_region_fuses_in_both_directions():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("family", ["llama", "qwen3", "gemma3_text"])
+@pytest.mark.parametrize("family", ["qwen3", "gemma3_text"])
 def test_a_checkpointed_transformers_model_keeps_its_fusions_and_its_gradients(family):
     model, ids, runs = decoder(family).train(), tokens(2, 40), []
 

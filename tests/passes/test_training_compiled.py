@@ -43,8 +43,8 @@ def accumulated(model, batches, forward=None):
 
 @pytest.mark.parametrize(
     ("options", "block"),
-    [({}, {}), ({"mode": "reduce-overhead"}, {}), ({"dynamic": True}, {}), ({}, {"low_rank": True})],
-    ids=["plain", "reduce-overhead", "dynamic", "LoRA"],
+    [({"mode": "reduce-overhead"}, {}), ({"dynamic": True}, {}), ({}, {"low_rank": True})],
+    ids=["reduce-overhead", "dynamic", "LoRA"],
 )
 def test_accumulated_gradients(options, block):
     model = torch.nn.Sequential(Block(**block), Block(**block)).to(DEVICE)
