@@ -6,6 +6,8 @@ OTHER_TORCH ?= $(shell sed -n 's/^torch==//p' requirements-newest-torch.txt)
 VLLM_NEEDS := aiohttp pillow psutil pybase64 pydantic pyzmq requests
 SEEDS ?= 200
 BIN := $(VENV)/bin
+# Under any other name, Hypothesis takes it for our own code and parses all of it for constants.
+OTHER_PACKAGES := $(VENV)/torch-$(OTHER_TORCH)/site-packages
 # The workers already fill the cores.
 PYTEST := OMP_NUM_THREADS=1 TORCHINDUCTOR_COMPILE_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 8
 PASS_TESTS := $(filter-out %regions.py %extending.py,$(wildcard tests/planning/test_*.py)) tests/patterns tests/test_report.py \
@@ -20,7 +22,7 @@ demo: $(VENV)/installed
 test: $(VENV)/installed
 	$(PYTEST)
 
-test-other-torch: $(VENV)/torch-$(OTHER_TORCH)/installed $(VENV)/installed
+test-other-torch: $(OTHER_PACKAGES)/installed $(VENV)/installed
 	PYTHONPATH=$(abspath $(<D)) $(PYTEST) --expect-torch $(OTHER_TORCH) -m 'not slow' --sample-plans $(PASS_TESTS)
 
 test-vllm: $(VENV)/vllm/installed $(VENV)/installed
@@ -45,7 +47,7 @@ bench: $(VENV)/installed
 
 environment: $(VENV)/installed
 
-other-environments: $(VENV)/torch-$(OTHER_TORCH)/installed $(VENV)/vllm/installed
+other-environments: $(OTHER_PACKAGES)/installed $(VENV)/vllm/installed
 
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)
@@ -55,7 +57,7 @@ $(VENV)/installed: pyproject.toml | $(BIN)/pip
 	touch $@
 
 # With its dependencies, since a CUDA build does not import without its libraries, even on a CPU.
-$(VENV)/torch-$(OTHER_TORCH)/installed: | $(BIN)/pip
+$(OTHER_PACKAGES)/installed: | $(BIN)/pip
 	$(BIN)/pip install -q --upgrade --no-compile --no-warn-conflicts --target $(@D) torch==$(OTHER_TORCH)
 	touch $@
 
