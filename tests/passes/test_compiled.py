@@ -207,12 +207,15 @@ def test_inductor_options(options):
 
 @pytest.mark.skipif(DEVICE == "cuda", reason="the same guard, behind a far longer C++ build")
 def test_cpp_wrapper_runs_the_decomposed_graph():
-    site = checked(add_rms, *row_inputs(8, 64), options={"cpp_wrapper": True}).site
+    options = {"cpp_wrapper": True, "cpp_cache_precompile_headers": False}  # which no other test would use
+    site = checked(add_rms, *row_inputs(8, 64), options=options).site
     assert not site.fused and "cpp_wrapper" in site.reason
 
 
 def test_a_model():
-    assert checked(decoder("llama").to(DEVICE), tokens(2, 16, device=DEVICE)).count("add") == 4
+    layers = 2 if DEVICE == "cuda" else 1
+    model = decoder("llama", num_hidden_layers=layers).to(DEVICE)
+    assert checked(model, tokens(2, 16, device=DEVICE)).count("add") == 2 * layers
 
 
 @pytest.mark.parametrize("recipe", ["rms_norm", "layer_norm", "checkpoint", "autocast"])
