@@ -32,6 +32,15 @@ def rand(*shape, dtype=torch.bfloat16, device="cpu"):
     return torch.randn(shape, device=device).to(dtype)
 
 
+def some(cases, every=3):
+    """For tests that take long: all cases on a machine with a GPU, and a part of them in CI."""
+    return list(cases)[:: 1 if HAS_GPU else every]
+
+
+def static_and_some_dynamic(cases, every=3):
+    return [*((case, False) for case in cases), *((case, True) for case in some(cases, every))]
+
+
 def row_inputs(*shape, **kwargs):
     """x, residual and weight."""
     return rand(*shape, **kwargs), rand(*shape, **kwargs), rand(shape[-1], **kwargs)

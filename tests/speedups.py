@@ -9,8 +9,6 @@ from pathlib import Path
 import torch._dynamo.guards
 import torch._inductor.config
 
-from fused_norm.sandbox import reach
-
 
 def with_a_deep_stack(function):
     """CPython maps a 16 KiB chunk for each call that crosses the end of the last one, and unmaps it on return.
@@ -41,4 +39,3 @@ def trace_sooner():
     trace_log = logging.getLogger("torch.__trace")  # prints every graph, once pytest gives it a handler
     trace_log.handlers, trace_log.propagate = [], True
     torch._dynamo.guards.profile_guard_manager = lambda *_: 0.0  # flushes the CPU's caches, for a line in a log
-    reach._MACHINERY |= {"_pytest"}  # or `explain` copies the session, and all that any test holds

@@ -16,7 +16,18 @@ from fused_norm.sandbox.bindings import Bindings, Owner, is_method, is_special
 
 # These run the dry run itself, so their variables stay as they are.
 _MACHINERY = frozenset(
-    {*sys.stdlib_module_names, "cuda", "cutlass", "fused_norm", "numpy", "sympy", "torch", "triton", "tvm_ffi"}
+    {
+        *sys.stdlib_module_names,
+        "_pytest",
+        "cuda",
+        "cutlass",
+        "fused_norm",
+        "numpy",
+        "sympy",
+        "torch",
+        "triton",
+        "tvm_ffi",
+    }
 )
 _IMPORT_NAME = dis.opmap["IMPORT_NAME"]
 

@@ -18,6 +18,7 @@ from helpers import (
     padded_block,
     rand,
     rms,
+    static_and_some_dynamic,
     tokens,
     trace,
     weight,
@@ -146,8 +147,7 @@ SECOND_SIDES = {
 }
 
 
-@pytest.mark.parametrize("dynamic", [False, True])
-@pytest.mark.parametrize("name", SECOND_SIDES)
+@pytest.mark.parametrize(("name", "dynamic"), static_and_some_dynamic(SECOND_SIDES))
 def test_second_sides(name, dynamic):
     second, absorbed, launches = SECOND_SIDES[name]
 

@@ -1,5 +1,7 @@
 """Recognising a norm's backward in the joint graph, and what is saved for it."""
 
+import itertools
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -12,6 +14,7 @@ from helpers import (
     interpreting_backend,
     rand,
     rms,
+    some,
     tokens,
     trace,
     weight,
@@ -88,6 +91,7 @@ NORMS = {
 
 @pytest.mark.parametrize("name", NORMS)
 @pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.every_case
 def test_each_spellings_backward_is_one_op(name, dynamic):
     def fn(x, residual, w, b):
         return NORMS[name](h := x + residual, w, b), h
@@ -257,10 +261,12 @@ def gemms_of(run):
     return [graph.find_nodes(op="call_function", target=gemm) for graph in run.graphs]
 
 
-@pytest.mark.parametrize("name", ACTIVATIONS)
-@pytest.mark.parametrize("gated", [True, False])
-@pytest.mark.parametrize(("leading", "dynamic"), [((2, 70), False), ((140,), False), ((2, 70), True)])
-def test_an_activation_joins_a_gemm_in_both_directions(name, gated, leading, dynamic):
+@pytest.mark.parametrize(
+    ("name", "gated", "rows"),
+    some(itertools.product(ACTIVATIONS, [True, False], [((2, 70), False), ((140,), False), ((2, 70), True)]), every=2),
+)
+def test_an_activation_joins_a_gemm_in_both_directions(name, gated, rows):
+    leading, dynamic = rows
     fn, frozen = mlp(ACTIVATIONS[name], gated), () if gated else (3,)
     run, _ = checked(fn, *mlp_inputs(*leading), frozen=frozen, force=True, dynamic=dynamic)
     (forward,), (backward,) = gemms_of(run)

@@ -3,7 +3,18 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import DEVICE, assert_contract, checked, compile_and_run, in_float64, rand, rms, trace
+from helpers import (
+    DEVICE,
+    assert_contract,
+    checked,
+    compile_and_run,
+    in_float64,
+    rand,
+    rms,
+    some,
+    static_and_some_dynamic,
+    trace,
+)
 from test_regions import kernels
 from torch._inductor.utils import run_and_get_code
 
@@ -64,8 +75,7 @@ def test_norms_write_into_a_cat(name, batch):
     assert run.count() == 2 and kernels(run) == [rows, rows, cat_in_place]
 
 
-@pytest.mark.parametrize("dynamic", [False, True])
-@pytest.mark.parametrize("name", ROTATIONS)
+@pytest.mark.parametrize(("name", "dynamic"), static_and_some_dynamic(ROTATIONS))
 def test_rotated_heads_do_too(name, dynamic):
     run = checked(ROTATIONS[name], *inputs(), dynamic=dynamic)
     assert run.count("rope") == 2 and set(kernels(run)) == {norm_rope, cat_in_place}
@@ -81,8 +91,7 @@ def but_the_last(a, b, w, cos, sin):
     return torch.cat([in_pairs(y[:, :count], cos[:count, None], sin[:count, None]), y[:, count:]], 1)
 
 
-@pytest.mark.parametrize("dynamic", [False, True])
-@pytest.mark.parametrize("fn", [but_the_first, but_the_last])
+@pytest.mark.parametrize(("fn", "dynamic"), static_and_some_dynamic([but_the_first, but_the_last]))
 def test_rope_may_skip_some_tokens(fn, dynamic):
     def two_layers(a, b, *rest):
         return fn(a, b, *rest), fn(a, F.linear(b, b[0, 0, 0].expand(N, N)), *rest)
@@ -165,15 +174,18 @@ def beside_others(a, b, w, *_):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "fn",
-    [
-        JOINS["heads first"],
-        JOINS["columns"],
-        ROTATIONS["RoPE after, heads first"],
-        beside_others,
-        copied,
-        but_the_first,
-        layer_norm_of_heads,
-    ],
+    some(
+        [
+            JOINS["heads first"],
+            JOINS["columns"],
+            ROTATIONS["RoPE after, heads first"],
+            beside_others,
+            copied,
+            but_the_first,
+            layer_norm_of_heads,
+        ],
+        every=2,
+    ),
 )
 def test_compiled_with_changing_shapes(fn):
     compiled = torch.compile(fn, backend=fused_norm.fused_norm_backend)

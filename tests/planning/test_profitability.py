@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import add_rms, checked, decoder, rms, row_inputs, tokens, trace
+from helpers import add_rms, checked, decoder, rms, row_inputs, static_and_some_dynamic, tokens, trace
 
 import fused_norm
 
@@ -51,12 +51,11 @@ def test_ties_fuse(name):
 
 
 @pytest.mark.parametrize(
-    ("family", "adds_per_layer"),
-    [("llama", 2), ("granite", 2), ("phi3", 2), ("qwen3", 2), ("gpt2", 2), ("gemma3_text", 4)],
+    ("family", "dynamic"), static_and_some_dynamic(["gpt2", "llama", "granite", "qwen3", "phi3", "gemma3_text"])
 )
-@pytest.mark.parametrize("dynamic", [False, True])
 @pytest.mark.slow
-def test_models(family, adds_per_layer, dynamic):
+def test_models(family, dynamic):
+    adds_per_layer = 4 if family == "gemma3_text" else 2
     layers = 1 if dynamic else 2  # dynamic shapes take long to trace
     run = trace(decoder(family, residual_multiplier=0.22, num_hidden_layers=layers), tokens(2, 16), dynamic=dynamic)
     assert run.count("add") == layers * adds_per_layer + (family == "gpt2")  # which also adds its positions

@@ -1,10 +1,12 @@
 """Recognising quantizers, and keeping their recipes."""
 
+import itertools
+
 import pytest
 import torch
 import torch.nn.functional as F
 from expecttest import assert_expected_inline
-from helpers import add_rms, checked, decoder, error, listing, rand, rms, row_inputs, tokens, trace
+from helpers import add_rms, checked, decoder, error, listing, rand, rms, row_inputs, some, tokens, trace
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from quantizers import (
@@ -39,6 +41,7 @@ def kernels_left(graph):
 
 
 @pytest.mark.parametrize("name", QUANTIZERS)
+@pytest.mark.every_case
 def test_a_quantizer_is_absorbed_whole_and_gives_eagers_bits(name):
     x, residual, weight, scale = quant_inputs(2, 65, 384)
     run = trace(after_add_norm(QUANTIZERS[name]), x, residual, weight, scale)
@@ -65,10 +68,17 @@ SOME = ["per token", "torchao per 128", "torchao per tensor", "per 64, powers of
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", [*SOME, "mxfp8 rceil, swizzled", "per 128, copied into columns"])
-@pytest.mark.parametrize(("shape", "dynamic"), [((1, 256), False), ((128, 512), False), ((3, 50, 384), True)])
-def test_one_row_whole_tiles_and_dynamic_shapes(name, shape, dynamic):
-    inputs = quant_inputs(*shape)
+@pytest.mark.parametrize(
+    ("name", "shape"),
+    some(
+        itertools.product(
+            [*SOME, "mxfp8 rceil, swizzled", "per 128, copied into columns"], [(1, 256), (128, 512), (3, 50, 384)]
+        ),
+        every=2,
+    ),
+)
+def test_one_row_whole_tiles_and_dynamic_shapes(name, shape):
+    inputs, dynamic = quant_inputs(*shape), len(shape) == 3
     run = trace(after_add_norm(QUANTIZERS[name]), *inputs, dynamic=dynamic)
     assert run.site.absorbed == {"add", "quant"}
     assert set(kernels_left(run.graphs[0])) == {"_rows"}

@@ -6,7 +6,19 @@ from random import Random
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import DEVICE, assert_contract, checked, compile_and_run, decoder, in_float64, rand, rms, tokens, trace
+from helpers import (
+    DEVICE,
+    assert_contract,
+    checked,
+    compile_and_run,
+    decoder,
+    in_float64,
+    rand,
+    rms,
+    some,
+    tokens,
+    trace,
+)
 from quantizers import QUANTIZERS
 
 import fused_norm
@@ -59,7 +71,11 @@ def block(before, after):
     return fn
 
 
-@pytest.mark.parametrize(("before", "after"), list(itertools.product(BEFORE, AFTER)))
+# Every other pair, as on a chessboard.
+PAIRS = [(a, b) for i, a in enumerate(BEFORE) for b in some([*AFTER][i % 2 :] + [*AFTER][: i % 2], every=2)]
+
+
+@pytest.mark.parametrize(("before", "after"), PAIRS)
 def test_any_combination_is_one_pass(before, after):
     run = checked(block(before, after), *inputs())
     assert all(site.fused and "add" in site.absorbed for site in run.sites) and kernels(run) == [rows]
@@ -71,9 +87,7 @@ def test_with_dynamic_shapes(before, after):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("before", "after"), list(zip(BEFORE, itertools.cycle(reversed(AFTER))))[:: 1 if DEVICE == "cuda" else 3]
-)
+@pytest.mark.parametrize(("before", "after"), some(zip(BEFORE, itertools.cycle(reversed(AFTER)))))
 def test_compiled_with_changing_shapes_and_gradients(before, after):
     def with_gradients(fn, args):
         leaves = [each.detach().requires_grad_() for each in args]
@@ -183,7 +197,7 @@ def test_work_that_would_outlast_the_memory_traffic_stays_with_inductor():
 @pytest.mark.slow
 @pytest.mark.parametrize("family", ["llama", "cohere", "gpt_neox", "phi", "gemma3_text"])
 def test_every_norm_of_a_decoder_fuses_by_default(family):
-    run = checked(decoder(family), tokens(2, 9))
+    run = checked(decoder(family, num_hidden_layers=1 + (family == "gpt_neox")), tokens(2, 9))
     assert run.count() == len(run.sites)
 
 

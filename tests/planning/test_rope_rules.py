@@ -12,6 +12,7 @@ from helpers import (
     interpreting_backend,
     rand,
     rms,
+    static_and_some_dynamic,
     tokens,
     trace,
 )
@@ -70,8 +71,7 @@ def launches(run):
     return sum(node.target is norm_rope for node in run.graphs[0].nodes)
 
 
-@pytest.mark.parametrize("dynamic", [False, pytest.param(True, marks=pytest.mark.slow)])
-@pytest.mark.parametrize("rotate", ENTRIES, ids=lambda each: each.__name__)
+@pytest.mark.parametrize(("rotate", "dynamic"), static_and_some_dynamic(ENTRIES, every=5))
 def test_queries_and_keys_share_a_launch(rotate, dynamic):
     run = checked(attention_inputs(rotate), *inputs(ENTRIES[rotate]), dynamic=dynamic)
     assert (run.count("rope"), launches(run)) == (2, 1)
