@@ -90,6 +90,6 @@ def _norm(x: Tensor, eps: Tensor, statistic: Statistic) -> tuple[Tensor, dict[st
     mean = x.new_zeros(1, 1)
     for _ in range(statistic.centerings):
         term = x.mean(1, keepdim=True)
-        x, mean = x - term, mean + term
+        x, mean = x - term, torch.where(mean.isinf(), mean, mean + term)
     rstd = reference_rstd(x.square(), statistic.scale or 1 / x.shape[1], eps, statistic.eps_is_floor)
     return x * rstd, {"rstd": rstd, "mean": mean}

@@ -152,6 +152,19 @@ def test_dynamic_floats_reach_the_op_as_tensors():
     assert [factor.op for factor in fused.kwargs["factors"]] == ["placeholder", "placeholder"]
 
 
+def test_the_mean_of_a_row_with_an_infinity_is_infinite():
+    def fn(x, r):
+        h = x + r
+        mean = h.mean(-1, keepdim=True)
+        return (h - mean) * torch.rsqrt((h - mean).square().mean(-1, keepdim=True) + 1e-5), h, mean
+
+    x, r, _ = row_inputs(4, 96, dtype=torch.float32)
+    x[1, 0], x[2, -1] = torch.inf, -torch.inf
+    run = trace(fn, x, r)
+    assert run.count("add") == 1
+    torch.testing.assert_close(run.output, fn(x, r), equal_nan=True)
+
+
 def test_a_training_forward_saves_the_kernels_statistics():
     def block(x, r, w):
         h = x + r

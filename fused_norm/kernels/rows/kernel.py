@@ -5,6 +5,7 @@ It makes one pass over a row for each norm, and a last one. A value is stored in
 
 import functools
 import itertools
+import math
 import operator
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
@@ -21,7 +22,7 @@ from fused_norm.kernels.rows.quantize import QuantizerArguments, RowQuantizer, s
 from fused_norm.kernels.rows.reduce import RowReducer
 from fused_norm.kernels.rows.scale_terms import rounded_vector
 from fused_norm.kernels.rows.tile import HeldRow, RowTile, divided
-from fused_norm.kernels.tracing import ELEMENT_TYPES, in_memory, inverse_root
+from fused_norm.kernels.tracing import ELEMENT_TYPES, in_memory, inverse_root, select
 from fused_norm.program.recipe import dtype_named
 
 _MOST_EARLY_BYTES = 192  # of a thread's registers, for loads that only a later pass needs
@@ -84,8 +85,15 @@ class RowKernel:
 
 
 class _Statistics(NamedTuple):
+    sums: list[Float32]  # of the row, and of what each centering leaves of it
     means: list[Float32]  # terms, to subtract one after the other
     rstd: Float32
+
+    @property
+    def mean(self) -> Float32:
+        """An infinite one leaves NaN in the terms."""
+        is_infinite = (self.sums[0] == math.inf) | (self.sums[0] == -math.inf)
+        return select(is_infinite, self.sums[0], functools.reduce(operator.add, self.means))
 
 
 class _Row:
@@ -186,13 +194,15 @@ class _Row:
         def total(vectors: Iterable[cute.TensorSSA]) -> Float32:
             return self._reducer.sum(sum(tile.sum(values, vector) for vector, values in enumerate(vectors)))
 
+        sums: list[Float32] = []
         means: list[Float32] = []
         for _ in range(statistic.centerings):
-            means.append(_mean(total(_centered(self._held[vector], means) for vector in tile.steps), width))
+            sums.append(total(_centered(self._held[vector], means) for vector in tile.steps))
+            means.append(_mean(sums[-1], width))
         deviations = (_centered(self._held[vector], means) for vector in tile.steps)
         moment = total(values * values for values in deviations) * (statistic.scale or 1 / width)
         eps = self._value(self._program.steps[norm].arguments[1], 0)
-        return _Statistics(means, inverse_root(moment, eps, statistic.eps_is_floor))
+        return _Statistics(sums, means, inverse_root(moment, eps, statistic.eps_is_floor))
 
     def _value(self, step: int, vector: int) -> Any:
         if step == self._held_step and (step, vector) not in self._known:
@@ -211,8 +221,7 @@ class _Row:
         if op == "scalar":
             return self._args.scalars[parameter]
         if op in ("rstd", "mean"):
-            means, rstd = self._statistics[arguments[0]]
-            return rstd if op == "rstd" else functools.reduce(operator.add, means)
+            return getattr(self._statistics[arguments[0]], op)
         if op not in ("norm", "round", "rotate_half"):
             return apply_pointwise(op, *(self._value(each, vector) for each in arguments))
         x = spread(self._value(arguments[0], vector), self._config.vector)
