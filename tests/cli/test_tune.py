@@ -37,6 +37,7 @@ def test_tune_shows_its_progress_and_fills_the_table(cli, model, monkeypatch, tm
     with fused_norm.config.patch(emulate="sm_90"):
         result = cli("tune", model(), "--batch", "2", "--tokens", "4")
     assert result.status == 0, result.err
-    assert "site 2: " in result.err and "3 of 3 norms fused" in result.out
+    assert "site 2: " in result.err and "[not-measured]" not in result.out
+    assert ("of 3 norms" if HAS_GPU else "3 of 3 norms fused") in result.out  # real timings may favour Inductor
     (path,) = (tmp_path / "tuning").glob("*.json")
     assert len(json.loads(path.read_text())["entries"]) >= 2

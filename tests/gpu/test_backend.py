@@ -9,7 +9,7 @@ from torch._dynamo.utils import counters
 import fused_norm
 
 
-def test_every_add_norm_of_smollm2_runs_our_kernel():
+def test_every_norm_of_smollm2_runs_our_kernel():
     config = transformers.LlamaConfig(
         hidden_size=576, intermediate_size=1536, num_hidden_layers=30, num_attention_heads=9, num_key_value_heads=3,
         vocab_size=1024, rms_norm_eps=1e-5, use_cache=False,
@@ -23,8 +23,8 @@ def test_every_add_norm_of_smollm2_runs_our_kernel():
     assert_contract(logits, model(ids).logits, in_float64(model)(ids).logits)
     assert sum("add" in site.absorbed for site in report.sites) == 60
     names = kernels_run_by(lambda: compiled(ids))
-    assert sum(name.startswith("fused_norm_row") for name in names) == 60
-    assert sum(name.startswith(("triton_red", "triton_per")) and "rsqrt" in name for name in names) <= 1
+    assert sum(name.startswith("fused_norm_row") for name in names) == 61
+    assert not any(name.startswith(("triton_red", "triton_per")) and "rsqrt" in name for name in names)
 
 
 @pytest.mark.parametrize("dynamic", [False, True])

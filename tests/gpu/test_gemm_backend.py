@@ -21,7 +21,7 @@ SIZES = dict(depth=1024, width=1024, hidden=2048, device="cuda")
 
 
 def ours_among(names):
-    kinds = "gemm", "skinny", "row", "activation", "rope"
+    kinds = "gemm", "skinny", "row", "rope"
     return [kind for name in names for kind in kinds if name.startswith(f"fused_norm_{kind}")]
 
 
@@ -36,16 +36,11 @@ def test_a_large_block_is_two_launches():
 def test_one_dynamic_graph_picks_a_route_at_each_launch(mode):
     compiled = torch.compile(mlp_block, backend="fused_norm", dynamic=True, mode=mode)
     with fused_norm.record() as report:
-        for rows, expected in [
-            (5, ["skinny"] * 2),
-            (8192, ["gemm"] * 2),
-            (40, ["skinny"] * 2),
-            (70, ["row", "activation"]),
-        ]:
+        for rows, kind in [(5, "skinny"), (8192, "gemm"), (40, "skinny"), (70, "row")]:
             args = block_inputs(rows, **SIZES)
             for _ in range(3):
                 assert_contract(compiled(*args), mlp_block(*args), mlp_block(*in_float64(args)))
-            assert ours_among(kernels_run_by(lambda args=args: compiled(*args))) == expected
+            assert ours_among(kernels_run_by(lambda args=args: compiled(*args))) == [kind] * 2
     assert len(report.sites) == 1
 
 
@@ -53,7 +48,8 @@ def test_a_decoding_layer_is_four_gemms_and_rope():
     model, ids = decoder("qwen3", num_hidden_layers=3).cuda(), tokens(4, 2, device="cuda")
     compiled = torch.compile(model, backend="fused_norm")
     assert_contract(compiled(ids), model(ids), in_float64(model)(ids))
-    assert ours_among(kernels_run_by(lambda: compiled(ids))) == ["skinny", "rope", *["skinny"] * 3] * 3 + ["row"]
+    layer = ["skinny", "rope", *["skinny"] * 3]
+    assert ours_among(kernels_run_by(lambda: compiled(ids))) == ["row", *layer * 3, "row"]
 
 
 @pytest.mark.parametrize("dynamic", [False, True])
