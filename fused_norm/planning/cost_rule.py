@@ -19,6 +19,7 @@ _SKINNY_LIBRARY = 3.59, 0.328, 0.0156  # a launch, a MB of weights, that times r
 _HIDDEN_INSTRUCTIONS = 3  # of the 4 that an SM can issue for each accumulator during one k-tile
 SHORTEST_PASS = 1.9  # Inductor's norm of one row
 _STALL = 1.2  # a million elements of an activation's backward: the most that two timed shapes exceeded the fit
+_DEFERRED_MEAN = 12.0  # for the longer epilogues on both sides: what four encoders lost, a norm, against the fit
 
 
 def _kernel_terms(spec: GemmSpec, config: GemmConfig, rows: int) -> list[float]:
@@ -35,7 +36,7 @@ def _kernel_terms(spec: GemmSpec, config: GemmConfig, rows: int) -> list[float]:
 def kernel_time(spec: GemmSpec, config: GemmConfig, rows: int, coefficients: Sequence[float] = _KERNEL) -> float:
     fitted = sum(a * b for a, b in zip(coefficients, _kernel_terms(spec, config, rows), strict=True))
     stall = _STALL * rows * spec.ns[0] / 1e6 if spec.computes_on_loads else 0.0
-    return max(fitted, pass_time(_megabytes(spec, rows) * 1e6)) + stall
+    return max(fitted, pass_time(_megabytes(spec, rows) * 1e6)) + stall + _DEFERRED_MEAN * spec.defers_mean
 
 
 def library_time(rows: int, k: int, width: int, coefficients: Sequence[float] = _LIBRARY) -> float:

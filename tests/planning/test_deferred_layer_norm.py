@@ -101,7 +101,7 @@ def test_a_dynamic_row_count_keeps_the_weights_as_they_are():
     assert run.count("gemm", "add", "next_gemm") == 1 and not is_deferred(run)
 
 
-@pytest.mark.parametrize(("rows", "pays"), [(25216, True), (2048, False)])
+@pytest.mark.parametrize(("rows", "pays"), [(25216, True), (16384, False), (2048, False)])
 def test_it_is_deferred_only_where_the_rows_outweigh_the_weights(rows, pays):
     (site,) = fused_norm.explain(block(), *inputs(rows, 768, 3072, device="meta")).sites
     assert site.fused and (site.reason is None) == pays

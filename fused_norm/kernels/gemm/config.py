@@ -62,6 +62,10 @@ class GemmSpec:
         return bool(self.partials or self.reads_rstd or self.centers)
 
     @property
+    def defers_mean(self) -> bool:
+        return any(step.op == "moments" for step in self.epilogue.steps)
+
+    @property
     def k_tiles(self) -> int:
         return ceil_div(self.k, TILE_K)
 

@@ -92,10 +92,6 @@ class GemmProblem:
         """That it writes, for each tiling."""
         return [self._partial_count(each.config) if each.config else 0 for each in self.tilings]
 
-    @property
-    def defers_mean(self) -> bool:
-        return any(step.op == "moments" for step in self.spec.epilogue.steps)
-
     @cached_property
     def rstd_output(self) -> str | None:
         """Where it defers, and the final reduce is a launch of its own."""
@@ -103,7 +99,8 @@ class GemmProblem:
             return None
         stores = zip(self.own_outputs, self.program.stores, strict=True)
         counts = zip(self.tilings, self.partial_counts, strict=True)
-        is_apart = self.defers_mean or any(each.config and count > each.config.most_partials for each, count in counts)
+        has_too_many = any(each.config and count > each.config.most_partials for each, count in counts)
+        is_apart = self.spec.defers_mean or has_too_many
         return next((name for name, (step, _) in stores if self.program.is_statistic(step)), "rstd" * is_apart or None)
 
     @property
@@ -121,7 +118,7 @@ class GemmProblem:
         if len(self.ns) > 1:
             return {f"out{number}": (n, self.dtype) for number, n in enumerate(self.ns)}
         if self.defers:
-            rstd = {"rstd": (1 + self.defers_mean, torch.float32)} if self.rstd_output == "rstd" else {}
+            rstd = {"rstd": (1 + self.spec.defers_mean, torch.float32)} if self.rstd_output == "rstd" else {}
             return {"partials": (max(1, *self.partial_counts), torch.float32), **rstd}
         is_new = len(self.program.stores) in self._parts[0].stores
         return {"h": (self.ns[0], dtype_named(self.h_dtype))} if self.h_dtype and is_new else {}
@@ -188,7 +185,7 @@ class GemmProblem:
         if not self.rstd_output:
             return []
         statistic = self.program.statistic(*self.program.norms)
-        widths = config.tile_widths(self.spec) if self.defers_mean else ()
+        widths = config.tile_widths(self.spec) if self.spec.defers_mean else ()
         work = FinalReduce(self._partial_count(config), statistic.eps_is_floor, widths)
         eps = self._scalars[self.program.steps[self._norm_arguments[1]].parameter]
         return [Launch(work, (Read("partials"),), (self.rstd_output,), (statistic.scale or 1 / self.ns[0], eps))]

@@ -144,7 +144,7 @@ class GemmChain(Rule):
     def _scaling(self, first: GemmProblem) -> dict[str, Any]:
         """What the next GEMMs' problems gain."""
         if first.rstd_output:
-            return {"statistics": "centering" if first.defers_mean else "rstd"}
+            return {"statistics": "centering" if first.spec.defers_mean else "rstd"}
         return {"statistics": "partials", "eps_is_floor": self._norm.eps_is_floor}
 
     def _check_storage(self) -> str | None:
