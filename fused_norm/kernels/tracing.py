@@ -22,7 +22,7 @@ ELEMENT_TYPES: dict[Any, Any] = {
     torch.float32: Float32,
 }
 _OPERAND_TYPES = {"int64": Int64, "int32": Int32, "bool": cutlass.Uint8}  # indices and masks
-_PTX_CONSTRAINTS = {Float32: "f", Float64: "d", Int32: "r"}
+_PTX_CONSTRAINTS = {Float32: "f", Float64: "d", Int32: "r", Int64: "l"}
 
 
 @cute.jit

@@ -21,7 +21,7 @@ from fused_norm.kernels.rows.operands import RowOperands
 from fused_norm.kernels.rows.quantize import QuantizerArguments, RowQuantizer, store_row_amax
 from fused_norm.kernels.rows.reduce import RowReducer
 from fused_norm.kernels.rows.scale_terms import rounded_vector
-from fused_norm.kernels.rows.tile import HeldRow, RowTile, divided
+from fused_norm.kernels.rows.tile import Divisor, HeldRow, RowTile
 from fused_norm.kernels.tracing import ELEMENT_TYPES, in_memory, inverse_root, select
 from fused_norm.program.recipe import dtype_named
 
@@ -57,7 +57,7 @@ class RowKernel:
     def __call__(self, *arguments: Any) -> None:
         config = self.config
         row_groups = Int32((arguments[0] + config.rows_per_block - 1) // config.rows_per_block)
-        self.kernel(arguments[:-1]).launch(
+        self.kernel(arguments[:-1], self._divisors(arguments)).launch(
             grid=[row_groups * config.cluster, 1, 1],
             block=[config.threads, 1, 1],
             cluster=[config.cluster, 1, 1] if config.cluster > 1 and self.spec.reductions else None,
@@ -66,9 +66,15 @@ class RowKernel:
         )
 
     @cute.kernel
-    def kernel(self, arguments: tuple[Any, ...]) -> None:
+    def kernel(self, arguments: tuple[Any, ...], divisors: tuple[Divisor, ...]) -> None:
         # Undecorated, so that its loops and branches are resolved while tracing.
-        _Row(self.spec, self.config, self._unpacked(arguments)).run()
+        _Row(self.spec, self.config, self._unpacked(arguments), divisors).run()
+
+    def _divisors(self, arguments: tuple[Any, ...]) -> tuple[Divisor, ...]:
+        """The period, and then each spacing's two sizes."""
+        args = self._unpacked(arguments[:-1])
+        sizes = (size for spacing in args.spacings for size in (spacing.middle, spacing.inner))
+        return tuple(map(Divisor.of, (args.period, *sizes)))
 
     def _unpacked(self, arguments: Iterable[Any]) -> RowArguments:
         program, remaining = self.spec.program, iter(arguments)
@@ -99,13 +105,16 @@ class _Statistics(NamedTuple):
 class _Row:
     """Evaluates steps when a sink asks for them, for one of the thread's vectors at a time."""
 
-    def __init__(self, spec: RowSpec, config: RowConfig, args: RowArguments) -> None:
+    def __init__(self, spec: RowSpec, config: RowConfig, args: RowArguments, divisors: Sequence[Divisor]) -> None:
+        period, *sizes = divisors
         self._spec, self._program, self._config, self._args = spec, spec.program, config, args
         shared = SmemAllocator()
         self._tile = RowTile(spec.width, config, args.rows)
         self._held = HeldRow(self._tile, shared)
         self._reducer = RowReducer(self._tile, shared, spec.reductions)
-        self._operands = RowOperands(spec.program.operands, args.operands, args.period, self._tile)
+        self._operands = RowOperands(spec.program.operands, args.operands, period, self._tile)
+        spaced = map(self._spaced_start, args.spacings, sizes[::2], sizes[1::2])
+        self._spaced_starts = dict(zip(spec.spaced, spaced, strict=True))
         self._held_step: int | None = None
         self._statistics: dict[int, _Statistics] = {}
         self._known: dict[tuple[int, int], Any] = {}
@@ -176,16 +185,14 @@ class _Row:
             output = in_memory(self._args.outputs[number], ELEMENT_TYPES[dtype_named(dtype)], 0, 1).iterator
             if not self._program.is_statistic(step):
                 values = spread(self._value(step, vector), self._config.vector)
-                self._tile.store(output + self._row_start(number), vector, values)
+                start = self._spaced_starts.get(number, self._tile.row * self._spec.width)
+                self._tile.store(output + start, vector, values)
             elif vector == 0:
                 self._tile.store_per_row(output, self._value(step, vector))
 
-    def _row_start(self, store: int) -> Int64:
-        if store not in self._spec.spaced:
-            return self._tile.row * self._spec.width
-        spacing = self._args.spacings[self._spec.spaced.index(store)]
-        group, inner = divided(self._tile.row, spacing.inner)
-        outer, middle = divided(group, spacing.middle)
+    def _spaced_start(self, spacing: Spacing, middle_size: Divisor, inner_size: Divisor) -> Int64:
+        group, inner = inner_size.split(self._tile.row)
+        outer, middle = middle_size.split(group)
         return outer * spacing.outer_stride + middle * spacing.middle_stride + inner * spacing.inner_stride
 
     def _measure(self, norm: int) -> _Statistics:

@@ -7,13 +7,13 @@ from typing import Any
 import cutlass.cute as cute
 from cutlass import Float32, Int64, Uint64
 
-from fused_norm.kernels.rows.tile import RowTile, divided
+from fused_norm.kernels.rows.tile import Divisor, RowTile
 from fused_norm.kernels.tracing import in_memory, operand_type, select, stop, when, widened
 from fused_norm.program.ir import Operand
 
 
 class RowOperands:
-    def __init__(self, operands: Sequence[Operand], places: Sequence[Any], period: Int64, tile: RowTile) -> None:
+    def __init__(self, operands: Sequence[Operand], places: Sequence[Any], period: Divisor, tile: RowTile) -> None:
         """A place is an address and its strides."""
         self._operands, self._places, self._period, self._tile = operands, places, period, tile
         self._start = functools.cache(self._find_start)
@@ -64,5 +64,5 @@ class RowOperands:
     def _coordinates(self, operand: Operand) -> list[Int64]:
         if operand.rows in ("none", "each"):
             return [self._tile.row]
-        group, within = divided(self._tile.row, self._period)
+        group, within = self._period.split(self._tile.row)
         return [within] if operand.rows == "periodic" else [group, within]

@@ -2,6 +2,7 @@
 
 import copy
 from functools import partial
+from typing import NamedTuple
 
 import cutlass
 import cutlass.cute as cute
@@ -10,14 +11,26 @@ from cutlass.memory import SmemAllocator
 
 from fused_norm.kernels.overlap import prefetch
 from fused_norm.kernels.rows.config import RowConfig
-from fused_norm.kernels.tracing import in_memory, load, scalars_of, select, store_if, vector_of, when
+from fused_norm.kernels.tracing import in_memory, load, ptx, scalars_of, select, store_if, vector_of, when
 from fused_norm.kernels.units import ACCESS_BYTES, WARP
 
 
-def divided(row: Int64, period: Int64) -> tuple[Int64, Int64]:
-    """Its group of `period` rows, and its place there."""
-    group = Int64(Uint64(row) // Uint64(period))
-    return group, row - group * period
+class Divisor(NamedTuple):
+    """A count of rows, with its reciprocal from the host. On the GPU a division takes as long as a narrow norm."""
+
+    rows: Int64
+    reciprocal: Int64  # times 2 ** 64, and rounded down
+
+    @classmethod
+    def of(cls, rows: Int64) -> "Divisor":
+        return cls(rows, Int64(Uint64(Int64(-1)) // Uint64(cutlass.max(rows, Int64(1)))))
+
+    def split(self, row: Int64) -> tuple[Int64, Int64]:
+        """Its group of that many rows, and its place there."""
+        group = ptx("mul.hi.u64 $0, $1, $2;", Int64, row, self.reciprocal)  # at most one too few
+        place = row - group * self.rows
+        is_past = place >= self.rows
+        return select(is_past, group + 1, group), select(is_past, place - self.rows, place)
 
 
 class RowTile:
