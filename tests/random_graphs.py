@@ -16,6 +16,8 @@ OTHER_NAMES = {
     "gelu": "F.gelu",
     "gelu_tanh": "partial(F.gelu, approximate='tanh')",
     "fma": "(lambda a, b, c: a * b - 0.5 * c)",
+    "gt": "(lambda a, b: torch.where(a > b, a, b))",
+    "lt": "(lambda a, b: (a < b) * (a - b))",
     "where": "(lambda a, b, c: torch.where(a[..., :1] > 0, b, c))",
     "silu_backward": "torch.ops.aten.silu_backward",
     "gelu_backward": "torch.ops.aten.gelu_backward",

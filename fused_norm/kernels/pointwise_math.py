@@ -27,13 +27,16 @@ class _Vectors:
     def call(self, function: str, x: cute.TensorSSA) -> cute.TensorSSA:
         if function in ACTIVATIONS:
             return activate(function, x)
-        return _each(cute.math.absf if function == "abs" else getattr(cute.math, function), x)
+        return _each(getattr(cute.math, function), x)
 
     def slope(self, activation: str, x: cute.TensorSSA) -> cute.TensorSSA:
         return slope_of(activation, x)
 
     def fma(self, a: cute.TensorSSA, b: Any, c: Any) -> cute.TensorSSA:
         return _each(cute.math.fma, a, b, c)
+
+    def greater(self, a: cute.TensorSSA, b: Any) -> cute.TensorSSA:
+        return _each(lambda own, other: select(own > other, Float32(1.0), Float32(0.0)), a, b)
 
     def where(self, condition: cute.TensorSSA, a: Any, b: Any) -> cute.TensorSSA:
         return _each(lambda own, chosen, otherwise: select(own != 0, chosen, otherwise), condition, a, b)

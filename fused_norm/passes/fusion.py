@@ -24,9 +24,9 @@ from fused_norm.passes.padded_splits import cut_before_splitting
 from fused_norm.passes.preparation import prepare
 from fused_norm.passes.snapshot import Snapshot, undone_on_error
 from fused_norm.patterns.activated import Activated
-from fused_norm.patterns.activation import is_gate
-from fused_norm.patterns.nodes import has_bytes, is_aside, is_op, readers, value
+from fused_norm.patterns.nodes import has_bytes, is_aside, is_op, is_small, readers, value
 from fused_norm.patterns.norm import NearMiss, Norm, recognise, recognise_l2, recognise_statistic, root_power
+from fused_norm.patterns.pointwise import is_nonlinear
 from fused_norm.patterns.products import is_activated_product
 from fused_norm.patterns.sums import add_after
 from fused_norm.planning import ACTIVATION_RULES, L2_RULES, RULES, STATISTIC_RULES, editing
@@ -174,7 +174,7 @@ class FusionPass(compat.CustomGraphPass):
                     outcomes[root] = outcome
                     if changes:
                         changes.credit(root)
-            elif readers(root) and (found := Activated.at(root) if is_gate(root) else recognise(root)):
+            elif readers(root) and (found := recognise(root) if root_power(root) else Activated.at(root)):
                 outcomes[root] = self._decide(root, found, traffic, veto)
                 if changes:
                     changes.credit(root)
@@ -252,12 +252,12 @@ class FusionPass(compat.CustomGraphPass):
 
 
 def anchors(graph: Graph) -> list[Node]:
-    """The roots of norms, products with an activation and, where anything is quantized, the gates of activations."""
+    """The roots of norms, products with an activation and, where anything is quantized, the steps of activations."""
     quantizes = has_bytes(graph)
     return [
         node
         for node in _undecided(graph)
-        if root_power(node) or is_activated_product(node) or (quantizes and is_gate(node))
+        if root_power(node) or is_activated_product(node) or (quantizes and is_nonlinear(node) and not is_small(node))
     ]
 
 

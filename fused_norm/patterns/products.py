@@ -7,11 +7,11 @@ from typing import Self
 import torch
 from torch.fx import Node
 
-from fused_norm.patterns.nodes import aten, is_op, is_pointwise, is_view, op_name, readers, value
+from fused_norm.patterns.nodes import aten, is_op, is_pointwise, is_view, readers, value
 from fused_norm.patterns.norm import Norm
+from fused_norm.patterns.pointwise import is_nonlinear
 from fused_norm.patterns.scalars import Scalar
 
-_NONLINEAR = "relu", "sigmoid", "silu", "exp", "tanh", "erf", "clamp", "clamp_min", "clamp_max", "maximum", "minimum"
 _FURTHEST = 10  # steps
 
 
@@ -31,6 +31,6 @@ def is_activated_product(node: Node) -> bool:
     reached = {node}
     for _ in range(_FURTHEST):
         reached = {each for step in reached for each in readers(step) if is_pointwise(each) or is_view(each)}
-        if any(op_name(each) in _NONLINEAR for each in reached):
+        if any(map(is_nonlinear, reached)):
             return True
     return False

@@ -10,7 +10,7 @@ from fused_norm.reasons import Cause
 
 log = logging.getLogger(__name__)
 
-_BETTER_APART = Cause.NOT_FASTER("not faster: one of the GEMMs around it is better left to cuBLAS")
+_BETTER_APART = Cause.NOT_FASTER("not faster: storing its output is quicker than joining the GEMMs on both sides")
 
 
 @dataclass(eq=False)

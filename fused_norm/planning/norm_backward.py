@@ -1,6 +1,7 @@
 """A norm's backward as one op, put in before the graph is partitioned, so that only x and its statistics are saved."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, ClassVar, Self
@@ -45,12 +46,12 @@ class NormBackward(Rule):
     gradients: Gradients
 
     @classmethod
-    def match(cls, norm: Norm, context: Context) -> Self | None:
+    def plans(cls, norm: Norm, context: Context) -> Iterator[Self]:
         moment = match_moment(operand(norm.root))
         if moment is None or not norm.rstds or (norm.centered and not norm.means):
-            return None
-        gradients = recognise_gradients(norm, moment)
-        return cls(context, norm, _with_residual(gradients)) if gradients else None
+            return
+        if gradients := recognise_gradients(norm, moment):
+            yield cls(context, norm, _with_residual(gradients))
 
     def check(self) -> str | None:
         chip = self.context.target.chip
@@ -185,8 +186,7 @@ class NormBackward(Rule):
         """That of a norm whose result was added to our input. It reads dx, and will be a kernel of ours too."""
         summands = self.norm.input.all_input_nodes if _adds_alike(self.norm.input) else []
         norms = (norm for each in summands for norm in norms_among_factors(each) if norm.kind != "l2_norm")
-        matches = (self.match(norm, self.context) for norm in norms)
-        return {node: None for match in matches if match for node in match._site}
+        return {node: None for norm in norms for plan in self.plans(norm, self.context) for node in plan._site}
 
 
 def _adds_alike(node: Any) -> bool:

@@ -32,14 +32,14 @@ class NormRope(Rule):
     tensors: tuple[Heads, ...]
 
     @classmethod
-    def match(cls, norm: Norm, context: Context) -> Self | None:
+    def plans(cls, norm: Norm, context: Context) -> Iterator[Self]:
         if not (heads := Heads.after(norm)):
-            return None
-        if partner := _next_with_the_same_tables(heads):
+            return
+        plan = cls(context, (heads,))
+        if (partner := _next_with_the_same_tables(heads)) and plan._form == cls(context, (partner,))._form:
             both = cls(context, (heads, partner))
-            if cls(context, (heads,))._form == cls(context, (partner,))._form and both.check() is None:
-                return both
-        return cls(context, (heads,))
+            plan = plan if both.check() else both
+        yield plan
 
     def gain(self) -> float | str:
         return self._check_profit() or 0.0

@@ -46,7 +46,7 @@ class Region:
         if self._products:
             self._pull(anchor.input)
         elif isinstance(anchor, Activated):
-            self.members = dict.fromkeys(anchor.activation.nodes)
+            self.members = dict.fromkeys(sorted(anchor.steps))
             for node in list(self.members):
                 self._pull_all(self._sources(node))
         else:
@@ -221,7 +221,8 @@ class Region:
             node = pending.pop()
             casts = (each for each in readers(node) if is_cast(each) and not _only_widens(each))
             siblings = (each for source in self._sources(node)[:1] for each in readers(source))
-            repeats = (each for each in siblings if not is_cast(each) and _repeats(each, node))
+            alike = (each for each in siblings if not is_cast(each) and _repeats(each, node))
+            repeats = (each for each in alike if not editing.depends_on(self.operands, [each]))
             for each in [each for each in (*casts, *repeats) if each not in self.members]:
                 self.members[each] = None
                 self._pull_all(self._sources(each))

@@ -120,6 +120,8 @@ class RegionProgram:
             self.stored_sum = total
 
     def _store(self, step: int, dtype: torch.dtype, *replaced: Node) -> None:
+        if dtype not in DTYPES:
+            raise Unfit(Cause.DEPENDENCY("the graph also needs one of its comparisons"))
         if (number := self._builder.store(step, dtype)) == len(self.replaced):
             self.replaced.append([])
         self.replaced[number] += replaced

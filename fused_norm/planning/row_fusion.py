@@ -89,7 +89,7 @@ class RowFusion(Rule):
         in_activations = () if isinstance(self._source, str) else self._source.activation_nodes
         found = {
             "add": any(is_residual_add(node) for node in region.members if node not in in_activations),
-            "activation": any(step.op in ACTIVATIONS for step in steps),
+            "activation": isinstance(region.anchor, Activated) or any(step.op in ACTIVATIONS for step in steps),
             "quant": region.quantizer,
         }
         return {name for name, is_found in found.items() if is_found}

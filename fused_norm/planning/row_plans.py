@@ -32,7 +32,7 @@ class UnreadQuantizer(Rule):
 def regions_up_to(norm: Norm, context: Context) -> Iterator[Region]:
     """From the one that reaches furthest back to the anchor alone, so that a site falls back a step at a time."""
     if isinstance(norm, Activated):
-        yield Region(norm, context.traffic, [*filter(None, (norm.input, norm.activation.factor))])
+        yield Region(norm, context.traffic, norm.inputs)
         return
     total, seen = Sum.before(norm), []
     cuts = [*([] if context.batch_invariant else [None]), *([total[1:3]] if total else []), [norm.input]]

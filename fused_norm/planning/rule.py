@@ -64,13 +64,9 @@ class Rule:
     takes_readers: ClassVar[bool] = False  # the GEMMs after the norm
 
     @classmethod
-    def match(cls, norm: Norm, context: Context) -> Self | None:
-        """Looks at the shape of the graph."""
-        raise NotImplementedError
-
-    @classmethod
     def plans(cls, norm: Norm, context: Context) -> Iterator[Self]:
-        return filter(None, [cls.match(norm, context)])
+        """Those that the shape of the graph allows."""
+        raise NotImplementedError
 
     @property
     def remark(self) -> str | None:

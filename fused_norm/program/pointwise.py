@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, Protocol
 
 ACTIVATIONS = "silu", "gelu", "gelu_tanh"
 ARITHMETIC = "add", "sub", "mul", "div", "fma", "neg", "where"
+COMPARISONS = "gt", "lt"
 COMMUTATIVE = "add", "mul"
 
 
@@ -15,7 +16,7 @@ class Math(Protocol):
     """What each evaluator provides."""
 
     def call(self, function: str, x: Any) -> Any:
-        """abs, erf, exp, rsqrt, sqrt, tanh, or one of `ACTIVATIONS`."""
+        """One that PyTorch and `cute.math` know by the same name, or one of `ACTIVATIONS`."""
 
     def slope(self, activation: str, x: Any) -> Any: ...
 
@@ -25,6 +26,9 @@ class Math(Protocol):
         """NaN if either is."""
 
     def minimum(self, a: Any, b: Any) -> Any: ...
+
+    def greater(self, a: Any, b: Any) -> Any:
+        """One or zero."""
 
     def where(self, condition: Any, a: Any, b: Any) -> Any:
         """`a` where the condition is not zero."""
@@ -54,12 +58,16 @@ POINTWISE = {
     "reciprocal": Pointwise(1, 10, lambda _, x: 1.0 / x),
     "maximum": Pointwise(2, 1, lambda math, a, b: math.maximum(a, b)),
     "minimum": Pointwise(2, 1, lambda math, a, b: math.minimum(a, b)),
+    "gt": Pointwise(2, 1, lambda math, a, b: math.greater(a, b)),
+    "lt": Pointwise(2, 1, lambda math, a, b: math.greater(b, a)),
     "where": Pointwise(3, 1, lambda math, condition, a, b: math.where(condition, a, b)),
     "relu": Pointwise(1, 1, lambda math, x: math.maximum(x, 0.0)),
     "sigmoid": Pointwise(1, 20, lambda math, x: 1.0 / (1.0 + math.call("exp", x * -1.0))),
     "abs": _function("abs", 0),
     "erf": _function("erf", 20),
     "exp": _function("exp", 9),
+    "expm1": _function("expm1", 22),
+    "log1p": _function("log1p", 28),
     "rsqrt": _function("rsqrt", 4),
     "sqrt": _function("sqrt", 9),
     "tanh": _function("tanh", 16),

@@ -32,6 +32,9 @@ class _Torch:
     def fma(self, a: Tensor, b: Tensor, c: Tensor) -> Tensor:
         return a * b + c
 
+    def greater(self, a: Tensor, b: Tensor) -> Tensor:
+        return (a > b).to(a.dtype)
+
     def where(self, condition: Tensor, a: Tensor, b: Tensor) -> Tensor:
         return torch.where(condition != 0, a, b)
 

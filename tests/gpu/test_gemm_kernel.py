@@ -16,7 +16,7 @@ from fused_norm.ops.gemm.launchers import FinalReduce, OurGemm
 from fused_norm.ops.gemm.samples import sample_arguments
 from fused_norm.ops.row_launcher import row_launcher
 from fused_norm.program.library import activation, copy
-from fused_norm.program.pointwise import POINTWISE
+from fused_norm.program.pointwise import COMPARISONS, POINTWISE
 from fused_norm.program.reference import ACTIVATIONS
 
 HOPPER = CHIPS["sm_90"]
@@ -66,8 +66,8 @@ def test_few_rows_against_the_reference(name):
 
 @pytest.mark.parametrize("seed", range(6))
 def test_random_epilogues(seed):
-    random, unbounded = Random(seed), ("div", "reciprocal", "rsqrt", "sqrt", "exp")
-    ops = random.sample([name for name, row in POINTWISE.items() if row.arity < 3 and name not in unbounded], 3)
+    random, steep = Random(seed), ("div", "reciprocal", "rsqrt", "sqrt", "exp", "expm1", "log1p", *COMPARISONS)
+    ops = random.sample([name for name, row in POINTWISE.items() if row.arity < 3 and name not in steep], 3)
     kinds = "none", "each", "grouped", "periodic", "split"
     steps = [(op, random.choice(kinds), random.random() < 0.8)[: 2 * POINTWISE[op].arity - 1] for op in ops]
     spec, rows = GemmSpec(bf16, 192, (328,), chained(*steps)), 54 if seed % 2 else 1500

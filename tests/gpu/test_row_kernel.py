@@ -14,7 +14,7 @@ from fused_norm.kernels.chips import CHIPS
 from fused_norm.kernels.rows.config import RowSpec, choose_config
 from fused_norm.ops import row_reference
 from fused_norm.ops.row_launcher import row_launcher
-from fused_norm.program.pointwise import POINTWISE
+from fused_norm.program.pointwise import COMPARISONS, POINTWISE
 from fused_norm.program.recipe import dtype_named
 from fused_norm.program.reference import evaluate
 
@@ -157,7 +157,9 @@ def test_random_programs_against_their_reference(seed):
         for _ in range(2):
             for op in random.choices(list(POINTWISE), k=4):
                 x, y = values[-1], b.step("add", b.step("abs", random.choice(values)), eps)  # in every op's domain
-                values.append(b.step("add", x, b.step(op, *(y, x, y)[-POINTWISE[op].arity :])))
+                step = b.step(op, *(y, x, y)[-POINTWISE[op].arity :])
+                continuous = b.step("mul", step, b.step("sub", x, y)) if op in COMPARISONS else step
+                values.append(b.step("add", x, continuous))
             values.append(b.norm(b.step("add", b.step("tanh", values[-1]), values[0]), eps, random.random() < 0.5))
         return values[-1], values[-6]
 

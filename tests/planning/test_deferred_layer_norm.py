@@ -84,7 +84,7 @@ def test_the_contract_holds_on_hard_inputs(spoil):
 @pytest.mark.parametrize(
     ("fn", "options", "reason"),
     [
-        (block(), {"dtype": torch.float16}, "only in bfloat16"),
+        (block(), {"dtype": torch.float16}, "computed in bfloat16"),
         (block(), {"rows": 16}, "few rows"),
         (block(lambda h, gamma, beta: F.layer_norm(h, gamma.shape, gamma, beta).relu()), {}, "does not commute"),
         (lambda *args: block()(*args)[0], {}, "ends a stream"),
@@ -139,3 +139,13 @@ def test_a_post_norm_is_computed_again_in_the_next_residual_add():
 
 def test_compiled_post_norms():
     assert checked(post_norm_layers, *inputs(device=DEVICE), runner=compile_and_run, force=True).count("gemm") == 4
+
+
+def test_a_post_norm_of_flat_rows_may_be_added_to_a_batch():
+    def fn(a, first, residual, gamma, beta, w, b):
+        h = (F.linear(a, first) + residual).view(2, -1, N)
+        y = NORMS["affine"](h.flatten(0, 1), gamma, beta).view_as(h)
+        return NORMS["bare"](mlp(y, w, b) @ w + y, gamma, beta)
+
+    run = checked(fn, *inputs(), force=True)
+    assert run.count("gemm", "add") == 2 and is_deferred(run)

@@ -28,7 +28,7 @@ def site_of(fn, rows, depth=2048, width=2048, hidden=8192):
     ("rows", "absorbed", "reason"),
     [
         (8192, {"gemm", "add", "next_gemm", "activation"}, ""),
-        (512, {"add", "next_gemm", "activation"}, "better left to cuBLAS"),
+        (512, {"add", "next_gemm", "activation"}, "storing its output is quicker"),
         (100, {"add"}, "would not beat cuBLAS at 100 rows"),
         (16, {"gemm", "add", "next_gemm", "activation"}, ""),
     ],

@@ -184,6 +184,8 @@ def test_a_quantizer_follows_a_gemm_and_its_norm(name, route, cublas_from_66_row
 
 ACTIVATED = {
     "relu": lambda a, w, v: F.linear(a, w).relu(),
+    "leaky relu": lambda a, w, v: F.leaky_relu(F.linear(a, w)),
+    "mish": lambda a, w, v: F.mish(F.linear(a, w)),
     "quick gelu": lambda a, w, v: (x := F.linear(a, w, w[:, 0].contiguous())) * torch.sigmoid(1.702 * x),
     "gated": lambda a, w, v: F.silu(F.linear(a, w)) * F.linear(a, v),
     "halves": lambda a, w, v: (x := F.linear(a, w))[..., :N] * x[..., N:].sigmoid(),

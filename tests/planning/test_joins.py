@@ -49,6 +49,10 @@ JOINS = {
     "LayerNorm": lambda a, b, w, *_: torch.cat([F.layer_norm(a, (N,), w, w), F.layer_norm(b, (N,))], 1),
     "modulated": lambda a, b, w, *_: torch.cat([rms(a, w) * a[:, :1, :1] + b[:, :1, :1], rms(b + b, w)], 1),
     "heads first": lambda a, b, w, *_: torch.cat([rms(heads_first(a), w), heads_first(rms(b, w))], 2),
+    "PyTorch's RMSNorm, heads first": lambda a, b, w, *_: torch.cat(
+        [F.rms_norm(heads_first(x), (N,), w, 1e-6) for x in (a, b)], 2
+    ),
+    "LayerNorm, heads first": lambda a, b, w, *_: torch.cat([F.layer_norm(heads_first(x), (N,)) for x in (a, b)], 2),
     "columns": lambda a, b, w, *_: torch.cat([rms(a, w), rms(b[:, : a.shape[1]], w)], -1),
     "samples": lambda a, b, w, *_: torch.cat([rms(a, w), rms(b[:, : a.shape[1]], w)]),
 }

@@ -150,7 +150,7 @@ def high_nibble_first(y, s):
 
 def many_reused_steps(y, s):
     for bound in range(20):
-        y = torch.where(y > bound, y - 1, y) if bound else y / s
+        y = torch.where(y >= bound, y - 1, y) if bound else y / s
     return y.to(torch.int8)
 
 
@@ -315,7 +315,17 @@ def test_layer_norm_after_a_reshaped_sum():
     assert_kept(run.output, per_group, None)
 
 
-@pytest.mark.parametrize("activation", [F.silu, F.gelu, lambda x: F.gelu(x, approximate="tanh")])
+ACTIVATIONS = {
+    "silu": F.silu,
+    "gelu": F.gelu,
+    "tanh gelu": lambda x: F.gelu(x, approximate="tanh"),
+    "relu": F.relu,
+    "squared relu": lambda x: x.relu().square(),
+    "quick gelu": lambda x: x * torch.sigmoid(1.702 * x),
+}
+
+
+@pytest.mark.parametrize("activation", ACTIVATIONS.values(), ids=ACTIVATIONS)
 @pytest.mark.parametrize("form", ["gated", "merged", "ungated", "in fp32"])
 def test_an_activation_is_quantized_by_the_same_kernel(activation, form):
     def activated(gate, up):

@@ -112,6 +112,8 @@ SPELLINGS = {
     "gelu": F.gelu,
     "gelu_tanh": lambda x: F.gelu(x, approximate="tanh"),
     "fma": lambda x, y: x * y - 0.3 * y,
+    "gt": lambda x, y: torch.where(x > y, x, y),
+    "lt": lambda x, y: (x < y) * (x - y),
 }
 OTHER_SPELLINGS = [
     lambda x, y: x.clamp(-0.5, 0.7),
@@ -132,6 +134,42 @@ def spelled(name):
 def test_every_op_of_the_table_means_what_pytorch_does(step):
     x, r, w, _ = inputs(dtype=torch.float32)
     assert kernels(checked(lambda x, y, w: rms(step(x, y) + x, w), x, r.abs() + 1, w)) == [rows]
+
+
+ACTIVATIONS = F.leaky_relu, F.elu, F.mish, F.softplus, F.hardswish
+
+
+@pytest.mark.parametrize("activation", ACTIVATIONS)
+def test_activations_that_compare_join_their_norm(activation):
+    def fn(x, r, w, _):
+        return activation(rms(x + r, w * 10))
+
+    run = checked(fn, *inputs(device=DEVICE), runner=compile_and_run if DEVICE == "cuda" else trace)
+    assert run.site.fused and run.site.reason is None
+
+
+def test_a_comparison_with_a_number_that_eager_would_round_stays_with_inductor():
+    x, r, w, _ = inputs()
+    assert not checked(lambda x, r, w: rms(torch.where(x > 0.1, x, r), w), x.fill_(0.1), r, w).site.fused
+
+
+def test_a_comparison_that_is_also_returned_keeps_its_type():
+    def fn(x, r, w, _):
+        return rms(torch.where(is_larger := x > r, x, r) + r, w), is_larger
+
+    args = inputs(dtype=torch.float32)
+    torch.testing.assert_close(trace(fn, *args, force=True).output, fn(*args))
+
+
+@pytest.mark.parametrize("norm", [rms, lambda h, w: F.layer_norm(h, w.shape, w)], ids=["rms", "layer"])
+def test_a_post_norm_may_feed_two_adds_in_a_row(norm):
+    def fn(x, w, first, second):
+        y = norm(x, w)
+        middle = norm(y + y @ first, w)
+        return norm(y + middle @ second, w)
+
+    run = checked(fn, rand(70, N), rand(N), rand(N, N) / 8, rand(N, N) / 8, force=True)
+    assert run.count() == 3
 
 
 @pytest.mark.slow

@@ -3,7 +3,7 @@
 import torch
 from torch.fx import Node, map_arg
 
-from fused_norm.ops.shapes import equal, is_row_major
+from fused_norm.ops.shapes import equal, is_row_major, row_order
 from fused_norm.patterns import nodes
 from fused_norm.patterns.nodes import (
     RESHAPE,
@@ -18,11 +18,9 @@ from fused_norm.patterns.nodes import (
     value,
 )
 from fused_norm.patterns.norm import Norm
-from fused_norm.patterns.pointwise import formula_of
+from fused_norm.patterns.pointwise import functions_of
 from fused_norm.planning import editing
 from fused_norm.planning.traffic import is_read_from_memory
-
-_MOST_STEPS = 12
 
 
 def permute_last(norm: Norm) -> None:
@@ -39,35 +37,45 @@ def permute_last(norm: Norm) -> None:
 
 
 def copy_last(norm: Norm) -> None:
-    """LayerNorm starts with a contiguous copy of permuted heads. Our kernel can change their order as it stores."""
-    copy, outputs = norm.input, norm.outputs
-    if not (is_contiguous_copy(copy) and norm.dims == len(outputs) == 1 and is_op(operand(copy), aten.permute.default)):
+    """PyTorch's LayerNorm starts with a contiguous copy of permuted heads, and its RMSNorm ends with one.
+
+    Our kernel can change their order as it stores.
+    """
+    if not norm.dims == len(norm.outputs) == 1:
         return
-    site = nodes.between([each for each in (copy, norm.weight, norm.bias, norm.eps.factor) if each], outputs)
-    heads, steps = value(operand(copy)), sorted(step for step in site if editing.depends_on([step], [copy]))
-    if not equal(heads.stride(-1), 1) or is_row_major(heads) or any(is_view(step) for step in steps):
+    copies = [each for each in (norm.input, sole_reader(norm.outputs[0])) if is_contiguous_copy(each)]
+    if not copies or not _has_permuted_rows(operand(copy := copies[0])):
         return
-    if nodes.read_outside([copy, *steps[:-1]], site) or not is_read_from_memory(outputs[0]):
+    last = norm.outputs[0] if copy is norm.input else sole_reader(copy)
+    if not last or not (copy is norm.input or is_cast(last)):
+        return
+    site = nodes.between([each for each in (copy, norm.weight, norm.bias, norm.eps.factor) if each], [last])
+    steps = sorted(step for step in site if editing.depends_on([step], [copy]))
+    reader = sole_reader(last)
+    stored = reader if is_op(reader, aten.cat.default) and is_row_major(value(reader)) else last
+    if any(map(is_view, steps)) or nodes.read_outside([copy, *steps[:-1]], site):
+        return
+    if not is_read_from_memory(stored):
         return
     copy.replace_all_uses_with(operand(copy))
     editing.evaluate_again(steps)
-    with copy.graph.inserting_before(outputs[0].next):
-        editing.substitute(outputs, editing.contiguous(outputs[0]))
+    if stored is last:
+        with copy.graph.inserting_before(last.next):
+            editing.substitute([last], editing.contiguous(last))
     editing.erase_unused([copy])
+
+
+def _has_permuted_rows(node: Node) -> bool:
+    heads = value(node)
+    return equal(heads.stride(-1), 1) and row_order(heads, 0) != list(range(heads.ndim))
 
 
 def _pointwise_function_of(x: Node) -> list[Node]:
     """Steps that read nothing else, and end in one value of its dtype which has to be stored."""
-    steps, pending = list[Node](), set(nodes.readers(x))
-    while pending and len(steps) < _MOST_STEPS:
-        pending.remove(step := min(pending))
-        if step.kwargs or not formula_of(step) or not set(step.all_input_nodes) <= {x, *steps}:
-            break
-        steps.append(step)
-        if not pending and is_read_from_memory(step):
-            return steps if value(step).dtype == value(x).dtype else []
-        pending.update(nodes.readers(step))
-    return []
+    steps = next((each for each in functions_of(x) if is_read_from_memory(each[-1])), [])
+    if nodes.is_returned(x) or any(step.kwargs or not set(step.all_input_nodes) <= {x, *steps} for step in steps):
+        return []
+    return steps if steps and value(steps[-1]).dtype == value(x).dtype else []
 
 
 def rotate_in_real_numbers(norm: Norm) -> None:

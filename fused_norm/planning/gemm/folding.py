@@ -35,7 +35,7 @@ class Folding:
     def check(self, region: Region, before: Linear) -> str | None:
         norm, m, h = self.norm, value(before.a).shape[0], strip(self.norm.input, _is_form)
         if value(norm.input).dtype != torch.bfloat16:
-            return Cause.NUMERICS("a LayerNorm's mean is deferred only in bfloat16, or rows far from zero would suffer")
+            return Cause.NUMERICS("a LayerNorm's mean is deferred only where its input is computed in bfloat16")
         if symbols(m):
             return Cause.DYNAMIC_SIZE("a LayerNorm's mean is deferred only where the row count is static")
         if hint(m) <= SKINNY_ROWS[-1]:
@@ -52,8 +52,10 @@ class Folding:
         norm, call = self.norm, editing.call
         for source, reader in self.others:
             with reader.graph.inserting_before(reader):
-                rstd, mean = (call(aten.slice.Tensor, statistics, -1, at, at + 1, like=reader) for at in range(2))
-                y = call(aten.mul.Tensor, call(aten.sub.Tensor, h, mean, like=reader), rstd)
+                shaped = [*map(hint, value(source).shape[:-1]), -1]
+                x, pairs = (call(aten.reshape.default, each, shaped, like=reader) for each in (h, statistics))
+                rstd, mean = (call(aten.slice.Tensor, pairs, -1, at, at + 1) for at in range(2))
+                y = call(aten.mul.Tensor, call(aten.sub.Tensor, x, mean), rstd)
                 if norm.weight:
                     weight = call(CAST, self._vector(norm.weight, reader), torch.float32)
                     y = call(
@@ -62,7 +64,7 @@ class Folding:
                         call(aten.add.Tensor, weight, offset) if (offset := norm.weight_offset) else weight,
                     )
                 y = call(aten.add.Tensor, y, self._vector(norm.bias, reader)) if norm.bias else y
-                y = editing.reshaped(call(CAST, y, value(source).dtype), value(source).shape, source)
+                y = call(CAST, y, value(source).dtype)
             reader.replace_input_with(source, y)
             editing.delay([reader], until=y)
 
