@@ -104,7 +104,7 @@ class FusionPass(compat.CustomGraphPass):
         wants_figures = dump.wants_files() or (self.findings and self.findings.wants_figures)
         changes = Changes(graph, self._module_of) if wants_figures else None
         veto = Cause.SETTING.of(unsupported_setting()) or veto
-        decisions = self._fuse_or_restore(graph, veto, changes) if anchors(graph) else {}
+        decisions = self._fuse_or_restore(graph, veto, changes) if any(anchors(graph)) else {}
         for anchor in anchors(graph):
             anchor.meta[_SEEN] = True
         sites = self._sites(decisions.values()) if changes or before is not None else []
@@ -251,14 +251,14 @@ class FusionPass(compat.CustomGraphPass):
         return TunedCosts(target, measures=bool(may_measure and is_asked and not self.findings))
 
 
-def anchors(graph: Graph) -> list[Node]:
+def anchors(graph: Graph) -> Iterator[Node]:
     """The roots of norms, products with an activation and, where anything is quantized, the steps of activations."""
     quantizes = has_bytes(graph)
-    return [
+    return (
         node
         for node in _undecided(graph)
         if root_power(node) or is_activated_product(node) or (quantizes and is_nonlinear(node) and not is_small(node))
-    ]
+    )
 
 
 def _undecided(graph: Graph) -> Iterator[Node]:

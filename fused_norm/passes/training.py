@@ -55,7 +55,7 @@ class JointPass(compat.CustomGraphPass):
                 self._fuse(graph)
 
     def _fuse(self, graph: Graph) -> None:
-        if anchors(graph) and not unsupported_setting():
+        if any(anchors(graph)) and not unsupported_setting():
             self._fuse_gradients(graph)
             graph = simplified(graph)
         gemm_veto = _UNDER_A_BUDGET if recomputes_unknown_ops(graph) else None
@@ -89,7 +89,7 @@ class ForwardPass(compat.CustomGraphPass):
         for decided in self.joint.decided[self.announced :]:
             decided.announce()
         self.announced = len(self.joint.decided)
-        if anchors(graph):
+        if any(anchors(graph)):
             self.joint.fusion.decide(graph, veto=_NOT_IN_A_JOINT_GRAPH).announce()
 
 

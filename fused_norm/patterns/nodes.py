@@ -1,5 +1,6 @@
 """Small questions about the nodes of a functional ATen graph."""
 
+import functools
 import operator
 from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any, TypeGuard
@@ -53,7 +54,7 @@ def op_name(node: Node) -> str:
         return op_name(operand(node))
     if node.target is CAST:
         return "a cast"
-    return getattr(getattr(node.target, "overloadpacket", node.target), "__name__", str(node.target))
+    return getattr(getattr(node.target, "overloadpacket", node.target), "__name__", None) or str(node.target)
 
 
 def dtype_name(node: Node) -> str:
@@ -106,10 +107,13 @@ def is_aside(node: Node) -> bool:
 
 
 def is_pointwise(node: Node) -> bool:
-    op = node.target
-    if not isinstance(op, OpOverload) or mutates(op):
-        return False
-    return op is CAST or torch.Tag.pointwise in op.tags or op_name(node) in _UNTAGGED_POINTWISE
+    return isinstance(node.target, OpOverload) and _is_pointwise_op(node.target)
+
+
+@functools.cache
+def _is_pointwise_op(op: OpOverload) -> bool:
+    is_listed = op is CAST or torch.Tag.pointwise in op.tags or op.overloadpacket.__name__ in _UNTAGGED_POINTWISE
+    return is_listed and not mutates(op)
 
 
 def is_view(node: Node) -> bool:

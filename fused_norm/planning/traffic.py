@@ -141,11 +141,9 @@ def _is_opaque(node: Node) -> bool:
     op = node.target
     if not isinstance(op, compat.OpOverload):
         return isinstance(op, compat.HigherOrderOperator)
-    if op.is_view or not readers(node):
-        return False
-    if is_tensor(node) and value(node).is_complex():  # Inductor generates no code for these
-        return True
-    return op.namespace not in ("aten", "prims") or op_name(node) in _LIBRARY_CALLS or compat.is_fallback(op)
+    is_complex = is_tensor(node) and value(node).is_complex()  # Inductor generates no code for these
+    is_called = op.namespace not in ("aten", "prims") or op_name(node) in _LIBRARY_CALLS or compat.is_fallback(op)
+    return (is_complex or is_called) and not op.is_view and bool(readers(node))
 
 
 def is_stored(node: Node) -> bool:

@@ -38,9 +38,15 @@ def add_after_the_norm(x, r, w):
     return h, h
 
 
-@pytest.mark.parametrize(
-    ("layer", "trains"), [(add_rms, False), (repeated_views, False), (add_after_the_norm, False), (add_rms, True)]
-)
+def in_a_batch(x, r, w):
+    y, h = add_rms(x.view(2, 4, 64), r.view(2, 4, 64), w)
+    return y.view(8, 64), h
+
+
+LAYERS = add_rms, repeated_views, add_after_the_norm, in_a_batch
+
+
+@pytest.mark.parametrize(("layer", "trains"), [*((layer, False) for layer in LAYERS), (add_rms, True)])
 def test_the_pass_is_linear_in_the_layers(monkeypatch, layer, trains):
     """From the eighth layer on, since the first ones have less behind them to look at."""
     eight, ten, sixteen = (calls_in_the_pass(monkeypatch, layer, layers, trains) for layers in (8, 10, 16))

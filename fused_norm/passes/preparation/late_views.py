@@ -49,7 +49,7 @@ def _following(outputs: Sequence[Node], seen: set[Node]) -> Iterator[Node]:
 
 def _with_view_first(view: Node) -> Node | None:
     base = nodes.strip(view, lambda each: is_op(each, *_FREE_VIEWS) and is_view(each))
-    steps = nodes.ancestors([base], lambda each: not is_tensor(each) or is_stored(each))
+    steps = _steps_from_memory(base)
     if base is view or not 0 < len(steps) <= _MOST_STEPS or not all(map(_can_be_repeated, steps)):
         return None
     sizes = value(base).shape
@@ -75,6 +75,16 @@ def _with_view_first(view: Node) -> Node | None:
         editing.substitute([view], copies[base])
     editing.erase_unused([*views, *steps])
     return copies[base]
+
+
+def _steps_from_memory(node: Node) -> set[Node]:
+    """Gives up at one too many, since a residual stream leads back to the first layer."""
+    steps, pending = set[Node](), [node]
+    while pending and len(steps) <= _MOST_STEPS:
+        if (step := pending.pop()) not in steps and is_tensor(step) and not is_stored(step):
+            steps.add(step)
+            pending += step.all_input_nodes
+    return steps
 
 
 def _can_be_repeated(step: Node) -> bool:
