@@ -50,4 +50,4 @@ LAYERS = add_rms, repeated_views, add_after_the_norm, in_a_batch
 def test_the_pass_is_linear_in_the_layers(monkeypatch, layer, trains):
     """From the eighth layer on, since the first ones have less behind them to look at."""
     eight, ten, sixteen = (calls_in_the_pass(monkeypatch, layer, layers, trains) for layers in (8, 10, 16))
-    assert (sixteen - ten) / 6 < 1.015 * (ten - eight) / 2
+    assert (sixteen - ten) / 6 < 1.004 * (ten - eight) / 2
