@@ -17,6 +17,7 @@ MOST_THREADS = 1024
 _BLOCK_ELEMENTS = 4096  # a wider row is quicker on a cluster
 WIDEST_IN_REGISTERS = 16384  # elements of a row, in one block
 _FEWEST_BYTES = 4096  # with less traffic a block, the rate at which blocks start limits bandwidth
+_FEWEST_NARROW_BYTES = 8192  # an H200 needs more, which costs nothing where no row waits for another warp
 _FEWEST_THREADS = 128
 _WIDEST_IN_A_WARP = 384
 _FEWEST_LANE_BYTES = 26  # with less traffic a thread, instructions limit bandwidth
@@ -116,7 +117,8 @@ def choose_config(spec: RowSpec, chip: Chip) -> RowConfig:
         return RowConfig(vector, MOST_THREADS, cluster=cluster, row_in_shared=True, converts_e2m1=chip.converts_e2m1)
 
     threads = _threads_per_row(spec, share, vector, full_vector)
-    rows = max(_FEWEST_THREADS // threads, ceil_div(_FEWEST_BYTES, share * sum(item_sizes)))
+    fewest_bytes = _FEWEST_NARROW_BYTES if threads <= WARP and vector == full_vector else _FEWEST_BYTES
+    rows = max(_FEWEST_THREADS // threads, ceil_div(fewest_bytes, share * sum(item_sizes)))
     rows = min(round_up(rows, ceil_div(WARP, threads)), MOST_THREADS // threads)
     return RowConfig(vector, threads, rows, cluster, converts_e2m1=chip.converts_e2m1)
 
