@@ -24,7 +24,7 @@ from fused_norm.passes.padded_splits import cut_before_splitting
 from fused_norm.passes.preparation import prepare
 from fused_norm.passes.snapshot import Snapshot, undone_on_error
 from fused_norm.patterns.activated import Activated
-from fused_norm.patterns.nodes import has_bytes, is_aside, is_op, is_small, readers, value
+from fused_norm.patterns.nodes import has_bytes, is_aside, is_op, readers, value
 from fused_norm.patterns.norm import NearMiss, Norm, recognise, recognise_l2, recognise_statistic, root_power
 from fused_norm.patterns.pointwise import is_nonlinear
 from fused_norm.patterns.products import is_activated_product
@@ -164,7 +164,7 @@ class FusionPass(compat.CustomGraphPass):
         traffic = Traffic(graph)
         editing.count_mutations(graph)
         origins = {root: self.origins.number(root) for root in anchors(graph)}
-        outcomes = {}
+        outcomes, activated = {}, set[Node]()
         # One at a time, because a rewrite replaces nodes that the next norm reads.
         for root in _branches_last(origins):
             if outcome := taken_along(root):
@@ -175,6 +175,10 @@ class FusionPass(compat.CustomGraphPass):
                     if changes:
                         changes.credit(root)
             elif readers(root) and (found := recognise(root) if root_power(root) else Activated.at(root)):
+                if isinstance(found, Activated):
+                    if found.outputs[0] in activated:  # declined at an earlier step
+                        continue
+                    activated.add(found.outputs[0])
                 outcomes[root] = self._decide(root, found, traffic, veto)
                 if changes:
                     changes.credit(root)
@@ -257,7 +261,7 @@ def anchors(graph: Graph) -> Iterator[Node]:
     return (
         node
         for node in _undecided(graph)
-        if root_power(node) or is_activated_product(node) or (quantizes and is_nonlinear(node) and not is_small(node))
+        if root_power(node) or is_activated_product(node) or (quantizes and is_nonlinear(node))
     )
 
 

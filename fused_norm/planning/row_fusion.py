@@ -42,7 +42,7 @@ from fused_norm.planning.rule import DYNAMIC_WIDTH, FROZEN_FLOAT, Context, Rule,
 from fused_norm.program import parts
 from fused_norm.program.ir import Program
 from fused_norm.program.parts import Part
-from fused_norm.program.pointwise import ACTIVATIONS
+from fused_norm.program.pointwise import ACTIVATIONS, COMPARISONS
 from fused_norm.reasons import Cause
 
 
@@ -116,6 +116,8 @@ class RowFusion(Rule):
             return Cause.KERNEL_LIMIT("its input is empty")
         if isinstance(self._source, str):
             return self._source
+        if self.context.may_be_recomputed and any(step.op in COMPARISONS for step in self._source.program.steps):
+            return Cause.RECOMPUTATION("the backward would compare rounded values, and could choose otherwise")
         return (
             self._check_invariance()
             or self._check_cycle()

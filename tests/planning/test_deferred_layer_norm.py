@@ -149,3 +149,12 @@ def test_a_post_norm_of_flat_rows_may_be_added_to_a_batch():
 
     run = checked(fn, *inputs(), force=True)
     assert run.count("gemm", "add") == 2 and is_deferred(run)
+
+
+def test_static_rows_may_be_added_to_a_dynamic_batch():
+    def fn(a, first, residual, gamma, beta, w, b, of_each_sample):
+        y, shape = NORMS["affine"](F.linear(a, first) + residual, gamma, beta), (len(of_each_sample), -1, N)
+        return NORMS["bare"]((mlp(y, w, b) @ w).view(shape) + y.view(shape) + of_each_sample, gamma, beta)
+
+    torch._dynamo.mark_dynamic(of_each_sample := rand(5, 1, N), 0)
+    assert is_deferred(checked(fn, *inputs(), of_each_sample, dynamic=None, force=True))

@@ -329,3 +329,15 @@ def test_a_width_that_is_marked_dynamic_stays_symbolic():
 
     inputs = rand(100, 64), rand(64)
     assert_contract(gradients(compiled, inputs), gradients(rms, inputs), gradients(rms, in_float64(inputs)))
+
+
+def test_a_backward_masks_the_elements_that_its_forward_masked():
+    def jump_relu(a, w, threshold, r):
+        z = F.linear(a, w) + r
+        return z * (z > threshold)
+
+    r = rand(256, 512).requires_grad_()
+    with torch.enable_grad():
+        output = trace(jump_relu, rand(256, 64), weight(512, 64), rand(512).abs(), r, force=True).output
+        output.sum().backward()
+    assert torch.equal(output != 0, r.grad != 0)

@@ -363,6 +363,11 @@ def test_a_second_stage_reads_the_stored_sum_unless_the_norm_reads_a_wider_one(s
     assert (resumed(Program.from_text(node.kwargs["text"])) is not None) == (sum_dtype == torch.bfloat16)
 
 
+@pytest.mark.parametrize("activation", [F.mish, F.elu, lambda x: x.relu() * x.sigmoid()])
+def test_a_declined_activation_of_several_steps_is_one_site(activation):
+    assert not trace(lambda x: per_token(activation(x[:, ::2])), rand(8, 256)).site.fused
+
+
 def test_an_activation_that_is_not_quantized_is_no_site():
     assert not trace(lambda x: (F.silu(x) * x, fp8(x)), rand(8, 256)).sites
 

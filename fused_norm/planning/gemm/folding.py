@@ -52,10 +52,10 @@ class Folding:
         norm, call = self.norm, editing.call
         for source, reader in self.others:
             with reader.graph.inserting_before(reader):
-                shaped = [*map(hint, value(source).shape[:-1]), -1]
-                x, pairs = (call(aten.reshape.default, each, shaped, like=reader) for each in (h, statistics))
-                rstd, mean = (call(aten.slice.Tensor, pairs, -1, at, at + 1) for at in range(2))
-                y = call(aten.mul.Tensor, call(aten.sub.Tensor, x, mean), rstd)
+                *rows, width = value(source).shape
+                x, pairs = editing.reshaped(h, [*rows, width], source), editing.reshaped(statistics, [*rows, 2], source)
+                rstd, mean = (call(aten.slice.Tensor, pairs, -1, at, at + 1, like=reader) for at in range(2))
+                y = call(aten.mul.Tensor, call(aten.sub.Tensor, x, mean, like=reader), rstd)
                 if norm.weight:
                     weight = call(CAST, self._vector(norm.weight, reader), torch.float32)
                     y = call(
