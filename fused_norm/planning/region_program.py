@@ -76,6 +76,8 @@ class RegionProgram:
         self.activation_nodes = {node for _, each in self._activations.values() for node in each.nodes}
 
         self._products = products
+        if products and self.is_permuted:
+            raise Unfit(Cause.LAYOUT("its sum is permuted, and our GEMM stores rows in order"))
         for node in products:
             self.inputs.append(Input(node, tuple(region.shape)))
             self._steps[node] = self._builder.load(Operand(dtype_name(node)))

@@ -255,3 +255,13 @@ def test_what_attention_shares_with_other_readers_keeps_its_layout(leak):
     args = [each.to(DEVICE) for each in args]
     run = checked(fn, *args, force=True, runner=compile_and_run)
     assert [each.stride() for each in run.output[1]] == [each.stride() for each in fn(*args)[1]]
+
+
+@pytest.mark.parametrize("defers", [False, True])
+def test_a_residual_with_its_batch_and_tokens_swapped_stays_out_of_the_gemm(defers):
+    def fn(a, residual, w, first, second):
+        y = rms(residual.transpose(0, 1) + F.linear(a, first), w)
+        return F.linear(y, second) if defers else y
+
+    run = checked(fn, rand(5, 3, N), rand(3, 5, N), rand(N), weight(N, N), weight(N, N), force=True)
+    assert run.site.fused and "gemm" not in run.site.absorbed

@@ -75,8 +75,6 @@ class FusedGemm:
         assert self.rows is not None
         if reason := self.rows.check():
             return reason
-        if self.rows.source.is_permuted:
-            return Cause.LAYOUT("its sum is permuted, and our GEMM stores rows in order")
         if any(each.rows == "indexed" or each.terms for each in self.program.operands):
             return Cause.NEIGHBOUR("our GEMM's epilogue looks up no rows, and sums none")
         if self.rows.spec.alignment < VECTOR:
