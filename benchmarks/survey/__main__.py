@@ -22,8 +22,8 @@ _MOST_JOBS_BY_DEFAULT = 4  # a family that runs on zeros can take gigabytes
 
 
 def read_results(path: Path) -> dict[Family, Result]:
-    """The last result of each family. One without a group is text."""
-    results = [{"group": "text"} | json.loads(line) for line in path.read_text().splitlines()]
+    """The last result of each family."""
+    results = map(json.loads, path.read_text().splitlines())
     return {Family(result["group"], result["family"]): result for result in results}
 
 
