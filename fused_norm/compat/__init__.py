@@ -22,6 +22,7 @@ from torch._inductor import config as inductor_config
 from torch._inductor import constant_folding, custom_graph_pass, freezing_utils, ir, lowering
 from torch._inductor.custom_graph_pass import CustomGraphPass
 from torch._inductor.output_code import MockFXGraphCacheOutput
+from torch._inductor.pattern_matcher import stable_topological_sort
 from torch._inductor.runtime.benchmarking import benchmarker
 from torch._inductor.virtualized import NullHandler, V
 from torch._logging import trace_structured
@@ -126,6 +127,16 @@ class _Chain(CustomGraphPass):
         return uuids if all(uuids) else None
 
 
+class _Sort(CustomGraphPass):
+    """A replaced pattern may leave nodes out of order, and Inductor sorts them only after the custom passes."""
+
+    def __call__(self, graph: Graph) -> None:
+        stable_topological_sort(graph)
+
+    def uuid(self) -> Any:
+        return "sort"
+
+
 def _passes_in(hook: Any) -> tuple[Any, ...]:
     if isinstance(hook, _Chain):
         return hook.passes
@@ -133,8 +144,8 @@ def _passes_in(hook: Any) -> tuple[Any, ...]:
 
 
 def append_pass(hook: Any, graph_pass: CustomGraphPass) -> Any:
-    """A value for a custom-pass hook that runs what `hook` held, then `graph_pass`."""
-    passes = (*_passes_in(hook), graph_pass)
+    """A value for a custom-pass hook that runs what `hook` held, then `graph_pass` on the sorted graph."""
+    passes = (*_passes_in(hook), _Sort(), graph_pass)
     return passes if hasattr(custom_graph_pass, "get_custom_graph_passes") else _Chain(*passes)  # 2.11 takes no list
 
 

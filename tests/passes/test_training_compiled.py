@@ -96,3 +96,21 @@ def test_an_activations_gradients_are_freed_and_not_kept_for_the_next_layer():
     assert len(buffers) == 2
     for name in (name for pair in buffers for name in pair):
         assert f"{name} = empty_strided" in backward and f"del {name}" in backward
+
+
+class SpelledOutAttention(Block):
+    def forward(self, h):
+        y, weights = rms(h, self.gamma), (each.view(-1, 256)[:256] for each in self.weights.values())
+        q, k, v = (F.linear(y, each).unflatten(-1, (4, 64)).transpose(1, 2) for each in weights)
+        out = ((q @ k.mT).div(8.0).softmax(-1) @ v).transpose(1, 2).flatten(2)
+        return super().forward(h + out)
+
+
+def test_attention_that_inductor_replaces_in_the_joint_graph():
+    model = SpelledOutAttention().to(DEVICE)
+    batches = [(rand(2, 40, 256, device=DEVICE), rand(2, 40, 256, device=DEVICE))]
+    with fused_norm.config.patch(emulate="sm_90", force=True), fused_norm.record() as report:
+        ours, (forward, _) = run_and_get_code(accumulated, model, batches, torch.compile(model, backend="fused_norm"))
+    assert "scaled_dot_product" in forward
+    assert [site.fused for site in report.sites] == [True, True] and "backward" in report.sites[-1].absorbed
+    assert_contract(ours, accumulated(model, batches), accumulated(in_float64(model), in_float64(batches)))
