@@ -20,7 +20,7 @@ OTHER_NAMES = {
     "lt": "(lambda a, b: (a < b) * (a - b))",
     "where": "(lambda a, b, c: torch.where(a[..., :1] > 0, b, c))",
     "silu_backward": "torch.ops.aten.silu_backward",
-    "gelu_backward": "torch.ops.aten.gelu_backward",
+    "gelu_backward": "(lambda a, b: torch.ops.aten.gelu_backward(a, b.expand_as(a).contiguous()))",  # for oneDNN
     "gelu_tanh_backward": "partial(torch.ops.aten.gelu_backward, approximate='tanh')",
 }
 # Each is a statistic, or none, and the norm without its weight. `x` stands for the input and `n` for its width.

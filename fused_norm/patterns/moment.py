@@ -36,10 +36,10 @@ class Moment:
         return math.prod(hint(value(self.input).shape[axis]) or 0 for axis in self.axes)
 
     @property
-    def known_sizes(self) -> dict[str, int]:
-        """The symbols that fusing would specialise, with their values."""
-        sizes = [value(self.input).shape[axis] for axis in self.axes]
-        return {str(size): hint(size) for size in sizes if symbols(size) == {str(size)} and hint(size) is not None}
+    def known_sizes(self) -> dict[Any, int]:
+        """The expressions of the sizes that fusing would specialise, with their values."""
+        sizes: list[Any] = [value(self.input).shape[axis] for axis in self.axes]
+        return {size.node.expr: hint(size) for size in sizes if symbols(size) and hint(size) is not None}
 
     def differing(self, difference: str) -> "Moment":
         return replace(self, difference=self.difference or difference)

@@ -49,8 +49,8 @@ class Scalar:
         return self.number != 0
 
 
-def constant(arg: Any, known_sizes: Mapping[str, int] | None = None) -> float | None:
-    """The finite number that `arg` stands for once the symbols in `known_sizes` are specialised."""
+def constant(arg: Any, known_sizes: Mapping[Any, int] | None = None) -> float | None:
+    """The finite number that `arg` stands for once the expressions in `known_sizes` are specialised."""
     try:
         number = _evaluate(arg, known_sizes or {})
     except (ArithmeticError, ValueError):
@@ -58,7 +58,7 @@ def constant(arg: Any, known_sizes: Mapping[str, int] | None = None) -> float | 
     return number if number is not None and math.isfinite(number) else None
 
 
-def scalar(arg: Any, known_sizes: Mapping[str, int] | None = None) -> Scalar | None:
+def scalar(arg: Any, known_sizes: Mapping[Any, int] | None = None) -> Scalar | None:
     if (number := constant(arg, known_sizes)) is not None:
         return Scalar(number)
     source = strip(arg, _keeps_precision)
@@ -74,7 +74,7 @@ def _keeps_precision(arg: Any) -> bool:
     return is_op(arg, CAST) and value(arg).dtype in (torch.float32, torch.float64)
 
 
-def _evaluate(arg: Any, known_sizes: Mapping[str, int]) -> float | None:
+def _evaluate(arg: Any, known_sizes: Mapping[Any, int]) -> float | None:
     if isinstance(arg, int | float):
         return float(arg)
     if not isinstance(arg, Node):
@@ -82,10 +82,8 @@ def _evaluate(arg: Any, known_sizes: Mapping[str, int]) -> float | None:
     if isinstance(value(arg), int | float):
         return float(value(arg))
     if isinstance(value(arg), torch.SymInt | torch.SymFloat):
-        expression = value(arg).node.expr
-        if not all(str(symbol) in known_sizes for symbol in expression.free_symbols):
-            return None
-        return float(expression.subs({symbol: known_sizes[str(symbol)] for symbol in expression.free_symbols}))
+        expression = value(arg).node.expr.subs(known_sizes)
+        return None if expression.free_symbols else float(expression)
     if not is_tensor(arg) or value(arg).ndim != 0:
         return None
     if is_op(arg, aten.full.default, aten.scalar_tensor.default):

@@ -282,6 +282,19 @@ def test_a_dynamic_width_that_only_the_weight_spells_out():
     assert run.site.fused
 
 
+def test_a_sum_over_a_width_that_is_computed_from_a_dynamic_one():
+    def fn(x):
+        groups = x.unflatten(-1, (4, -1))
+        return groups * (groups.square().sum(-1, keepdim=True) / groups.shape[-1] + 1e-6).rsqrt()
+
+    compiled = torch.compile(fn, backend=fused_norm.fused_norm_backend, dynamic=True)
+    with fused_norm.config.patch(emulate="sm_90", force=True), fused_norm.record() as report:
+        for width in (256, 512):
+            x = rand(6, width, device=DEVICE, dtype=torch.float32)
+            torch.testing.assert_close(compiled(x), fn(x))
+    assert report.sites[0].fused
+
+
 def in_token_order(out, order, weights):
     return (out[order].view(-1, 4, N) * weights.unsqueeze(-1)).sum(1)
 
