@@ -96,8 +96,9 @@ def match_centering(node: Node, axes: tuple[int, ...]) -> tuple[Node, Node] | No
         return None
     x, mean = operand(node), operand(node, 1)
     found = _match_mean(mean)
-    is_centering = found and found.axes == axes and found.is_per_row(mean) and nodes.same_value(found.input, x)
-    return (x, mean) if is_centering else None
+    if found and found.axes == axes and found.is_per_row(mean) and nodes.same_or_copied(x, found.input):
+        return found.input, mean
+    return None
 
 
 def lower_clamp(node: Node) -> Any:

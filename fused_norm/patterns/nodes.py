@@ -158,6 +158,11 @@ def same_value(a: Any, b: Any, depth: int = 4) -> bool:
     )
 
 
+def same_or_copied(arg: Any, source: Node) -> bool:
+    """Whether `arg` has the value of `source`, perhaps by way of a contiguous copy."""
+    return same_value(arg, source) or (is_contiguous_copy(copy := strip(arg)) and same_value(operand(copy), source))
+
+
 def readers(node: Node) -> list[Node]:
     """The users that need the node's elements, not only its sizes."""
     return [user for user in node.users if user.op == "output" or (reads_data(user) and not is_aside(user))]

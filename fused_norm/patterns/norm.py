@@ -298,7 +298,7 @@ class _Product:
             return self.differing("its statistic is not broadcast along the rows that it was taken from")
         if not self.has_input:
             centering = match_centering(factor, moment.axes)
-            is_plain = nodes.same_value(factor, moment.input)
+            is_plain = nodes.same_or_copied(factor, moment.input)
             is_centered = centering is not None and nodes.same_value(centering[0], moment.input)
             if is_centered if moment.centered else is_plain:
                 return replace(self, has_input=True, mean=centering[1] if centering and moment.centered else None)

@@ -195,3 +195,27 @@ def test_what_an_earlier_gemm_reads_is_in_rows_already():
 
     run = checked(fn, *convolution_inputs(8192))
     assert run.count("add") and stored not in kernels(run)
+
+
+def _centered(x):
+    return x - x.mean(-1, keepdim=True)
+
+
+SPELLED_OUT = {
+    "rms_norm": ("rms_norm", lambda x: x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + 1e-6)),
+    "centered once": ("layer_norm", lambda x: (c := _centered(x)) * torch.rsqrt(c.pow(2).mean(-1, True) + 1e-6)),
+    "centered twice": ("layer_norm", lambda x: _centered(x) * torch.rsqrt(_centered(x).pow(2).mean(-1, True) + 1e-6)),
+    "with a copy": ("rms_norm", lambda x: x.contiguous() * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + 1e-6)),
+}
+
+
+@pytest.mark.parametrize("rows", [256, 16384])
+@pytest.mark.parametrize("name", SPELLED_OUT)
+def test_a_norm_that_starts_a_transposed_stream_is_still_a_norm(name, rows):
+    kind, norm = SPELLED_OUT[name]
+
+    def fn(x, residual, w):
+        return rms(norm(x) + residual, w).contiguous()
+
+    run = checked(fn, rand(N, rows).float().T, rand(rows, N).float(), rand(N).float())
+    assert [site.kind for site in run.sites] == [kind, "rms_norm"]
