@@ -53,8 +53,11 @@ def test_it_stops_with_a_warning_where_a_module_casts_itself():
         assert len(fused_norm.explain(Casting(64), torch.randn(8, 64)).sites) == 1
 
 
-def test_quantized_weights_on_the_meta_device():
+def test_quantized_weights_on_the_meta_device(monkeypatch):
     from torchao.quantization import Int8DynamicActivationInt8WeightConfig, quantize_
+
+    # On CPUs with VNNI and no AMX, torchao shifts the codes to uint8, as it never does on a GPU.
+    monkeypatch.setattr("torchao.kernel.intmm._cpu_is_vnni_supported", lambda: False)
 
     def sites_on(device):
         with torch.device(device):
