@@ -46,6 +46,10 @@ def row_inputs(*shape, **kwargs):
     return rand(*shape, **kwargs), rand(*shape, **kwargs), rand(shape[-1], **kwargs)
 
 
+def centered(h):
+    return h - h.mean(-1, keepdim=True)
+
+
 def rms(h, weight, eps=1e-6):
     wide = h.to(torch.promote_types(h.dtype, torch.float32))
     return weight * (wide * torch.rsqrt(wide.pow(2).mean(-1, keepdim=True) + eps)).to(h.dtype)

@@ -7,6 +7,7 @@ from functools import partial
 
 import torch
 import torch.nn.functional as F
+from helpers import centered
 
 from fused_norm.program.pointwise import POINTWISE
 
@@ -76,10 +77,6 @@ ROW_LAYOUTS = "dense", "dense", "dense", "dense", "sliced", "misaligned", "permu
 def wide(x):
     """`x.float()`, but the float64 run stays exact."""
     return x.to(torch.promote_types(x.dtype, torch.float32))
-
-
-def centered(x):
-    return x - x.mean(-1, keepdim=True)
 
 
 @dataclass(frozen=True)

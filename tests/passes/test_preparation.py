@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import DEVICE, assert_contract, checked, compile_and_run, rand, rms, trace
+from helpers import DEVICE, assert_contract, centered, checked, compile_and_run, rand, rms, trace
 from test_regions import kernels
 from torch.utils._pytree import tree_leaves
 
@@ -197,14 +197,10 @@ def test_what_an_earlier_gemm_reads_is_in_rows_already():
     assert run.count("add") and stored not in kernels(run)
 
 
-def _centered(x):
-    return x - x.mean(-1, keepdim=True)
-
-
 SPELLED_OUT = {
     "rms_norm": ("rms_norm", lambda x: x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + 1e-6)),
-    "centered once": ("layer_norm", lambda x: (c := _centered(x)) * torch.rsqrt(c.pow(2).mean(-1, True) + 1e-6)),
-    "centered twice": ("layer_norm", lambda x: _centered(x) * torch.rsqrt(_centered(x).pow(2).mean(-1, True) + 1e-6)),
+    "centered once": ("layer_norm", lambda x: (c := centered(x)) * torch.rsqrt(c.pow(2).mean(-1, True) + 1e-6)),
+    "centered twice": ("layer_norm", lambda x: centered(x) * torch.rsqrt(centered(x).pow(2).mean(-1, True) + 1e-6)),
     "with a copy": ("rms_norm", lambda x: x.contiguous() * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + 1e-6)),
 }
 

@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import assert_contract, checked, decoder, in_float64, rand, rms, row_inputs, tokens, trace
+from helpers import assert_contract, centered, checked, decoder, in_float64, rand, rms, row_inputs, tokens, trace
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -15,10 +15,6 @@ EPS = 0.3  # large enough that misplacing it breaks the contract
 
 def mean_square(h):
     return h.pow(2).mean(-1, keepdim=True)
-
-
-def centered(h):
-    return h - h.mean(-1, keepdim=True)
 
 
 RMS_SPELLINGS = {
