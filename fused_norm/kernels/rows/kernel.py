@@ -159,6 +159,8 @@ class _Row:
         for vector, number in itertools.product(self._tile.steps, [*first_pass, *fitting]):
             for term in range(program.terms(number)):
                 self._operands.fetch(number, vector, term)
+        if any(program.operands[number].is_streamed for number in fitting):
+            cute.arch.sync_warp()  # or, to save registers, the compiler holds a load back until the first have arrived
 
     def _pass(self, holding: int | None) -> None:
         """Stores what the statistics so far allow, and leaves one step's values in the held row."""
