@@ -15,6 +15,7 @@ plain_norm: bool = True
 norm_quant: bool = True
 activation_quant: bool = True
 rope: bool = True
+attention: bool = True
 gated_norm: bool = True
 backward: bool = True
 

@@ -14,8 +14,19 @@ from fused_norm.reasons import code_in
 from fused_norm.records import TEXT, Schema, read_records
 
 FORMAT_VERSION = 1
-_PARTS = "gemm", "add", "norm", "rope", "next_gemm", "activation", "quant", "backward"  # in their usual order
-_NO_NORMS = {"activation": "quantized activations", "gemm": "GEMMs with an activation"}  # by kind
+_PARTS = (
+    "gemm",
+    "add",
+    "norm",
+    "rope",
+    "cache",
+    "attention",
+    "next_gemm",
+    "activation",
+    "quant",
+    "backward",
+)  # in their usual order
+_NO_NORMS = {"activation": "quantized activations", "gemm": "GEMMs with an activation", "attention": "attentions"}
 
 _SITE: Schema = {
     "kind": TEXT,
@@ -29,9 +40,9 @@ _SITE: Schema = {
 
 @dataclass(kw_only=True)
 class Site:
-    """One norm, quantized activation or GEMM with an activation, in a forward graph."""
+    """One norm, quantized activation, GEMM with an activation or attention over a cache, in a forward graph."""
 
-    kind: str  # "rms_norm", "layer_norm", "l2_norm", "statistic", "activation", "gemm", or "near_miss" (a lookalike)
+    kind: str  # "rms_norm", "layer_norm", "l2_norm", "statistic", "activation", "gemm", "attention" or "near_miss"
     fused: bool
     absorbed: set[str]  # what else our kernels took over, even if the norm itself is not fused
     reason: str | None  # why it was not fused, or why no more was absorbed

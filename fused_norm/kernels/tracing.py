@@ -53,6 +53,13 @@ def select(condition: Boolean, chosen: Any, otherwise: Any) -> Any:
     return type(chosen)(cutlass.select_(condition, chosen, otherwise))
 
 
+def picked(condition: Boolean, chosen: Any, otherwise: Any) -> Any:
+    """`select` for each scalar of nested sequences."""
+    if isinstance(chosen, Sequence):
+        return [picked(condition, *pair) for pair in zip(chosen, otherwise, strict=True)]
+    return select(condition, chosen, otherwise)
+
+
 def zeros_of(kind: Any) -> Any:
     """A stand-in to compile against, for a scalar type or a tuple type of them."""
     if fields := getattr(kind, "_fields", None):
@@ -82,16 +89,26 @@ def in_memory(address: Int64, dtype: Any, offset: Any, count: int) -> cute.Tenso
     return cute.make_tensor(pointer, count)
 
 
+def in_shared(address: Int32, dtype: Any, count: int) -> cute.Tensor:
+    """`count` elements at an address in shared memory, aligned as for `in_memory`."""
+    alignment = min(ACCESS_BYTES, count * dtype.width // 8)
+    return cute.make_tensor(cute.make_ptr(dtype, address, cutlass.AddressSpace.smem, assumed_align=alignment), count)
+
+
 def load(source: cute.Tensor) -> cute.TensorSSA:
     registers = cute.make_rmem_tensor(source.shape, source.element_type)
     cute.autovec_copy(source, registers)
     return registers.load()
 
 
-def store_if(condition: Boolean, destination: cute.Tensor, values: cute.TensorSSA) -> None:
+def store_if(condition: Boolean | bool, destination: cute.Tensor, values: cute.TensorSSA) -> None:
     registers = cute.make_rmem_tensor(destination.shape, destination.element_type)
     registers.store(values.to(destination.element_type))
     when(condition, lambda: cute.autovec_copy(registers, destination))
+
+
+def store(destination: cute.Tensor, values: cute.TensorSSA) -> None:
+    store_if(True, destination, values)
 
 
 def vector_of(scalars: Sequence[Any]) -> cute.TensorSSA:
@@ -121,6 +138,17 @@ def ptx(code: str, result_type: Any, *arguments: Any) -> Any:
     constraints = ",".join(_PTX_CONSTRAINTS[each] for each in (result_type, *map(type, arguments)))
     values = [argument.ir_value() for argument in arguments]
     return result_type(llvm.inline_asm(result_type.mlir_type, values, code, f"={constraints}"))
+
+
+def ptx_in_order(code: str, result_types: Sequence[Any], *arguments: Any) -> list[Any]:
+    """Instructions that touch memory or other lanes, and so stay where they are. The results are numbered first."""
+    outputs = (f"={_PTX_CONSTRAINTS[each]}" for each in result_types)
+    constraints = ",".join([*outputs, *(_PTX_CONSTRAINTS[type(each)] for each in arguments), "~{memory}"])
+    types = [each.mlir_type for each in result_types]
+    whole = llvm.StructType.get_literal(types) if len(types) > 1 else next(iter(types), None)
+    result = llvm.inline_asm(whole, [each.ir_value() for each in arguments], code, constraints, has_side_effects=True)
+    parts = [llvm.extractvalue(each, result, [at]) for at, each in enumerate(types)] if len(types) > 1 else [result]
+    return [kind(part) for kind, part in zip(result_types, parts, strict=False)]
 
 
 def largest(a: Any, b: Any) -> Any:

@@ -24,8 +24,7 @@ def rope_launcher(spec: RopeSpec, chip_name: str | None) -> Launcher:
     if (chip := usable_chip(chip_name, lambda chip: [rope_kernel(spec, chip)])) is None:
         return functools.partial(run_reference, spec)
     kernel, current_stream = rope_kernel(spec, chip).load(), compat.raw_stream_getter()
-    vector, rotation = spec.vector, spec.rotation
-    table_vector = vector // 2 if rotation.interleaved and rotation.has_angle_per_pair else vector
+    vector, table_vector = spec.vector, spec.table_vector
 
     def launch(
         xs: Sequence[Tensor],
@@ -44,33 +43,43 @@ def rope_launcher(spec: RopeSpec, chip_name: str | None) -> Launcher:
         copies: list[Tensor] = []  # alive until the launch
         tensors = [
             (
-                _addressed(x, vector, copies),
+                addressed(x, vector, copies),
                 (y.data_ptr(), *y.stride()[:4]),
                 (rstds[index].data_ptr(), *rstds[index].stride()[:3]) if rstds else (0, 0, 0, 0),
-                _addressed(weights[index], vector, copies)[0] if weights else 0,
+                addressed(weights[index], vector, copies)[0] if weights else 0,
                 *y.shape[2:4],
             )
             for index, (x, y) in enumerate(zip(xs, ys, strict=True))
         ]
-        tables = (_addressed(table, table_vector, copies) for table in (cos, sin))
+        tables = (addressed(table, table_vector, copies) for table in (cos, sin))
         arguments = (tensors[0], tensors[-1]), *tables, inner, units, outer * inner * units, eps, weight_offset
         kernel(arguments, current_stream(cos.get_device()))
 
     return launch
 
 
-def _addressed(tensor: Tensor, vector: int, copies: list[Tensor]) -> tuple[int, ...]:
+def addressed(tensor: Tensor, vector: int, copies: list[Tensor]) -> tuple[int, ...]:
     """Its address and its leading strides, which are zero where it is broadcast. A misaligned one is copied."""
     strides = [stride if size > 1 else 0 for size, stride in zip(tensor.shape[:-1], tensor.stride(), strict=False)]
     if tensor.data_ptr() % min(ACCESS_BYTES, vector * tensor.itemsize) or any(stride % vector for stride in strides):
         copies.append(tensor.clone(memory_format=torch.contiguous_format))
-        return _addressed(copies[-1], vector, copies)
+        return addressed(copies[-1], vector, copies)
     return tensor.data_ptr(), *strides
 
 
 def run_reference(spec: RopeSpec, *operands: Any) -> None:
-    """The kernel's algebra and roundings in plain PyTorch."""
-    xs, weights, cos, sin, ys, rstds, eps, weight_offset = operands
+    xs, weights, cos, sin, ys, rstds, *scalars = operands
+    for index, (x, y) in enumerate(zip(xs, ys, strict=True)):
+        rotated, rstd = reference_rope(spec, x, weights[index] if weights else None, (cos, sin), *scalars)
+        y.copy_(rotated.unsqueeze(3))
+        if rstds:
+            rstds[index].copy_(rstd)
+
+
+def reference_rope(
+    spec: RopeSpec, x: Tensor, weight: Tensor | None, tables: Sequence[Tensor], eps: float, weight_offset: float
+) -> tuple[Tensor, Any]:
+    """The kernel's algebra in plain PyTorch: the heads in fp32, and their rstd."""
     rotation = spec.rotation
     shape, axis = ((-1, 2), -1) if rotation.interleaved else ((2, -1), -2)  # the pairs lie along `axis`
 
@@ -78,12 +87,11 @@ def run_reference(spec: RopeSpec, *operands: Any) -> None:
         table = table.float().unsqueeze(2)
         return table.unsqueeze(axis) if rotation.has_angle_per_pair else table.unflatten(-1, shape)
 
-    for index, (x, y) in enumerate(zip(xs, ys, strict=True)):
-        rstd = reference_rstd(x.float().square(), 1 / spec.width, eps, spec.eps_is_floor)
-        values = x.float() * rstd * (weights[index].float().flatten() + weight_offset if weights else 1.0)
-        pairs = values[..., : rotation.columns].unflatten(-1, shape)
-        first, second = pairs.unbind(axis)
-        rotated = pairs * in_pairs(cos) + torch.stack([-second, first], axis) * in_pairs(sin)
-        y.copy_(torch.cat([rotated.flatten(-2), values[..., rotation.columns :]], -1).unsqueeze(3))
-        if rstds:
-            rstds[index].copy_(rstd)
+    rstd = reference_rstd(x.float().square(), 1 / spec.width, eps, spec.eps_is_floor) if spec.normalises else 1.0
+    values = x.float() * rstd * (1.0 if weight is None else weight.float().flatten() + weight_offset)
+    if not tables:
+        return values, rstd
+    pairs, (cos, sin) = values[..., : rotation.columns].unflatten(-1, shape), map(in_pairs, tables)
+    first, second = pairs.unbind(axis)
+    rotated = pairs * cos + torch.stack([-second, first], axis) * sin
+    return torch.cat([rotated.flatten(-2), values[..., rotation.columns :]], -1), rstd

@@ -1,4 +1,4 @@
-"""Lowers the ops that place tensors. A `cat` is one buffer, of which the outputs of our launches are views."""
+"""Where our launches write, if not to buffers of their own: into a `cat`, or over an input of the graph."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -10,7 +10,8 @@ from fused_norm import compat
 from fused_norm.compat import V, ir
 from fused_norm.ops.placing import cat_in_place, stored
 from fused_norm.passes.launch import layout_of
-from fused_norm.patterns.nodes import is_view, operand, readers, readers_through_views, strip, value
+from fused_norm.patterns.kv_cache import is_written_back
+from fused_norm.patterns.nodes import is_view, operand, readers, readers_through_views, sole_reader, strip, value
 from fused_norm.planning.joins import Join, places_in
 
 _PLACE = "fused_norm_place"
@@ -25,6 +26,19 @@ def places_for(op: Node, call: Any, names: Sequence[str]) -> dict[str, torch.Ten
         if join and join.cat.target is cat_in_place and is_only_reader and call.can_write(name, join.place):
             places[name] = output.meta[_PLACE] = join.place
     return places
+
+
+def overwritten_by(op: Node, given: Any, buffers: Any, names: Sequence[str]) -> dict[str, Any]:
+    """The inputs that the graph overwrites with the outputs of the same names: all that the op can update, or none."""
+    sources, inputs = type(given)(*op.args, **op.kwargs), {}
+    for name in getattr(given, "updatable", ()):
+        outputs = [each for each in readers(op) if names[operand(each, 1)] == name]
+        if len(outputs) != 1 or not sole_reader(outputs[0]) or not is_written_back(outputs[0], getattr(sources, name)):
+            return {}
+        if getattr(given, name).get_name() != getattr(buffers, name).get_name():  # a copy, for other strides
+            return {}
+        inputs[name] = getattr(given, name)
+    return inputs
 
 
 @compat.register_lowering(cat_in_place)

@@ -17,7 +17,7 @@ class Launch(ir.ExternKernel):
     `launcher` is an expression that the generated module evaluates once, after `imports`, since only its source
     survives in Inductor's cache. An argument is an input's IR node, the name of one of `outputs`, a size, a number,
     `None`, a list of those, or `(number, factor)` for a product with a 0-d CPU tensor. Unless they are `planned`, the
-    outputs are allocated afresh and never take over an earlier buffer.
+    outputs are allocated afresh and never take over an earlier buffer. It writes to the inputs that are `overwritten`.
     """
 
     def __init__(
@@ -27,6 +27,7 @@ class Launch(ir.ExternKernel):
         arguments: Sequence[Any],
         outputs: dict[str, torch.Tensor],
         planned: bool,
+        overwritten: Sequence[Any] = (),
     ) -> None:
         inputs = [leaf for leaf in compat.tree_leaves(list(arguments)) if isinstance(leaf, ir.IRNode)]
         first, *others = outputs
@@ -36,9 +37,11 @@ class Launch(ir.ExternKernel):
         self.imports, self.launcher, self.arguments = imports, launcher, arguments
         self.planned = planned
         self.buffers = {first: self} | {name: _FurtherOutput(layout_of(outputs[name]), self) for name in others}
+        layout = ir.NoneLayout(device=self.get_device())
+        self.mutation_outputs = [ir.MutationOutput(layout, each, self) for each in self.unwrap_storage(overwritten)]
 
     def get_outputs(self) -> list[ir.Buffer]:
-        return list(self.buffers.values())
+        return [*self.buffers.values(), *self.mutation_outputs]
 
     def should_allocate(self) -> bool:
         return self.planned
@@ -65,12 +68,12 @@ class Launch(ir.ExternKernel):
             return repr(argument)
 
         # The scheduler drops an output whose readers turned out to be dead, but the kernel still writes it.
-        unread = [buffer for buffer in self.get_outputs() if buffer.get_name() in V.graph.removed_buffers]
+        unread = [buffer for buffer in self.buffers.values() if buffer.get_name() in V.graph.removed_buffers]
         for buffer in unread:
             V.graph.removed_buffers.discard(buffer.get_name())
         for buffer in unread if self.planned else ():
             wrapper.codegen_allocation(buffer)
-        for buffer in () if self.planned else self.get_outputs():
+        for buffer in () if self.planned else self.buffers.values():
             wrapper.writeline(wrapper.make_buffer_allocation(buffer))
         self.codegen_comment(wrapper, name)
         wrapper.writeline(f"{name}({', '.join(map(render, self.arguments))})")

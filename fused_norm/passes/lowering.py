@@ -10,6 +10,8 @@ import torch
 from fused_norm import compat
 from fused_norm.compat import V, ir
 from fused_norm.ops import norm_backward
+from fused_norm.ops.attention import AttentionCall, attention
+from fused_norm.ops.attention_launcher import attention_launcher
 from fused_norm.ops.backward_launcher import backward_launcher
 from fused_norm.ops.definition import from_nodes
 from fused_norm.ops.gemm.call import GemmCall, gemm
@@ -46,7 +48,10 @@ def _lowers(
             with node.meta["val"][0].fake_mode:
                 outputs = call.empty_outputs()
             outputs |= in_place.places_for(node, call, list(outputs))
-            buffers = call_type(*map(partial(_as_traced, dense), call_type(*args, **kwargs), call))
+            given = call_type(*args, **kwargs)
+            buffers = call_type(*map(partial(_as_traced, dense), given, call))
+            names, overwritten = list(outputs), in_place.overwritten_by(node, given, buffers, list(outputs))
+            outputs = {name: output for name, output in outputs.items() if name not in overwritten}
             plan, arguments = describe(call, buffers, outputs)
             device = node.meta["val"][0].device
             chip = chip_name(device) if device.type == "cuda" else None
@@ -58,8 +63,10 @@ def _lowers(
                 arguments,
                 outputs,
                 not _has_large_gradients(call),
+                list(overwritten.values()),
             )
-            return [ir.TensorBox.create(buffer) for buffer in launch.get_outputs()]
+            results = {name: ir.TensorBox.create(buffer) for name, buffer in launch.buffers.items()} | overwritten
+            return [results[name] for name in names]
 
         return describe
 
@@ -95,7 +102,7 @@ def _as_traced(dense: bool, lowered: Any, fake: Any) -> Any:
 
 
 def _are_settled(weights: Sequence[Any], a: Any) -> bool:
-    """Whether a GEMM may load them while the kernel before it runs.
+    """Whether a kernel may load them while the kernel before it runs.
 
     Nothing in this graph has written them, and the kernel that computes `a` has waited for whatever did before.
     """
@@ -111,6 +118,14 @@ def _rows(call: RowsCall, buffers: RowsCall, outputs: Outputs) -> tuple[Any, lis
 @_lowers(norm_rope, NormRopeCall, rope_launcher)
 def _norm_rope(call: NormRopeCall, buffers: NormRopeCall, outputs: Outputs) -> tuple[Any, list[Any]]:
     return call.spec(), call.launch_arguments(buffers, list(outputs), (call.eps, buffers.eps_factor))
+
+
+@_lowers(attention, AttentionCall, attention_launcher)
+def _attention(call: AttentionCall, buffers: AttentionCall, outputs: Outputs) -> tuple[Any, list[Any]]:
+    caches, is_in_place = [buffers.keys, buffers.values], bool(call.new) and "keys" not in outputs
+    is_settled = _are_settled(caches, buffers.q) and (call.mask_is_settled or not call.mask)
+    written = [*outputs, *caches * is_in_place]
+    return call.spec(is_in_place), call.launch_arguments(buffers, written, (call.eps, buffers.eps_factor), is_settled)
 
 
 @_lowers(gemm, GemmCall, plan_launcher)

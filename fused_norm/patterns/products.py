@@ -7,7 +7,8 @@ from typing import Self
 import torch
 from torch.fx import Node
 
-from fused_norm.patterns.nodes import aten, is_op, is_pointwise, is_view, readers, value
+from fused_norm.ops.shapes import equal, same_shape
+from fused_norm.patterns.nodes import aten, is_op, is_pointwise, is_view, operand, readers, value
 from fused_norm.patterns.norm import Norm
 from fused_norm.patterns.pointwise import is_nonlinear
 from fused_norm.patterns.scalars import Scalar
@@ -22,6 +23,24 @@ class Products(Norm):
     @classmethod
     def of(cls, root: Node, shaped: Node, products: Sequence[Node]) -> Self:
         return cls(root, shaped, 1, False, Scalar(0.0), False, tuple(products), (), ())
+
+
+def factors_of(node: Node, rank: int) -> tuple[Node, Node] | None:
+    """Of a product of matrices, or at rank 3 of batches of them.
+
+    With `coordinate_descent_tuning`, Inductor spells one that has a single row or column as a sum in fp32.
+    """
+    if is_op(node, aten.mm.default if rank == 2 else aten.bmm.default):
+        return operand(node), operand(node, 1)
+    if not is_op(node, aten.sum.dim_IntList) or node.args[1:] != ([rank - 1],) or node.kwargs:
+        return None
+    if not is_op(terms := operand(node), aten.mul.Tensor) or value(terms).ndim != rank + 1:
+        return None
+    a, b = (operand(each) if is_op(each, aten.unsqueeze.default) else None for each in terms.args)
+    if not (a and b) or [operand(each, 1) % (rank + 1) for each in terms.all_input_nodes] != [rank, rank - 2]:
+        return None
+    are_matched = same_shape(value(a).shape[:-2], value(b).shape[:-2]) and equal(value(a).shape[-1], value(b).shape[-2])
+    return (a, b) if are_matched and value(a).ndim == value(b).ndim == rank else None
 
 
 def is_activated_product(node: Node) -> bool:

@@ -39,7 +39,8 @@ _INHERITED = *_ORIGIN, "custom", "partitioner_tag", "memory_budget"
 
 def _introduce(node: Node, result: Any, like: Node, tags: dict[str, Any]) -> Node:
     node.meta.update({key: like.meta[key] for key in _INHERITED if key in like.meta} | tags, val=result)
-    delay([node], until=max(node.all_input_nodes))
+    if node.all_input_nodes:
+        delay([node], until=max(node.all_input_nodes))
     return node
 
 
@@ -73,6 +74,17 @@ def call_like(original: Node, args: Any) -> Node:
 
 def joined(parts: list[Node], dim: int) -> Node:
     return _add(aten.cat.default, (parts, dim), {}, like=parts[0])
+
+
+def filled(number: float, dtype: torch.dtype, like: Node) -> Node:
+    """A tensor with no dimensions, on the device of `like`."""
+    return _add(aten.full.default, ([], number), {"dtype": dtype, "device": value(like).device}, like)
+
+
+def counted(size: Any, dtype: torch.dtype, like: Node) -> Node:
+    """`arange` over one of the sizes of `like`."""
+    options = {"start": 0, "step": 1, "dtype": dtype, "device": value(like).device, "requires_grad": False}
+    return _add(torch.ops.prims.iota.default, (size_argument(size, like),), options, like)
 
 
 def contiguous(source: Node, like: Node | None = None) -> Node:

@@ -7,7 +7,7 @@ from typing import Any, Self
 from torch.fx import Node
 
 from fused_norm.ops.norm_rope import LEADING
-from fused_norm.ops.shapes import equal, hint, is_dense, row_order, same_shape
+from fused_norm.ops.shapes import alignment, equal, hint, is_dense, row_order, same_shape
 from fused_norm.patterns import nodes
 from fused_norm.patterns.nodes import aten, is_cast, is_op, operand, sole_reader, value
 from fused_norm.patterns.norm import Norm
@@ -105,7 +105,7 @@ class Heads:
     def arranged_table(self, table: Node, axes: Axes, fake: bool = False) -> Any:
         missing = len(self.permutation) - value(table).ndim
         own = [None if axis is None or axis < missing else axis - missing for axis in axes[:2]]
-        source = table_as_read(table) if fake else self._table_to_read(table)
+        source = table_as_read(table) if fake else table_to_read(table, self.output)
         return editing.arranged(source, [*own, value(table).ndim - 1])
 
     def substitute(self, axes: Axes, y: Node, rstd: Node | None) -> None:
@@ -115,18 +115,6 @@ class Heads:
         editing.substitute([self.output], y)
         if rstd and self.rstds:
             editing.substitute(self.rstds, _restored(rstd, self._input_axes(axes)))
-
-    def _table_to_read(self, table: Node) -> Node:
-        if not _is_strided(table):
-            return table
-        for copy in table.graph.find_nodes(op="call_function", target=aten.clone.default):
-            is_alike = _TABLE_COPY in copy.meta and same_table(operand(copy), table)
-            if is_alike and not editing.crossed_boundary([copy, self.output]):
-                return copy
-        copy = editing.call(aten.clone.default, table)
-        copy.meta[_TABLE_COPY] = True
-        editing.count_mutations(copy.graph)
-        return copy
 
     @property
     def _copies_dim(self) -> int | None:
@@ -153,6 +141,24 @@ def same_table(a: Node, b: Node) -> bool:
 def table_as_read(table: Node) -> Any:
     """One that lies between the entries of the other, as in a tensor of pairs, is copied once for all layers."""
     return value(table).clone() if _is_strided(table) else value(table)
+
+
+def table_to_read(table: Node, reader: Node) -> Node:
+    if not _is_strided(table):
+        return table
+    for copy in table.graph.find_nodes(op="call_function", target=aten.clone.default):
+        is_alike = _TABLE_COPY in copy.meta and same_table(operand(copy), table)
+        if is_alike and not editing.crossed_boundary([copy, reader]):
+            return copy
+    copy = editing.call(aten.clone.default, table)
+    copy.meta[_TABLE_COPY] = True
+    editing.count_mutations(copy.graph)
+    return copy
+
+
+def is_in_vectors(tensor: Any, vector: int) -> bool:
+    strides = [stride for size, stride in zip(tensor.shape[:-1], tensor.stride(), strict=False) if not equal(size, 1)]
+    return equal(tensor.stride(-1), 1) and alignment([tensor.storage_offset(), *strides]) >= vector
 
 
 def _is_strided(table: Node) -> bool:

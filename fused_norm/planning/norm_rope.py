@@ -12,11 +12,11 @@ from fused_norm.kernels.heads.config import RopeSpec, exceeded_rope_limit
 from fused_norm.kernels.units import DTYPES
 from fused_norm.ops.definition import from_nodes, without_defaults
 from fused_norm.ops.norm_rope import NormRopeCall, norm_rope
-from fused_norm.ops.shapes import alignment, equal, hint, same_shape, symbols
+from fused_norm.ops.shapes import hint, same_shape, symbols
 from fused_norm.patterns.nodes import aten, is_aside, is_cast, is_op, is_view, is_widening, strip, value
 from fused_norm.patterns.norm import Norm, norm_ending_at
 from fused_norm.planning import checkpoints, editing
-from fused_norm.planning.heads import Axes, Heads, same_table, table_as_read
+from fused_norm.planning.heads import Axes, Heads, is_in_vectors, same_table, table_as_read
 from fused_norm.planning.joins import Join
 from fused_norm.planning.rule import DYNAMIC_WIDTH, FROZEN_FLOAT, Context, Rule, take_along
 from fused_norm.reasons import Cause
@@ -149,7 +149,7 @@ class NormRope(Rule):
             return Cause.DEPENDENCY("its weight or RoPE's tables are computed from its statistics")
         tables = {table for heads in self.tensors for table in (heads.rotated.cos, heads.rotated.sin)}
         tensors = (table_as_read(node) if node in tables else value(node) for node in inputs if value(node).ndim)
-        if not all(_is_in_vectors(tensor, self._spec.vector) for tensor in tensors):
+        if not all(is_in_vectors(tensor, self._spec.vector) for tensor in tensors):
             return Cause.LAYOUT("its heads, its weight or RoPE's tables are not contiguous and aligned")
         if any(heads.order(self._axes) is None for heads in self.tensors):
             return Cause.LAYOUT("RoPE's result is not dense")
@@ -180,11 +180,6 @@ def _check_operands(heads: Heads) -> str | None:
     if any(hint(size) == 0 for size in value(norm.input).shape):
         return Cause.KERNEL_LIMIT("its input is empty")
     return None
-
-
-def _is_in_vectors(tensor: Any, vector: int) -> bool:
-    strides = [stride for size, stride in zip(tensor.shape[:-1], tensor.stride(), strict=False) if not equal(size, 1)]
-    return equal(tensor.stride(-1), 1) and alignment([tensor.storage_offset(), *strides]) >= vector
 
 
 def _next_with_the_same_tables(heads: Heads) -> Heads | None:

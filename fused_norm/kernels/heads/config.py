@@ -31,11 +31,16 @@ class RopeSpec:
     count: int = 1  # of tensors
     eps_is_floor: bool = False
     save_rstd: bool = False
+    normalises: bool = True
 
     @property
     def vector(self) -> int:
         """A thread has two in each head, which are partners in a half-split rotation."""
         return math.gcd(FULL_ALIGNMENT, self.rotation.columns // 2, self.width // 2)
+
+    @property
+    def table_vector(self) -> int:
+        return self.vector // 2 if self.rotation.interleaved and self.rotation.has_angle_per_pair else self.vector
 
     @property
     def busy_lanes(self) -> int:

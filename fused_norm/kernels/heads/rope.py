@@ -12,20 +12,19 @@ from typing import Any, NamedTuple
 import cutlass
 import cutlass.cute as cute
 from cuda.bindings.driver import CUstream
-from cutlass import Boolean, Float32, Int32, Int64, Uint32
+from cutlass import Float32, Int32, Int64, Uint32
 
 from fused_norm.kernels.heads.config import HEADS_PER_THREAD, RopeSpec
+from fused_norm.kernels.heads.lane import HeadLane
 from fused_norm.kernels.overlap import can_overlap, let_next_start, prefetch, wait_for_previous
 from fused_norm.kernels.tracing import (
     ELEMENT_TYPES,
     in_memory,
-    inverse_root,
     load,
+    picked,
     repeat,
-    scalars_of,
     select,
     store_if,
-    sum_over_lanes,
     vector_of,
     when,
     widened,
@@ -79,7 +78,7 @@ class _Share:
 
     def __init__(self, spec: RopeSpec, args: RopeArguments) -> None:
         self._spec, self._args = spec, args
-        thread, half = cute.arch.thread_idx()[0], spec.rotation.columns // 2
+        thread = cute.arch.thread_idx()[0]
         own_unit = Int64(cute.arch.block_idx()[0]) * (_THREADS // spec.lanes) + thread // spec.lanes
         token, unit = _divide(Uint32(cutlass.min(own_unit, args.units - 1)), args.units_per_token)
         self._token = tuple(map(Int64, _divide(token, args.inner_tokens)))
@@ -88,23 +87,15 @@ class _Share:
         if spec.count > 1:
             taken = (self._heads.count + HEADS_PER_THREAD - 1) // HEADS_PER_THREAD * HEADS_PER_THREAD
             is_second = self._first_head >= taken
-            self._heads = HeadArguments(*_picked(is_second, args.tensors[1], self._heads))
+            self._heads = HeadArguments(*picked(is_second, args.tensors[1], self._heads))
             self._first_head -= select(is_second, taken, Int32(0))
 
-        self._lane = thread % spec.lanes
-        self._has_columns = self._lane < spec.busy_lanes if spec.busy_lanes < spec.lanes else Boolean(True)
-        self._is_inside = (own_unit < args.units) & self._has_columns
-        start = cutlass.min(self._lane, spec.busy_lanes - 1) * spec.vector
-        self._turns = start < half if spec.rotation.columns < spec.width else Boolean(True)
-        self._table_column = select(self._turns, start, Int32(0))
-        self._columns = [
-            select(self._turns, start, start + half),
-            select(self._turns, start + half, start + spec.width // 2),
-        ]
+        self._lane = HeadLane(spec, thread % spec.lanes)
+        self._is_inside = (own_unit < args.units) & self._lane.has_columns
 
     def run(self) -> None:
-        spec, heads = self._spec, self._heads
-        weights = [self._vector(heads.weight, spec.weight, column) for column in self._columns if spec.weight]
+        spec, args, heads, lane = self._spec, self._args, self._heads, self._lane
+        weights = lane.vectors(heads.weight, spec.weight, 0) if spec.weight else []
         # If every token's threads asked, they would queue at one slice of L2.
         when(self._token[0] + self._token[1] == 0, lambda: list(map(prefetch, weights)))
         wait_for_previous()
@@ -112,37 +103,13 @@ class _Share:
 
         own_heads = [self._first_head + index for index in range(HEADS_PER_THREAD)]
         starts = [self._offset(heads.x, cutlass.min(head, heads.count - 1)) for head in own_heads]
-        loaded = [[load(self._vector(heads.x[0], spec.x, start + each)) for each in self._columns] for start in starts]
-        cos, sin = self._table(self._args.cos), self._table(self._args.sin)
-        gammas = [widened(load(weight)) + self._args.weight_offset for weight in weights] or [1.0, 1.0]
+        loaded = [list(map(load, lane.vectors(heads.x[0], spec.x, start))) for start in starts]
+        cos, sin = (lane.table(table[0], self._offset(table)) for table in (args.cos, args.sin))
+        gammas = [widened(load(weight)) + args.weight_offset for weight in weights]
 
         for head, vectors in zip(own_heads, loaded, strict=True):
-            xs = list(map(widened, vectors))
-            squares = Float32((xs[0] * xs[0] + xs[1] * xs[1]).reduce(cute.ReductionOp.ADD, 0.0, 0))
-            moment = sum_over_lanes(select(self._has_columns, squares, Float32(0.0)), spec.lanes) * (1 / spec.width)
-            rstd = inverse_root(moment, self._args.eps, spec.eps_is_floor)
-            normalised = [x * rstd * gamma for x, gamma in zip(xs, gammas, strict=True)]
-            self._store(head, self._rotated(normalised, cos, sin), rstd)
-
-    def _table(self, table: Sequence[Int64]) -> list[cute.TensorSSA]:
-        """Its entries for each of this thread's columns."""
-        spec, rotation, start = self._spec, self._spec.rotation, self._offset(table)
-        columns = self._table_column, self._table_column + rotation.columns // 2
-        if not rotation.has_angle_per_pair:
-            return [widened(load(self._vector(table[0], spec.tables, start + column))) for column in columns]
-        if not rotation.interleaved:
-            return [widened(load(self._vector(table[0], spec.tables, start + columns[0])))] * 2
-        dtype, count = ELEMENT_TYPES[spec.tables], spec.vector // 2
-        angles = (widened(load(in_memory(table[0], dtype, start + column // 2, count))) for column in columns)
-        return [vector_of([each[index // 2] for index in range(spec.vector)]) for each in angles]
-
-    def _rotated(self, halves: list[Any], cos: list[Any], sin: list[Any]) -> list[cute.TensorSSA]:
-        turned = [-halves[1], halves[0]]
-        if self._spec.rotation.interleaved:
-            pairs = (zip(each[::2], each[1::2], strict=True) for each in map(scalars_of, halves))
-            turned = [vector_of([entry for a, b in each for entry in (-b, a)]) for each in pairs]
-        rotated = [n * c + t * s for n, t, c, s in zip(halves, turned, cos, sin, strict=True)]
-        return [vector_of(_picked(self._turns, *map(scalars_of, pair))) for pair in zip(rotated, halves, strict=True)]
+            normalised, rstd = lane.normalised(vectors, gammas, args.eps)
+            self._store(head, lane.rotated(normalised, cos, sin), rstd)
 
     def _store(self, head: Int32, halves: list[cute.TensorSSA], rstd: Float32) -> None:
         spec, heads = self._spec, self._heads
@@ -150,31 +117,23 @@ class _Share:
         rounded = [values.to(ELEMENT_TYPES[spec.y]) for values in halves]
 
         def store_copy(copy: Int32) -> None:
-            for column, values in zip(self._columns, rounded, strict=True):
-                store_if(is_stored, self._vector(heads.y[0], spec.y, start + copy * heads.y[-1] + column), values)
+            places = self._lane.vectors(heads.y[0], spec.y, start + copy * heads.y[-1])
+            for place, values in zip(places, rounded, strict=True):
+                store_if(is_stored, place, values)
 
         store_copy(Int32(0))
         repeat(1, heads.copies, 1, store_copy)
         if spec.save_rstd:
             saved = in_memory(heads.rstd[0], Float32, self._offset(heads.rstd, head), 1)
-            store_if(is_stored & (self._lane == 0), saved, vector_of([rstd]))
+            store_if(is_stored & (self._lane.index == 0), saved, vector_of([rstd]))
 
     def _offset(self, tensor: Sequence[Int64], *head: Int32) -> Int64:
         return sum(Int64(index) * stride for index, stride in zip((*self._token, *head), tensor[1:], strict=False))
-
-    def _vector(self, address: Int64, dtype: Any, offset: Any) -> cute.Tensor:
-        return in_memory(address, ELEMENT_TYPES[dtype], offset, self._spec.vector)
 
 
 def _divide(index: Uint32, size: Int32) -> tuple[Uint32, Uint32]:
     quotient = index // Uint32(size)
     return quotient, index - quotient * Uint32(size)
-
-
-def _picked(condition: Boolean, chosen: Any, otherwise: Any) -> Any:
-    if isinstance(chosen, Sequence):
-        return [_picked(condition, *pair) for pair in zip(chosen, otherwise, strict=True)]
-    return select(condition, chosen, otherwise)
 
 
 Rope.kernel.set_name_prefix("fused_norm_rope", remove_cutlass_symbol=True, keep_mangled_name=False)

@@ -6,20 +6,15 @@ from torch.fx import Graph, Node
 
 from fused_norm.kernels.units import FULL_ALIGNMENT
 from fused_norm.ops.shapes import alignment, equal, is_row_major, symbols
+from fused_norm.patterns.attention import ATTENTIONS
 from fused_norm.patterns.nodes import aten, is_contiguous_copy, is_op, is_tensor, operand, readers, sole_reader, value
 from fused_norm.planning import editing
 
-_ATTENTIONS = (
-    aten._scaled_dot_product_cudnn_attention.default,
-    aten._scaled_dot_product_efficient_attention.default,
-    aten._scaled_dot_product_flash_attention.default,
-    aten._scaled_dot_product_flash_attention_for_cpu.default,
-)
 _HEADS_FIRST = [0, 2, 1, 3]
 
 
 def drop_attention_copies(graph: Graph) -> None:
-    for attention in [node for node in graph.nodes if is_op(node, *_ATTENTIONS)]:
+    for attention in [node for node in graph.nodes if is_op(node, *ATTENTIONS)]:
         _drop_copies_for(attention)
 
 

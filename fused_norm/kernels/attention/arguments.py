@@ -1,0 +1,62 @@
+"""What an attention kernel is launched with, and which part of it one block takes."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import cutlass
+import cutlass.cute as cute
+from cutlass import Float32, Int32, Int64
+
+from fused_norm.kernels.attention.config import AttentionSpec
+
+Heads = tuple[Int64, Int64, Int64, Int64]  # an address, then the strides of sequences, of heads and of tokens
+Tokens = tuple[Int64, Int64, Int64]  # the same without heads
+
+
+class AttentionArguments(NamedTuple):
+    q: Heads
+    new: tuple[Heads, Heads]  # each pair is the keys', then the values'
+    cache: tuple[Heads, Heads]
+    updated: tuple[Heads, Heads]  # the cache itself, unless it is copied
+    out: Heads
+    bias: Heads
+    span: tuple[Int64, Int64, Int64]  # where each sequence's first position that counts lies, its end, and the stride
+    positions: tuple[Int64, Int64]  # their address and their stride
+    tables: tuple[Tokens, Tokens]  # cos and sin
+    weights: tuple[Int64, Int64]  # of the queries' norm and of the keys'
+    sequences: Int32
+    kv_heads: Int32
+    cached: Int32  # positions in `cache`
+    length: Int32  # positions in `updated`
+    position_step: Int32  # token t goes to positions[t] + t * position_step
+    split_bits: Int32  # the logarithm of a cluster's size
+    is_settled: Int32  # no kernel that may still be running writes the cache, the bias or the span
+    scale: Float32
+    cap: Float32
+    when_empty: Float32  # the result of a query that may attend to nothing
+    eps: Float32
+    weight_offset: Float32
+
+
+class Block:
+    """Takes one split of one head of one sequence's cache, for one chunk of that head's queries."""
+
+    def __init__(self, spec: AttentionSpec, args: AttentionArguments) -> None:
+        self.spec, self.args = spec, args
+        cluster = cute.arch.cluster_idx()[0]
+        self.sequence, self.chunk = cluster // spec.chunks, cluster % spec.chunks
+        self.kv_head, self.split = cute.arch.block_idx()[1], cute.arch.block_idx_in_cluster()
+        self.splits = Int32(1) << args.split_bits
+        self.thread, self.lane = cute.arch.thread_idx()[0], cute.arch.lane_idx()
+        self.warp = cute.arch.make_warp_uniform(cute.arch.warp_idx())
+
+    def head_and_token(self, query: Any) -> tuple[Int32, Int32]:
+        """Of one of its queries. Those past the last are the last again."""
+        spec = self.spec
+        number = cutlass.min(query, spec.queries - 1)
+        number = cutlass.min(self.chunk * spec.queries + number, spec.group * spec.tokens - 1)
+        return self.kv_head * spec.group + number % spec.group, number // spec.group
+
+    def offset(self, tensor: Sequence[Int64], *indices: Any) -> Int64:
+        """In elements, of its sequence's entry at `indices`."""
+        return sum(Int64(index) * stride for index, stride in zip((self.sequence, *indices), tensor[1:], strict=True))

@@ -1,0 +1,45 @@
+"""The warp-wide instructions of the attention kernel. A word is two 16-bit numbers."""
+
+from collections.abc import Sequence
+
+import torch
+from cutlass import Boolean, Float32, Int32, Int64
+
+from fused_norm.kernels.tracing import ptx, ptx_in_order, select
+from fused_norm.kernels.units import ACCESS_BYTES
+
+_NAMES = {torch.float16: "f16", torch.bfloat16: "bf16"}
+_LOG2_E = 1.4426950408889634
+
+
+def copy_or_clear(destination: Int32, source: Int64, is_read: Boolean) -> None:
+    """One access, asynchronously from global to shared memory."""
+    size = select(is_read, Int32(ACCESS_BYTES), Int32(0))
+    ptx_in_order(f"cp.async.cg.shared.global [$0], [$1], {ACCESS_BYTES}, $2;", (), destination, source, size)
+
+
+def load_matrices(row: Int32, count: int, transposed: bool = False) -> list[Int32]:
+    """A word of each of `count` 8 x 8 matrices. Lanes 8i to 8i + 7 give the addresses of the i-th one's rows."""
+    results = ", ".join(f"${number}" for number in range(count))
+    code = f"ldmatrix.sync.aligned.m8n8.x{count}{'.trans' * transposed}.shared.b16 {{{results}}}, [${count}];"
+    return ptx_in_order(code, [Int32] * count, row)
+
+
+def transposed(word: Int32) -> Int32:
+    return ptx_in_order("movmatrix.sync.aligned.m8n8.trans.b16 $0, $1;", [Int32], word)[0]
+
+
+def multiply_add(dtype: torch.dtype, a: Sequence[Int32], b: Sequence[Int32], c: Sequence[Float32]) -> list[Float32]:
+    """16 x 16 times 16 x 8, plus `c`."""
+    operands = "{$0, $1, $2, $3}, {$4, $5, $6, $7}, {$8, $9}, {$10, $11, $12, $13}"
+    code = f"mma.sync.aligned.m16n8k16.row.col.f32.{_NAMES[dtype]}.{_NAMES[dtype]}.f32 {operands};"
+    return ptx_in_order(code, [Float32] * 4, *a, *b, *c)
+
+
+def exp(x: Float32) -> Float32:
+    return ptx("ex2.approx.ftz.f32 $0, $1;", Float32, x * _LOG2_E)
+
+
+def larger(a: Float32, b: Float32) -> Float32:
+    """Passes over a NaN, which reaches the sums anyway."""
+    return ptx("max.f32 $0, $1, $2;", Float32, a, b)

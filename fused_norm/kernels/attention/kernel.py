@@ -1,0 +1,77 @@
+"""Attention of a few new tokens over a cache, with their norms, their RoPE and their write to the cache.
+
+A cluster takes one head of one sequence's cache, for all the query heads that share it. Its warps stream their own
+tiles without waiting for one another, and start on that while the GEMM before them still runs.
+"""
+
+from typing import Any
+
+import cutlass.cute as cute
+from cuda.bindings.driver import CUstream
+from cutlass import Int32
+from cutlass.memory import SmemAllocator
+
+from fused_norm.kernels.attention.arguments import AttentionArguments, Block
+from fused_norm.kernels.attention.config import THREADS, WARPS, AttentionSpec
+from fused_norm.kernels.attention.merge import Merge, Partials
+from fused_norm.kernels.attention.new_tokens import NewTokens
+from fused_norm.kernels.attention.softmax import RunningSoftmax
+from fused_norm.kernels.attention.tiles import Tiles
+from fused_norm.kernels.overlap import can_overlap, let_next_start, wait_for_previous
+from fused_norm.kernels.tracing import repeat, when, zeros_of
+from fused_norm.kernels.units import ACCESS_BYTES
+
+
+class Attention:
+    def __init__(self, spec: AttentionSpec) -> None:
+        self.spec = spec
+
+    def example_arguments(self) -> tuple[Any, ...]:
+        return zeros_of(AttentionArguments), cute.runtime.make_fake_stream()
+
+    @cute.jit
+    def __call__(self, args: AttentionArguments, stream: CUstream) -> None:
+        self.kernel(args).launch(
+            grid=[args.sequences * self.spec.chunks << args.split_bits, args.kv_heads, 1],
+            block=[THREADS, 1, 1],
+            cluster=[Int32(1) << args.split_bits, 1, 1],
+            min_blocks_per_mp=self.spec.blocks_per_multiprocessor,
+            preferred_smem_carveout=100,
+            stream=stream,
+            use_pdl=can_overlap(),
+        )
+
+    @cute.kernel
+    def kernel(self, args: AttentionArguments) -> None:
+        _attend(Block(self.spec, args))
+
+
+def _attend(block: Block) -> None:
+    spec, shared = block.spec, SmemAllocator()
+    ring_bytes = spec.stages * spec.stage_bytes
+    rings = Int32(shared.allocate(WARPS * ring_bytes, 8 * ACCESS_BYTES).toint())
+    own_ring = rings + block.warp * ring_bytes
+    new, merge = NewTokens(block, shared), Merge(block, shared)
+
+    new.warm()
+    when(block.args.is_settled == 0, wait_for_previous)
+    tiles = Tiles(block, own_ring)
+    softmax = RunningSoftmax(block, tiles, new)
+    softmax.fetch_biases(0)
+    repeat(0, spec.stages, 1, tiles.request)
+    wait_for_previous()
+    let_next_start()
+    new.prepare()
+
+    def take(number: Int32) -> None:
+        tiles.complete(number, new)
+        softmax.take(number)
+        cute.arch.sync_warp()
+        tiles.request(number + spec.stages)
+
+    repeat(0, tiles.count, 1, take)
+    softmax.leave(Partials(spec, own_ring))
+    merge.run([Partials(spec, rings + warp * ring_bytes) for warp in range(WARPS)])
+
+
+Attention.kernel.set_name_prefix("fused_norm_attention", remove_cutlass_symbol=True, keep_mangled_name=False)

@@ -1,0 +1,139 @@
+"""Merges the warps' partial results, and then the blocks', in a fixed order.
+
+A query's output is cut into pieces of four columns, which are dealt out among the cluster's blocks. Each block sends
+its share of a piece to the shared memory of the piece's owner, which stores it.
+"""
+
+import math
+import operator
+from collections.abc import Callable, Sequence
+from functools import partial, reduce
+from typing import Any, NamedTuple
+
+import cutlass.cute as cute
+from cutlass import Float32, Int32, Int64
+from cutlass.memory import SmemAllocator
+
+from fused_norm.kernels.attention.arguments import Block
+from fused_norm.kernels.attention.config import MMA_N, MOST_SPLITS, THREADS, AttentionSpec
+from fused_norm.kernels.attention.instructions import exp, larger
+from fused_norm.kernels.tracing import (
+    ELEMENT_TYPES,
+    in_memory,
+    in_shared,
+    load,
+    repeat,
+    scalars_of,
+    select,
+    store,
+    store_if,
+    vector_of,
+    when,
+)
+from fused_norm.kernels.units import ACCESS_BYTES, WARP, round_up
+
+_PIECE = 4
+_SENT_BYTES = 4 * (_PIECE + 2)
+
+
+class _Share(NamedTuple):
+    """Of one piece, from some of the positions. Its sums are of exp(score - maximum)."""
+
+    outputs: cute.TensorSSA
+    maximum: Float32
+    total: Float32
+
+
+def shift_for(maximum: Float32) -> Float32:
+    """What to subtract from scores. Where all are ruled out, their own maximum would leave NaN."""
+    return select(maximum == -math.inf, Float32(0.0), maximum)
+
+
+def _merged(shares: Sequence[_Share]) -> _Share:
+    maximum = reduce(larger, (each.maximum for each in shares))
+    weighted = [(exp(each.maximum - shift_for(maximum)), each) for each in shares]
+    outputs = sum(each.outputs * weight for weight, each in weighted)
+    return _Share(outputs, maximum, sum(each.total * weight for weight, each in weighted))
+
+
+class Partials:
+    """One warp's results, in the ring that it is done with. A row has a query's outputs, its maximum and its total."""
+
+    def __init__(self, spec: AttentionSpec, ring: Int32) -> None:
+        self._ring, self._width = ring, spec.width
+        assert 4 * spec.query_tiles * MMA_N * (spec.width + _PIECE) <= spec.stages * spec.stage_bytes
+
+    def set_output(self, query: Int32, column: Int32, output: Float32) -> None:
+        self._at(query, column, 1)[0] = output
+
+    def set_statistics(self, query: Int32, maximum: Float32, total: Float32) -> None:
+        store(self._at(query, self._width, 2), vector_of([maximum, total]))
+
+    def share(self, query: Int32, column: Int32) -> _Share:
+        return _Share(load(self._at(query, column, _PIECE)), *scalars_of(load(self._at(query, self._width, 2))))
+
+    def _at(self, query: Int32, column: Any, count: int) -> cute.Tensor:
+        return in_shared(self._ring + 4 * (query * (self._width + _PIECE) + column), Float32, count)
+
+
+class Merge:
+    """A block has a slot for each share of each piece that it owns. A piece's slots are neighbours."""
+
+    def __init__(self, block: Block, shared: SmemAllocator) -> None:
+        self._block, self._bits = block, block.args.split_bits
+        self._pieces = block.spec.queries * block.spec.width // _PIECE
+        self._slots = (self._pieces + block.splits - 1 - block.split) >> self._bits << self._bits
+        most_slots = round_up(self._pieces, WARP)
+        self._outputs = Int32(shared.allocate(4 * _PIECE * most_slots, ACCESS_BYTES).toint())
+        self._statistics = Int32(shared.allocate(8 * most_slots, 8).toint())
+        self._arrived = shared.allocate_array(Int64, 1, byte_alignment=8)
+        when(block.thread == 0, self._expect)
+        cute.arch.cluster_arrive_relaxed()
+
+    def run(self, partials: Sequence[Partials]) -> None:
+        """All threads call this, once their warp has left its own."""
+        block = self._block
+        cute.arch.cluster_wait()
+        cute.arch.sync_threads()
+        repeat(block.thread, self._pieces, THREADS, partial(self._send, partials))
+        cute.arch.mbarrier_wait(self._arrived, 0)
+        repeat(block.warp * WARP, self._slots, THREADS, lambda first: self._finish(first + block.lane))
+
+    def _expect(self) -> None:
+        cute.arch.mbarrier_init(self._arrived, 1)
+        cute.arch.mbarrier_arrive_and_expect_tx(self._arrived, self._slots * _SENT_BYTES)
+        cute.arch.mbarrier_init_fence()
+
+    def _send(self, partials: Sequence[Partials], piece: Int32) -> None:
+        outputs, *statistics = _merged([each.share(*self._query_and_column(piece)) for each in partials])
+        owner = piece & (self._block.splits - 1)
+        places = self._places(piece - owner + self._block.split)
+        for place, numbers in zip(places, (scalars_of(outputs), statistics), strict=True):
+            words = tuple(number.bitcast(Int32) for number in numbers)
+            cute.arch.store_async_dsmem(place.iterator, words, self._arrived, owner)
+
+    def _finish(self, slot: Int32) -> None:
+        """A whole warp calls this. Past the last slot it computes on anything."""
+        block, args = self._block, self._block.args
+        outputs, statistics = map(load, self._places(slot))
+        weight = exp(statistics[0] - shift_for(self._over_shares(larger, statistics[0])))
+        shares = *scalars_of(outputs), statistics[1]
+        *sums, total = (self._over_shares(operator.add, each * weight) for each in shares)
+        factor = select(total == 0, args.when_empty, cute.arch.rcp_approx(total))
+        query, column = self._query_and_column(slot + block.split)
+        start = block.offset(args.out, *block.head_and_token(query))
+        place = in_memory(args.out[0], ELEMENT_TYPES[block.spec.dtype], start + column, _PIECE)
+        store_if((slot < self._slots) & (slot & (block.splits - 1) == 0), place, vector_of(sums) * factor)
+
+    def _over_shares(self, combine: Callable[[Float32, Float32], Float32], value: Float32) -> Float32:
+        for bit in range(MOST_SPLITS.bit_length() - 1):
+            value = select(bit < self._bits, combine(value, cute.arch.shuffle_sync_bfly(value, 1 << bit)), value)
+        return value
+
+    def _places(self, slot: Int32) -> tuple[cute.Tensor, cute.Tensor]:
+        outputs = in_shared(self._outputs + 4 * _PIECE * slot, Float32, _PIECE)
+        return outputs, in_shared(self._statistics + 8 * slot, Float32, 2)
+
+    def _query_and_column(self, piece: Int32) -> tuple[Int32, Int32]:
+        per_query = self._block.spec.width // _PIECE
+        return piece // per_query, piece % per_query * _PIECE

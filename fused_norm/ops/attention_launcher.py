@@ -1,0 +1,127 @@
+"""What generated code calls for `_attention`."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from fused_norm import compat
+from fused_norm.kernels.attention.config import AttentionSpec, choose_splits
+from fused_norm.kernels.chips import Chip
+from fused_norm.kernels.units import FULL_ALIGNMENT
+from fused_norm.ops.building import Kernel, usable_chip
+from fused_norm.ops.direct import Launcher
+from fused_norm.ops.rope_launcher import addressed, reference_rope
+from fused_norm.ops.target import multiprocessors
+
+
+class Operands(NamedTuple):
+    """Heads are (sequences, heads, tokens or positions, width). A sequence of tensors is empty where there are none."""
+
+    q: Tensor
+    cache: Sequence[Tensor]  # keys and values
+    new: Sequence[Tensor]
+    mask: Sequence[Tensor]  # the scores' bias, and each sequence's first position that it allows, and the end of those
+    tables: Sequence[Tensor]  # cos and sin: (sequences or 1, tokens or 1, entries)
+    weights: Sequence[Tensor]  # of the queries' norm and of the keys'
+    positions: Tensor | None  # of the new tokens in the cache: (tokens or 1)
+    out: Tensor
+    updated: Sequence[Tensor]  # the cache with the new tokens: the cache itself, unless the kernel copies it
+
+
+class Scalars(NamedTuple):
+    scale: float
+    cap: float
+    empty_is_nan: bool
+    eps: float
+    weight_offset: float
+    position_step: int
+    is_settled: bool
+
+
+def attention_kernel(spec: AttentionSpec, chip: Chip) -> Kernel:
+    return Kernel("attention.kernel.Attention", (spec,), chip)
+
+
+def attention_launcher(spec: AttentionSpec, chip_name: str | None) -> Launcher:
+    """It takes the operands and then the scalars, flat."""
+    chip, count = usable_chip(chip_name, lambda chip: [attention_kernel(spec, chip)]), len(Operands._fields)
+    kernel = chip and attention_kernel(spec, chip).load()
+
+    def launch(*arguments: Any) -> None:
+        operands, scalars = Operands(*arguments[:count]), Scalars(*arguments[count:])
+        if kernel is None:
+            _run_reference(spec, operands, scalars)
+        elif len(operands.q):
+            _launch(kernel, spec, operands, scalars)
+
+    return launch
+
+
+def _launch(kernel: Any, spec: AttentionSpec, operands: Operands, scalars: Scalars) -> None:
+    q, cache, new, mask, tables, weights, positions, out, updated = operands
+    copies: list[Tensor] = []  # of misaligned operands, alive until the launch
+
+    def pair(tensors: Sequence[Tensor], vector: int, strides: int) -> tuple[tuple[int, ...], ...]:
+        return tuple(addressed(each, vector, copies) for each in tensors) or ((0,) * (1 + strides),) * 2
+
+    cache_places = pair(cache, FULL_ALIGNMENT, 3)
+    if copies and spec.writes and not spec.copies:
+        aligned = [each.clone(memory_format=torch.contiguous_format) for each in cache]
+        _launch(kernel, spec, operands._replace(cache=aligned, updated=aligned), scalars._replace(is_settled=False))
+        for destination, source in zip(cache, aligned, strict=True):
+            destination.copy_(source)
+        return
+
+    device, vector, (sequences, kv_heads, cached, _) = q.get_device(), spec.heads.vector, cache[0].shape
+    length = updated[0].shape[2] if updated else cached
+    splits = choose_splits(sequences * kv_heads * spec.chunks, length, multiprocessors(device))
+    tensors = (
+        addressed(q, vector, copies),
+        pair(new, vector, 3),
+        cache_places,
+        pair(updated, 1, 3) if spec.copies else cache_places,
+        addressed(out, 1, copies),
+        addressed(mask[0], 1, copies) if mask else (0, 0, 0, 0),
+        (mask[1].data_ptr(), mask[2].data_ptr(), int(len(mask[1]) > 1)) if mask else (0, 0, 0),
+        (0, 0) if positions is None else (positions.data_ptr(), positions.stride(0) * (len(positions) > 1)),
+        pair(tables, spec.heads.table_vector, 2),
+        tuple(place[0] for place in pair(weights, vector, 0)),
+    )
+    is_settled, when_empty = scalars.is_settled and not copies, math.nan if scalars.empty_is_nan else 0.0
+    sizes = sequences, kv_heads, cached, length, scalars.position_step, splits.bit_length() - 1, int(is_settled)
+    numbers = scalars.scale, scalars.cap, when_empty, scalars.eps, scalars.weight_offset
+    kernel((*tensors, *sizes, *numbers), compat.raw_stream_getter()(device))
+
+
+def _run_reference(spec: AttentionSpec, operands: Operands, scalars: Scalars) -> None:
+    """The kernel's algebra and roundings in plain PyTorch."""
+
+    def prepared(heads: Tensor, which: int) -> Tensor:
+        weight = operands.weights[which] if operands.weights else None
+        tokens_first = heads.transpose(1, 2)
+        y, _ = reference_rope(spec.heads, tokens_first, weight, operands.tables, scalars.eps, scalars.weight_offset)
+        return y.transpose(1, 2).to(spec.dtype)
+
+    if operands.new:
+        _write(spec, operands, (prepared(operands.new[0], 1), operands.new[1]), scalars.position_step)
+    keys, values = (each.float().repeat_interleave(spec.group, 1) for each in operands.updated or operands.cache)
+    scores = prepared(operands.q, 0).float() @ keys.mT * scalars.scale
+    scores = scores.tanh() * scalars.cap if spec.caps else scores
+    if operands.mask:
+        bias, first, end = (each if each.ndim > 1 else each.view(-1, 1, 1, 1) for each in operands.mask)
+        places = torch.arange(keys.shape[2], device=keys.device)
+        scores = (scores + bias).masked_fill((places < first) | (places >= end), -math.inf)
+    is_empty = scores.isneginf().all(-1, keepdim=True)
+    operands.out.copy_(scores.softmax(-1).masked_fill(is_empty, math.nan if scalars.empty_is_nan else 0.0) @ values)
+
+
+def _write(spec: AttentionSpec, operands: Operands, new: Sequence[Tensor], position_step: int) -> None:
+    tokens, cached = torch.arange(spec.tokens, device=operands.q.device), operands.cache[0].shape[2]
+    positions = cached + tokens if operands.positions is None else operands.positions + tokens * position_step
+    for updated, cache, heads in zip(operands.updated, operands.cache, new, strict=True):
+        if spec.copies:
+            updated[:, :, :cached] = cache
+        updated[:, :, positions] = heads
