@@ -18,6 +18,7 @@ from fused_norm.functional import (
     rms_final_reduce,
     rms_norm,
 )
+from fused_norm.generation import generate
 from fused_norm.report import Report, Site, record
 from fused_norm.ways_in import explain
 
@@ -30,6 +31,7 @@ __all__ = [
     "fused_add_rms_norm_quant",
     "fused_norm_backend",
     "gemm_rms",
+    "generate",
     "layer_norm",
     "override_aten",
     "record",

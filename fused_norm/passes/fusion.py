@@ -17,11 +17,13 @@ from fused_norm.ops.building import build_problem_for
 from fused_norm.ops.target import Target, dsl_problem, find_target, summarize
 from fused_norm.page.changes import Changes
 from fused_norm.passes import dump, failed_builds
+from fused_norm.passes.counters import advance_counters_together
 from fused_norm.passes.findings import Findings
 from fused_norm.passes.freezing import fold_norm_weights
 from fused_norm.passes.origins import Origins
 from fused_norm.passes.padded_splits import cut_before_splitting
 from fused_norm.passes.preparation import prepare
+from fused_norm.passes.preparation.summed_products import restore_sums
 from fused_norm.passes.snapshot import Snapshot, undone_on_error
 from fused_norm.patterns.activated import Activated
 from fused_norm.patterns.attention import is_short_attention
@@ -191,6 +193,9 @@ class FusionPass(compat.CustomGraphPass):
                 outcomes[root] = outcome._replace(absorbed=sorted({*outcome.absorbed, *earlier.absorbed}))
         if not veto:
             join_in_place(graph)
+            restore_sums(graph)
+        if any("cache" in outcome.absorbed for outcome in outcomes.values()):
+            advance_counters_together(graph)
         decided = [root for root in origins if root in outcomes]
         decisions = {root.name: (origins[root], with_backward(outcomes[root], root)) for root in decided}
         if any(outcome.fused or outcome.absorbed for _, outcome in decisions.values()):

@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import astuple
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -55,7 +54,7 @@ def for_gemm(spec: GemmSpec, rows: int, target: Target) -> Iterator[Candidate]:
         return launch, all(map(_agree, ours, arguments.outputs))
 
     for config in spaces.gemm_configs(spec, rows):
-        yield Candidate(astuple(config), OurGemm(spec, config).kernels(target.chip), partial(prepare, config))
+        yield Candidate(config.to_numbers(), OurGemm(spec, config).kernels(target.chip), partial(prepare, config))
 
 
 def microseconds(candidate: Candidate, target: Target) -> float | None:

@@ -6,7 +6,7 @@ import logging
 import math
 import os
 from collections.abc import Callable, Collection, Iterable, Iterator
-from dataclasses import astuple, dataclass, replace
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any
 
@@ -67,7 +67,7 @@ class TunedCosts(Costs):
             site = describe(
                 Stage(replace(spec, partials=min(spec.partials, 1)), stage.library_widths, stage.stock_pass)
             )
-            configs = {astuple(each): each for each in spaces.gemm_configs(spec, rows)}
+            configs = {each.to_numbers(): each for each in spaces.gemm_configs(spec, rows)}
             ours = partial(candidates.for_gemm, spec, rows, target)
             if entry := self._entry(site, rows, 1, configs.__contains__, stage.replaced, ours):
                 if entry.config is None or entry.microseconds is None:

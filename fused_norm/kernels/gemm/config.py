@@ -1,5 +1,6 @@
 """What a GEMM kernel computes (`GemmSpec`) and how it is tiled (`GemmConfig`)."""
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -23,8 +24,11 @@ MMA_WARPS = TILE_M // WARP_ROWS
 CHUNK = 64  # columns that the epilogue transposes at a time
 
 SKINNY_ROWS = 8, 16, 32, 64  # the tiles of the main loop for few rows
+STACKED_ROWS = 64, 96, 128
+_MOST_STACKED_BLOCKS = 132
 PAIR_WORDS = 2 * CHUNK + 4  # two rows of fp32 sums in shared memory, padded to spread them over the banks
 SPLITS = 1, 2, 3, 4, 6, 8
+_EPILOGUE_ROWS = 16  # that a skinny block takes at once
 _ENOUGH_BLOCKS = 96
 _FEW_INSTRUCTIONS = 8  # for an element
 _MOST_PRESSURE_WHEN_WIDEST = 6  # any more, and the compiler spills
@@ -132,11 +136,16 @@ class GemmConfig:
     tile_n: int  # columns of accumulators
     cluster: int = 2
     tile_m: int = TILE_M
+    is_stacked: bool = False  # skinny tiles, as many above one another as the rows need
+
+    def to_numbers(self) -> tuple[int, ...]:
+        """As a tuning table has them."""
+        return self.tile_n, self.cluster, self.tile_m, *[1] * self.is_stacked
 
     @property
     def is_skinny(self) -> bool:
-        """One tile then holds all the rows."""
-        return self.tile_m < TILE_M
+        """Unless they are stacked, one tile then holds all the rows."""
+        return self.tile_m < TILE_M or self.is_stacked
 
     @property
     def sharers(self) -> int:
@@ -149,7 +158,7 @@ class GemmConfig:
     @property
     def most_partials(self) -> int:
         """That the kernel can reduce itself. They wait in registers."""
-        return 256 if self.is_skinny else 32
+        return 256 if self.is_skinny and not self.is_stacked else 32
 
     @property
     def stage_bytes(self) -> int:
@@ -163,6 +172,11 @@ class GemmConfig:
     def pairs_per_block(self) -> int:
         """Of rows, whose epilogue one block of a skinny cluster does."""
         return ceil_div(self.tile_m // 2, self.cluster)
+
+    @property
+    def epilogue_steps(self) -> int:
+        """In which a skinny block's threads take those rows, for each chunk of columns."""
+        return ceil_div(2 * self.pairs_per_block, _EPILOGUE_ROWS)
 
     @property
     def exchanged_words(self) -> int:
@@ -191,6 +205,7 @@ class GemmConfig:
         )
 
     def skinny_blocks(self, spec: GemmSpec) -> int:
+        """For one row of tiles."""
         return sum(self.column_tiles(spec)) * self.cluster
 
 
@@ -217,3 +232,16 @@ def skinny_config(spec: GemmSpec, rows: int) -> GemmConfig:
     tile_m = next(each for each in SKINNY_ROWS if each >= rows)
     configs = [GemmConfig(CHUNK * spec.products, each, tile_m) for each in SPLITS if each <= spec.k_tiles]
     return next((each for each in configs if each.skinny_blocks(spec) >= _ENOUGH_BLOCKS), configs[-1])
+
+
+def stacked_configs(spec: GemmSpec, rows: int) -> list[GemmConfig]:
+    """Those whose blocks can all run at once, and whose epilogue's loads fit in registers beside the accumulators."""
+    widths = (CHUNK, 2 * CHUNK)[spec.products - 1 :]
+    shapes = itertools.product(widths, (each for each in SPLITS if each <= spec.k_tiles), STACKED_ROWS)
+    configs = (GemmConfig(*shape, is_stacked=True) for shape in shapes if not (spec.centers or spec.defers_mean))
+    return [
+        each
+        for each in configs
+        if each.skinny_blocks(spec) * ceil_div(rows, each.tile_m) <= _MOST_STACKED_BLOCKS
+        and each.epilogue_steps * each.tile_n // CHUNK <= (8 if each.tile_m * each.tile_n <= CHUNK * TILE_M else 4)
+    ]

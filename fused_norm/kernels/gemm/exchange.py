@@ -15,7 +15,7 @@ from cutlass.memory import SmemAllocator
 from fused_norm.kernels.gemm.accumulators import LANES_PER_ROW, QUAD
 from fused_norm.kernels.gemm.config import CHUNK, PAIR_WORDS, VECTOR, GemmConfig
 from fused_norm.kernels.tracing import store_if, vector_of, when
-from fused_norm.kernels.units import ACCESS_BYTES, WARP, ceil_div
+from fused_norm.kernels.units import ACCESS_BYTES, WARP
 
 _THREADS = 4 * WARP
 _ROWS_AT_ONCE = _THREADS // LANES_PER_ROW
@@ -25,10 +25,10 @@ class Exchange:
     """A thread's four accumulators are a pair of rows in column c, then in c + 8. They travel and lie together."""
 
     def __init__(self, config: GemmConfig, rows: Int32, rank: Int32, shared: SmemAllocator) -> None:
-        self._config, self._rows, self._rank, self._sides = config, rows, rank, config.tile_n // CHUNK
+        self._config, self.rows, self._rank, self._sides = config, rows, rank, config.tile_n // CHUNK
         self._thread = cute.arch.thread_idx()[0]
         self._words = shared.allocate_array(Float32, config.exchanged_words, byte_alignment=ACCESS_BYTES)
-        self.steps = range(ceil_div(2 * config.pairs_per_block, _ROWS_AT_ONCE))
+        self.steps = range(config.epilogue_steps)
         if config.cluster > 1:
             self._arrived = shared.allocate_array(Int64, 1, byte_alignment=8)
             when(self._thread == 0, self._expect)
@@ -54,18 +54,18 @@ class Exchange:
                 values = [accumulators[4 * (side * blocks + block) + index] for index in range(4)]
                 slot = (self._pair(self._rank, side, pair // cluster) + (lane // QUAD * 4 + warp) * 4).align(16)
                 if cluster == 1:
-                    store_if(2 * pair < self._rows, cute.make_tensor(slot, 4), vector_of(values))
+                    store_if(2 * pair < self.rows, cute.make_tensor(slot, 4), vector_of(values))
                 else:
                     words = tuple(value.bitcast(Int32) for value in values)
                     send = partial(cute.arch.store_async_dsmem, slot, words, self._arrived, pair % cluster)
-                    when(2 * pair < self._rows, send)
+                    when(2 * pair < self.rows, send)
         if cluster == 1:
             cute.arch.barrier(barrier_id=1, number_of_threads=_THREADS)
         else:
             cute.arch.mbarrier_wait(self._arrived, 0)
 
     def sums(self, step: int) -> list[cute.TensorSSA]:
-        """One vector for each weight. Past the last row they hold anything."""
+        """One vector for each chunk of the tile's columns. Past the last row they hold anything."""
         own = cutlass.min(self._own_row(step), 2 * self._config.pairs_per_block - 1)
         within = self._thread % LANES_PER_ROW * 2 + own % 2
 
@@ -78,7 +78,7 @@ class Exchange:
 
     def _expect(self) -> None:
         cluster = self._config.cluster
-        own_pairs = ((self._rows + 1) // 2 + (cluster - 1) - self._rank) // cluster
+        own_pairs = ((self.rows + 1) // 2 + (cluster - 1) - self._rank) // cluster
         cute.arch.mbarrier_init(self._arrived, 1)
         cute.arch.mbarrier_arrive_and_expect_tx(self._arrived, own_pairs * (cluster * self._sides * 2 * CHUNK * 4))
         cute.arch.mbarrier_init_fence()

@@ -11,7 +11,7 @@ from cutlass.cute.nvgpu import OperandMajorMode, cpasync, warpgroup
 from cutlass.memory import SmemAllocator
 
 from fused_norm.kernels.gemm.arguments import GemmArguments
-from fused_norm.kernels.gemm.config import TILE_K, TILE_M, VECTOR, GemmConfig, GemmSpec
+from fused_norm.kernels.gemm.config import TILE_K, VECTOR, GemmConfig, GemmSpec
 from fused_norm.kernels.gemm.tiles import Tile
 from fused_norm.kernels.tracing import ELEMENT_TYPES, Variable, repeat, select, when
 
@@ -139,8 +139,8 @@ class Loader:
         return stage
 
     def request_rows(self, tile: Tile, k_tile: Int32, stage: Int32) -> None:
-        ring = self._ring
-        self._copy(self._sources[0], (tile.row // TILE_M, k_tile), ring.a[None, None, stage], ring.full + stage, 1)
+        ring, at = self._ring, (tile.row // self._ring.config.tile_m, k_tile)
+        self._copy(self._sources[0], at, ring.a[None, None, stage], ring.full + stage, 1)
 
     def wait_until_free(self) -> None:
         """A block must not exit while another may still signal its barriers."""
@@ -153,7 +153,8 @@ class Loader:
         whole = cute.group_modes(destination, 0, 2), cute.group_modes(box, 0, 2)
         destination, box = cpasync.tma_partition(source.atom, share, cute.make_layout(sharers), *whole)
         options: dict[str, Any] = {"mcast_mask": cutlass.Int16(2**sharers - 1)} if sharers > 1 else {}
-        if self._ring.config.is_skinny and source is not self._sources[0]:
+        config = self._ring.config
+        if config.is_skinny and not config.is_stacked and source is not self._sources[0]:
             options["cache_policy"] = Int64(_EVICT_FIRST)  # a weight is read once, and should not push anything out
         cute.copy(source.atom, box, destination, tma_bar_ptr=barrier, **options)
 

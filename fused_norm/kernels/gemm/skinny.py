@@ -1,9 +1,10 @@
-"""The GEMM for up to 64 rows, whose cost is streaming the weights.
+"""The GEMM for up to a few hundred rows, where streaming the weights counts and large tiles would be too few.
 
-Each cluster has 64 columns of one output, and its blocks split K. As a kernel drains, the next one's blocks
+Each cluster has 64 or 128 columns of one output, and its blocks split K. As a kernel drains, the next one's blocks
 start wherever there is room, and fill their rings with weights before their input is ready.
 """
 
+import itertools
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
@@ -16,7 +17,7 @@ from cutlass.memory import SmemAllocator
 from fused_norm.kernels.chips import Chip
 from fused_norm.kernels.gemm.accumulators import LANES_PER_ROW, FinishSums, Operands
 from fused_norm.kernels.gemm.arguments import GemmArguments, example_arguments, unpacked
-from fused_norm.kernels.gemm.config import VECTOR, GemmConfig, GemmSpec
+from fused_norm.kernels.gemm.config import CHUNK, VECTOR, GemmConfig, GemmSpec
 from fused_norm.kernels.gemm.epilogue import Epilogue
 from fused_norm.kernels.gemm.exchange import Exchange
 from fused_norm.kernels.gemm.mainloop import Loader, Multiplier, Ring, Source, describe_sources
@@ -37,8 +38,9 @@ class SkinnyGemm:
     @cute.jit
     def __call__(self, *arguments: Any) -> None:
         config, args = self.config, unpacked(self.spec, arguments[:-1])
+        row_tiles = (args.rows + config.tile_m - 1) // config.tile_m if config.is_stacked else 1
         self.kernel(arguments[:-1], describe_sources(self.spec, config, args)).launch(
-            grid=[config.skinny_blocks(self.spec), 1, 1],
+            grid=[config.skinny_blocks(self.spec), row_tiles, 1],
             block=[(config.mma_warps + 1) * WARP, 1, 1],
             cluster=[config.cluster, 1, 1] if config.cluster > 1 else None,
             min_blocks_per_mp=1,
@@ -54,11 +56,12 @@ class SkinnyGemm:
     def _run(self, args: GemmArguments, sources: tuple[Source, ...]) -> None:
         spec, config, shared = self.spec, self.config, SmemAllocator()
         column_tile, rank = cute.arch.block_idx()[0] // config.cluster, cute.arch.block_idx()[0] % config.cluster
-        tile = Tile.at(spec, config, Int32(0), column_tile)
+        first_row = cute.arch.block_idx()[1] * config.tile_m if config.is_stacked else Int32(0)
+        tile, rows = Tile.at(spec, config, first_row, column_tile), cutlass.min(args.rows - first_row, config.tile_m)
         first, end = (each * spec.k_tiles // config.cluster for each in (rank, rank + 1))
         warp = cute.arch.make_warp_uniform(cute.arch.warp_idx())
         ring = Ring(spec, config, config.stages(spec, self.chip), shared)
-        loader, exchange = Loader(ring, sources, 0), Exchange(config, args.rows, rank, shared)
+        loader, exchange = Loader(ring, sources, 0), Exchange(config, rows, rank, shared)
         ring.initialise()
 
         def stream(weights: Sequence[Source]) -> None:
@@ -80,16 +83,22 @@ class SkinnyGemm:
         self, operands: Operands, tile: Tile, multiplier: Multiplier, k_tiles: Int32, exchange: Exchange
     ) -> None:
         finish, epilogue = FinishSums(operands), Epilogue(operands)
-        column = tile.column + cute.arch.lane_idx() % LANES_PER_ROW * VECTOR
-        places = [operands.place(tile, step, exchange.row(step), column, operands.args.rows) for step in exchange.steps]
-        epilogue.warm(places[0])
+        column, end = tile.column + cute.arch.lane_idx() % LANES_PER_ROW * VECTOR, tile.row + exchange.rows
+        chunks = self.config.output_n(self.spec) // CHUNK
+        places = {
+            (chunk, step): operands.place(
+                tile, step, tile.row + exchange.row(step), column + chunk * CHUNK, end, chunk == chunks - 1
+            )
+            for chunk, step in itertools.product(range(chunks), exchange.steps)
+        }
+        epilogue.warm(places[0, 0])
         exchange.wait_for_peers()
         wait_for_previous()
-        fetched = [(finish.fetch(place), epilogue.fetch(place)) for place in places]
+        fetched = [(finish.fetch(place), epilogue.fetch(place)) for place in places.values()]
         multiplier.multiply(k_tiles)
         exchange.send(multiplier.accumulators)
-        for step, (place, (for_sums, for_epilogue)) in enumerate(zip(places, fetched, strict=True)):
-            epilogue.run(finish.apply(exchange.sums(step), for_sums), place, for_epilogue)
+        for ((chunk, step), place), (for_sums, for_epilogue) in zip(places.items(), fetched, strict=True):
+            epilogue.run(finish.apply(exchange.sums(step)[chunk::chunks], for_sums), place, for_epilogue)
 
 
 SkinnyGemm.kernel.set_name_prefix("fused_norm_skinny_gemm", remove_cutlass_symbol=True, keep_mangled_name=False)

@@ -5,7 +5,7 @@ from dataclasses import astuple, dataclass
 
 from fused_norm.kernels.gemm.config import CONFIGS, GemmConfig
 
-_NUMBERS = 5  # for each tiling, as an op's argument
+_NUMBERS = 6  # for each tiling, as an op's argument
 
 
 @dataclass(frozen=True)
@@ -27,9 +27,12 @@ ANY_TILINGS = only(CONFIGS[0])  # for questions that do not depend on them
 
 def to_numbers(tilings: Tilings) -> tuple[int, ...]:
     rows = ((each.first_row_count, each.partials, *astuple(each.config or GemmConfig(0, 0, 0))) for each in tilings)
-    return tuple(number for row in rows for number in row)
+    return tuple(int(number) for row in rows for number in row)
 
 
 def from_numbers(numbers: Sequence[int]) -> Tilings:
     rows = (numbers[start : start + _NUMBERS] for start in range(0, len(numbers), _NUMBERS))
-    return tuple(Tiling(first, GemmConfig(*config) if any(config) else None, count) for first, count, *config in rows)
+    return tuple(
+        Tiling(first, GemmConfig(tile_n, cluster, tile_m, bool(is_stacked)) if tile_n else None, count)
+        for first, count, tile_n, cluster, tile_m, is_stacked in rows
+    )

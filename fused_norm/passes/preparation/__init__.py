@@ -9,8 +9,10 @@ from fused_norm.passes.preparation.joined_tokens import rotate_after_norms
 from fused_norm.passes.preparation.late_views import take_views_first
 from fused_norm.passes.preparation.no_ops import drop_no_ops
 from fused_norm.passes.preparation.patches import embed_patches
+from fused_norm.passes.preparation.repeated_heads import drop_repeated_heads
 from fused_norm.passes.preparation.spellings import copy_last, permute_last, rotate_in_real_numbers
 from fused_norm.passes.preparation.streams import straighten_streams
+from fused_norm.passes.preparation.summed_products import spell_sums_as_gemms
 from fused_norm.passes.preparation.transposed_inputs import store_transposed_inputs
 from fused_norm.patterns.norm import Norm
 from fused_norm.planning import editing
@@ -22,8 +24,9 @@ def prepare(
     graph: Graph, find_norms: Callable[[], list[Norm]], settings_off: Collection[str], dynamic_symbols: frozenset[str]
 ) -> None:
     steps: list[tuple[str, Step]] = [
+        ("next_gemm", lambda _: spell_sums_as_gemms(graph)),
         ("add_norm", lambda _: drop_no_ops(graph)),
-        ("rope", _for_each(rotate_in_real_numbers)),
+        ("rope", lambda norms: rotate_in_real_numbers(graph, norms)),
         ("rope", lambda norms: rotate_after_norms(norms, dynamic_symbols)),
         ("add_norm", take_views_first),
         ("add_norm", _for_each(permute_last)),
@@ -31,6 +34,7 @@ def prepare(
         ("add_norm", straighten_streams),
         ("gemm_norm", lambda _: embed_patches(graph)),
         ("add_norm", lambda norms: store_transposed_inputs(graph, norms)),
+        ("attention", lambda _: drop_repeated_heads(graph)),
         ("next_gemm", lambda _: drop_attention_copies(graph)),
     ]
     known_nodes, norms = list[Node](), list[Norm]()

@@ -1,10 +1,11 @@
 """Respells what stands between a norm and its neighbours: permutations, and RoPE in complex numbers."""
 
 import torch
-from torch.fx import Node, map_arg
+from torch.fx import Graph, Node, map_arg
 
 from fused_norm.ops.shapes import equal, is_row_major, row_order
 from fused_norm.patterns import nodes
+from fused_norm.patterns.attention import ATTENTIONS, is_short_attention
 from fused_norm.patterns.nodes import (
     RESHAPE,
     aten,
@@ -21,6 +22,8 @@ from fused_norm.patterns.norm import Norm
 from fused_norm.patterns.pointwise import functions_of
 from fused_norm.planning import editing
 from fused_norm.planning.traffic import is_read_from_memory
+
+_LONGEST_WAY = 40  # steps from RoPE through a cache to the end of attention
 
 
 def permute_last(norm: Norm) -> None:
@@ -78,13 +81,27 @@ def _pointwise_function_of(x: Node) -> list[Node]:
     return steps if steps and value(steps[-1]).dtype == value(x).dtype else []
 
 
-def rotate_in_real_numbers(norm: Norm) -> None:
+def rotate_in_real_numbers(graph: Graph, norms: list[Norm]) -> None:
     """Inductor calls a library for a complex product, with its operand and its result in memory."""
-    pairs = norm.outputs[0] if len(norm.outputs) == 1 else None
-    while pairs and (is_cast(step := sole_reader(pairs)) or is_op(step, aten.permute.default, *RESHAPE)):
-        pairs = step
-    if not (pairs and is_op(heads := sole_reader(pairs), aten.view_as_complex.default)):
-        return
+    results = {nodes.strip(norm.outputs[0], _only_rearranges) for norm in norms if len(norm.outputs) == 1}
+    for heads in graph.find_nodes(op="call_function", target=aten.view_as_complex.default):
+        if nodes.strip(operand(heads), _only_rearranges) in results or _leads_to_attention(heads):
+            _rotate_in_real_numbers(operand(heads), heads)
+
+
+def _only_rearranges(node: Node) -> bool:
+    return (is_cast(node) or is_op(node, aten.permute.default, *RESHAPE)) and sole_reader(operand(node)) is node
+
+
+def _leads_to_attention(node: Node | None) -> bool:
+    for _ in range(_LONGEST_WAY):
+        node = node and next(iter(nodes.readers(node)), None)
+        if node and (is_op(node, *ATTENTIONS) or is_short_attention(node)):
+            return True
+    return False
+
+
+def _rotate_in_real_numbers(pairs: Node, heads: Node) -> None:
     if not is_op(product := sole_reader(heads), aten.mul.Tensor):
         return
     if not is_op(result := sole_reader(product), aten.view_as_real.default) or not is_row_major(value(result)):

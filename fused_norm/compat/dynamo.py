@@ -1,0 +1,13 @@
+"""For the functions that we compile ourselves."""
+
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+from torch._dynamo.exc import FailOnRecompileLimitHit, Unsupported, UserError
+
+CANNOT_COMPILE = FailOnRecompileLimitHit, Unsupported, UserError  # into one graph
+
+
+def many_recompiles() -> AbstractContextManager[Any]:
+    return torch._dynamo.config.patch(recompile_limit=max(64, torch._dynamo.config.recompile_limit))

@@ -1,0 +1,135 @@
+"""Two ways to turn a step's scores into the next token, and to tell when all sequences have ended."""
+
+from collections import deque
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor
+
+from fused_norm.generation.decoder import Decoder
+from fused_norm.generation.replay import Replayed
+from fused_norm.generation.request import Request
+
+_OF_SCORES_ALONE = transformers.TemperatureLogitsWarper, transformers.TopKLogitsWarper, transformers.TopPLogitsWarper
+_OF_THE_LENGTH = transformers.MinLengthLogitsProcessor, transformers.MinNewTokensLengthLogitsProcessor
+_CRITERIA = transformers.MaxLengthCriteria, transformers.EosTokenCriteria
+
+
+class HostPicker:
+    """For any processors, criteria and streamer. The GPU waits for it."""
+
+    def __init__(self, request: Request, decoder: Decoder) -> None:
+        self._request, self._decoder = request, decoder
+        self._tokens = request.prompt
+        self._goes_on = self._tokens.new_ones(len(self._tokens), 1, dtype=torch.bool)
+        self._pad = _pad_token(request, self._tokens.device)
+
+    def pick(self) -> None:
+        request, scores = self._request, self._decoder.scores.to(self._tokens.device, copy=True)
+        token = _picked(request.processors(self._tokens, scores), request.config.do_sample)
+        token = token if self._pad is None else torch.where(self._goes_on, token, self._pad)
+        self._decoder.token.copy_(token)
+        self._tokens = torch.cat([self._tokens, token], 1)
+        if request.streamer is not None:
+            request.streamer.put(token[:, 0].cpu())
+        self._goes_on &= ~request.criteria(self._tokens, None)[:, None]
+
+    def has_ended(self) -> bool:
+        return not self._goes_on.any()
+
+    def sequences(self) -> Tensor:
+        return self._tokens
+
+
+class DevicePicker:
+    """The host learns of the end one token late, and so never keeps the GPU waiting."""
+
+    def __init__(self, request: Request, decoder: Decoder, max_length: int) -> None:
+        self._request, self._decoder, self._length = request, decoder, request.prompt.shape[1]
+        prompt = request.prompt.to(device := decoder.token.device)
+        # A repetition penalty reads all of it, so the free places repeat a token that is there anyway.
+        self._tokens = torch.cat([prompt, prompt[:, :1].expand(-1, max_length - self._length)], 1).long()
+        self._place = torch.full((1,), self._length, device=device)
+        self._goes_on = torch.ones_like(decoder.token, dtype=torch.bool)
+        self._pad = _pad_token(request, device)
+        self._is_no_end = ~self._among(
+            *(each.eos_token_id for each in request.criteria if hasattr(each, "eos_token_id"))
+        )
+        self._bans = {
+            each: self._among(each.eos_token_id) for each in request.processors if type(each) in _OF_THE_LENGTH
+        }
+        self._reports: deque[tuple[Tensor, torch.cuda.Event | None]] = deque()
+        self._advance = Replayed(self._advance_once, device)
+
+    @staticmethod
+    def can_serve(request: Request) -> bool:
+        def is_known(processor: Any) -> bool:
+            if type(processor) is transformers.RepetitionPenaltyLogitsProcessor:
+                return processor.prompt_ignore_length is None
+            return type(processor) in (*_OF_SCORES_ALONE, *_OF_THE_LENGTH)
+
+        are_known = all(map(is_known, request.processors)) and all(type(each) in _CRITERIA for each in request.criteria)
+        return are_known and request.streamer is None
+
+    def pick(self) -> None:
+        for processor, banned in self._bans.items():
+            if self._length == max(_least_length(processor), self._request.prompt.shape[1]):
+                banned.zero_()
+        self._advance()
+        self._length += 1
+        if self._pad is not None:
+            report = self._goes_on.to("cpu", non_blocking=True, copy=True)
+            self._reports.append(
+                (report, torch.cuda.current_stream().record_event() if self._goes_on.is_cuda else None)
+            )
+
+    def has_ended(self) -> bool:
+        if len(self._reports) < 2:
+            return False
+        goes_on, arrival = self._reports.popleft()
+        if arrival:
+            arrival.synchronize()
+        return not goes_on.any()
+
+    def sequences(self) -> Tensor:
+        start = self._request.prompt.shape[1]
+        goes_on = self._is_no_end[self._tokens[:, start : self._length - 1]].cumprod(1).any(0)
+        return self._tokens[:, : start + 1 + int(goes_on.sum())].contiguous()
+
+    def _advance_once(self) -> None:
+        scores, token = self._decoder.scores, self._decoder.token
+        for each in self._request.processors:
+            scores = (
+                scores.masked_fill_(self._bans[each], -torch.inf) if each in self._bans else each(self._tokens, scores)
+            )
+        picked = _picked(scores, self._request.config.do_sample)
+        if self._pad is None:
+            token.copy_(picked)
+        else:
+            torch.where(self._goes_on, picked, self._pad, out=token)
+            self._goes_on &= self._is_no_end.take(picked)
+        self._tokens.index_copy_(1, self._place, token)
+        self._place += 1
+
+    def _among(self, *tokens: Tensor) -> Tensor:
+        """For each token of the vocabulary."""
+        vocabulary = torch.arange(self._decoder.scores.shape[1], device=self._decoder.scores.device)
+        listed = [vocabulary[:0], *(each.to(vocabulary).flatten() for each in tokens)]
+        return (vocabulary[:, None] == torch.cat(listed)).any(1)
+
+
+def _picked(scores: Tensor, samples: bool) -> Tensor:
+    return torch.multinomial(scores.softmax(-1), 1) if samples else scores.argmax(-1, keepdim=True)
+
+
+def _pad_token(request: Request, device: torch.device) -> Tensor | None:
+    """That follows a sequence's end, if a token can end it."""
+    can_end = any(hasattr(each, "eos_token_id") for each in request.criteria)
+    return request.config._pad_token_tensor.to(device) if can_end else None
+
+
+def _least_length(processor: Any) -> int:
+    if isinstance(processor, transformers.MinLengthLogitsProcessor):
+        return processor.min_length
+    return processor.prompt_length_to_skip + processor.min_new_tokens

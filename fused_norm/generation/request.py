@@ -1,0 +1,87 @@
+"""What transformers' `generate` asks for, and whether our loop can do it."""
+
+import inspect
+from dataclasses import dataclass
+from typing import Any, Self
+
+from torch import Tensor, distributed
+from transformers import GenerationMixin, StaticCache, cache_utils
+from transformers.generation import GenerationMode
+from transformers.generation.utils import is_deepspeed_zero3_enabled, is_fsdp_managed_module
+
+_CACHE_NAMES = "cache", "past_key_values"  # transformers has renamed it
+_KNOWN_INPUTS = *_CACHE_NAMES, "attention_mask", "position_ids", "logits_to_keep", "use_cache"
+_HOOKS = "prepare_inputs_for_generation", "_update_model_kwargs_for_generation"
+_PLAIN_LAYERS = cache_utils.StaticLayer, cache_utils.StaticSlidingWindowLayer
+
+
+@dataclass(frozen=True)
+class Request:
+    model: Any
+    prompt: Tensor
+    processors: Any
+    criteria: Any
+    config: Any
+    inputs: dict[str, Any]  # the model's other arguments
+    streamer: Any
+    synced_gpus: bool
+
+    @classmethod
+    def of(cls, model: Any, prompt: Tensor, processors: Any, criteria: Any, config: Any, inputs: Any) -> Self:
+        """Raises for what neither our loop nor transformers' plain one can do."""
+        withheld = _arguments_of_generate()
+        mode = config.get_generation_mode(withheld["assistant_model"])
+        if mode not in (GenerationMode.GREEDY_SEARCH, GenerationMode.SAMPLE):
+            asked = mode.value.replace("_", " ")
+            raise ValueError(f"fused_norm.generate does greedy search and sampling, not {asked}: drop custom_generate")
+        if (synced_gpus := withheld["synced_gpus"]) is None:
+            is_sharded = is_deepspeed_zero3_enabled() or is_fsdp_managed_module(model)
+            synced_gpus = is_sharded and distributed.is_initialized() and distributed.get_world_size() > 1
+        return cls(model, prompt, processors, criteria, config, inputs, withheld["streamer"], synced_gpus)
+
+    @property
+    def cache_name(self) -> str:
+        return next((name for name in _CACHE_NAMES if name in self.inputs), "")
+
+    def static_cache(self, length: int) -> Any:
+        return StaticCache(config=self.model.config.get_text_config(decoder=True), max_cache_len=length)
+
+    def obstacle(self) -> str | None:
+        """Why a step is not one token through the model and a cache of keys and values, if it is not."""
+        return self._obstacle_in_call() or self._obstacle_in_model()
+
+    def _obstacle_in_call(self) -> str | None:
+        config, cache = self.config, self.inputs.get(self.cache_name)
+        if others := [name for name, given in self.inputs.items() if name not in _KNOWN_INPUTS and given is not None]:
+            return f"the model also takes {others[0]}"
+        if cache is None or not config.use_cache or config.cache_implementation not in (None, "dynamic", "static"):
+            return "the call has no cache, or an offloaded or quantized one"
+        if getattr(cache, "_is_user_defined", False) or config.return_dict_in_generate:
+            return "the caller keeps the cache, by passing one or with return_dict_in_generate"
+        return None
+
+    def _obstacle_in_model(self) -> str | None:
+        model, text = self.model, self.model.config.get_text_config(decoder=True)
+        has_own_hook = any(
+            getattr(getattr(model, name), "__func__", None) is not getattr(GenerationMixin, name) for name in _HOOKS
+        )
+        if has_own_hook or getattr(self.inputs.get("position_ids"), "ndim", 0) != 2:
+            return "the model prepares its own inputs for each step"
+        if not model._can_compile_fullgraph or text._attn_implementation not in ("sdpa", "eager"):
+            return "the model, or its attention, does not compile into one graph"
+        if any(type(layer) not in _PLAIN_LAYERS for layer in self.static_cache(1).layers):
+            return "the model's cache holds more than keys and values"
+        places = set(getattr(model, "hf_device_map", {}).values())
+        if len(places) > 1 or self.synced_gpus or any(hasattr(each, "device_mesh") for each in model.parameters()):
+            return "the model lies on several devices"
+        return None
+
+
+def _arguments_of_generate() -> dict[str, Any]:
+    """transformers hands a custom loop neither its streamer nor its assistant, so they are read from its frame."""
+    frame, code = inspect.currentframe(), inspect.unwrap(GenerationMixin.generate).__code__
+    while frame and frame.f_code is not code:
+        frame = frame.f_back
+    if frame is None:
+        raise TypeError("call it as model.generate(..., custom_generate=fused_norm.generate)")
+    return frame.f_locals

@@ -1,0 +1,50 @@
+"""Advances the counters that a cache keeps for each layer in one launch. Inductor would take one for each."""
+
+from collections import defaultdict
+from typing import Any
+
+from torch.fx import Graph, Node
+
+from fused_norm.ops.shapes import equal
+from fused_norm.patterns.nodes import aten, is_op, operand, value
+from fused_norm.planning import editing
+
+_SIGNS = {aten.add.Tensor: 1, aten.sub.Tensor: -1}
+
+
+def advance_counters_together(graph: Graph) -> None:
+    alike: dict[Any, list[Node]] = defaultdict(list)
+    for write in graph.find_nodes(op="call_function", target=aten.copy_.default):
+        counter = value(operand(write))
+        is_counter = (
+            operand(write).op == "placeholder" and equal(counter.numel(), 1) and not counter.is_floating_point()
+        )
+        if is_counter and not write.users and (steps := _steps_from(*write.args[:2])):
+            alike[sum(map(_amount, steps)), counter.dtype, counter.device, str(write.meta.get("custom"))].append(write)
+    for (amount, *_), writes in alike.items():
+        if len(writes) > 1:
+            _advance(writes, amount)
+
+
+def _advance(writes: list[Node], amount: int) -> None:
+    counters, last = list(map(operand, writes)), writes[-1]
+    with last.graph.inserting_before(last):
+        advanced = editing.call_for_each(aten._foreach_add.Scalar, counters, amount, like=last)
+    for write, result in zip(writes, advanced, strict=True):
+        steps = _steps_from(*write.args[:2])
+        write.update_arg(1, result)
+        editing.delay([write], until=advanced[-1])
+        editing.erase_unused(steps)
+
+
+def _steps_from(counter: Any, node: Any) -> list[Node]:
+    """If they only add and subtract whole numbers."""
+    steps = []
+    while is_op(node, *_SIGNS) and type(operand(node, 1)) is int and not node.kwargs:
+        steps.append(node)
+        node = operand(node)
+    return steps if node is counter and all(value(each).dtype == value(counter).dtype for each in steps) else []
+
+
+def _amount(step: Node) -> int:
+    return _SIGNS[step.target] * operand(step, 1)
