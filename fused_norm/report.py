@@ -26,7 +26,12 @@ _PARTS = (
     "quant",
     "backward",
 )  # in their usual order
-_NO_NORMS = {"activation": "quantized activations", "gemm": "GEMMs with an activation", "attention": "attentions"}
+_NO_NORMS = {
+    "activation": "quantized activations",
+    "gemm": "GEMMs with an activation",
+    "attention": "attentions",
+    "rope": "RoPEs",
+}
 
 _SITE: Schema = {
     "kind": TEXT,
@@ -40,9 +45,10 @@ _SITE: Schema = {
 
 @dataclass(kw_only=True)
 class Site:
-    """One norm, quantized activation, GEMM with an activation or attention over a cache, in a forward graph."""
+    """One norm in a forward graph, or a quantized activation, GEMM, attention or RoPE that stands without one."""
 
-    kind: str  # "rms_norm", "layer_norm", "l2_norm", "statistic", "activation", "gemm", "attention" or "near_miss"
+    # "rms_norm", "layer_norm", "l2_norm", "statistic", "activation", "gemm", "attention", "rope" or "near_miss"
+    kind: str
     fused: bool
     absorbed: set[str]  # what else our kernels took over, even if the norm itself is not fused
     reason: str | None  # why it was not fused, or why no more was absorbed

@@ -200,6 +200,7 @@ BY_TMA = {name: BACKWARD_SPECS[name] for name in ("heads", "only a bias", "two v
 }
 
 
+ROPE_INTO_A_CACHE = RopeSpec(128, Rotation(64), BF16, BF16, BF16, BF16, count=3, positions="int64")
 ROPE_SPECS = {
     "queries and keys": RopeSpec(128, Rotation(128), BF16, BF16, BF16, BF16, count=2),
     "training": RopeSpec(256, Rotation(256), BF16, FP32, FP32, FP32, count=2, save_rstd=True),
@@ -207,5 +208,6 @@ ROPE_SPECS = {
     "idle lanes": RopeSpec(96, Rotation(96, has_angle_per_pair=True), FP32, FP32, BF16, eps_is_floor=True),
     "interleaved": RopeSpec(512, Rotation(512, interleaved=True), BF16, BF16, FP32, BF16, count=2),
     "partial pairs": RopeSpec(80, Rotation(20, True, True), BF16, BF16, BF16, BF16, save_rstd=True),
+    "no norm": RopeSpec(64, Rotation(64), BF16, BF16, BF16, count=2, normalises=False),
     "wide pairs": RopeSpec(16, Rotation(16, True, True), HALF, HALF, FP32),
 }

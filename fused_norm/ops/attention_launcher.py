@@ -13,7 +13,7 @@ from fused_norm.kernels.chips import Chip
 from fused_norm.kernels.units import FULL_ALIGNMENT
 from fused_norm.ops.building import Kernel, usable_chip
 from fused_norm.ops.direct import Launcher
-from fused_norm.ops.rope_launcher import addressed, reference_rope
+from fused_norm.ops.rope_launcher import addressed, positions_in, reference_rope
 from fused_norm.ops.target import multiprocessors
 
 
@@ -86,12 +86,12 @@ def _launch(kernel: Any, spec: AttentionSpec, operands: Operands, scalars: Scala
         addressed(out, 1, copies),
         addressed(mask[0], 1, copies) if mask else (0, 0, 0, 0),
         (mask[1].data_ptr(), mask[2].data_ptr(), int(len(mask[1]) > 1)) if mask else (0, 0, 0),
-        (0, 0) if positions is None else (positions.data_ptr(), positions.stride(0) * (len(positions) > 1)),
+        positions_in(length, positions, scalars.position_step),
         pair(tables, spec.heads.table_vector, 2),
         tuple(place[0] for place in pair(weights, vector, 0)),
     )
     is_settled, when_empty = scalars.is_settled and not copies, math.nan if scalars.empty_is_nan else 0.0
-    sizes = sequences, kv_heads, cached, length, scalars.position_step, splits.bit_length() - 1, int(is_settled)
+    sizes = sequences, kv_heads, cached, splits.bit_length() - 1, int(is_settled)
     numbers = scalars.scale, scalars.cap, when_empty, scalars.eps, scalars.weight_offset
     kernel((*tensors, *sizes, *numbers), compat.raw_stream_getter()(device))
 

@@ -85,7 +85,11 @@ def from_nodes(call_type: type[Call], args: Any, kwargs: Any) -> Call:
 
 def without_defaults(call_type: type[Any], options: dict[str, Any]) -> dict[str, Any]:
     defaults = call_type._field_defaults
-    return {name: option for name, option in options.items() if name not in defaults or option != defaults[name]}
+    return {
+        name: option
+        for name, option in options.items()
+        if name not in defaults or isinstance(option, Tensor) or option != defaults[name]
+    }
 
 
 def times(number: float, factor: Tensor | None) -> float:

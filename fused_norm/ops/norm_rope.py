@@ -13,12 +13,16 @@ from fused_norm.ops.building import Kernel
 from fused_norm.ops.definition import define, times
 from fused_norm.ops.rope_launcher import rope_kernel, rope_launcher
 from fused_norm.ops.shapes import Size, hint, row_order
+from fused_norm.program.recipe import name_of
 
 LEADING = 4  # dimensions of a y
 
 
 class NormRopeCall(NamedTuple):
-    """Gives a y of (outer, inner, heads, copies, width) for each x, then each rstd. See `kernels/heads/rope.py`."""
+    """Gives a y of (outer, inner, heads, copies, width) for each x, then each rstd. See `kernels/heads/rope.py`.
+
+    With a cache, the xs are queries, keys and values, and the updated cache takes the place of the last two ys.
+    """
 
     xs: Sequence[Tensor]  # (outer, inner, heads, width), where the first two count tokens
     weights: Sequence[Tensor]
@@ -34,6 +38,16 @@ class NormRopeCall(NamedTuple):
     eps_is_floor: bool = False
     save_rstd: bool = False
     eps_factor: Tensor | None = None
+    normalises: bool = True
+    keys: Tensor | None = None  # (outer, heads, positions, width)
+    values: Tensor | None = None
+    positions: Tensor | None = None  # inner token t goes to positions[t] + t * position_step
+    position_step: int = 0
+
+    @property
+    def updatable(self) -> tuple[str, ...]:
+        """The inputs over which it can write the outputs of the same names."""
+        return () if self.keys is None else ("keys", "values")
 
     @property
     def rows(self) -> Size:
@@ -44,18 +58,18 @@ class NormRopeCall(NamedTuple):
 
     def output_dtypes(self) -> dict[str, Any]:
         dtypes = {"y": self.y_dtype} | ({"rstd": torch.float32} if self.save_rstd else {})
-        return {f"{name}{index}": dtype for name, dtype in dtypes.items() for index in range(len(self.xs))}
+        return {f"{name}{index}": dtype for name, dtype in dtypes.items() for index in range(len(self.copies))}
 
     def empty_outputs(self) -> dict[str, Tensor]:
         layouts = [
             ((*x.shape[:-1], copies, x.shape[-1]), (*self.orders[LEADING * index :][:LEADING], LEADING))
-            for index, (x, copies) in enumerate(zip(self.xs, self.copies, strict=True))
+            for index, (x, copies) in enumerate(zip(self.xs, self.copies, strict=False))
         ]
         layouts += [((*x.shape[:-1], 1), (*row_order(x, 1), x.ndim - 1)) for x in self.xs]
         return {
             name: torch.empty_permuted(*layout, dtype=dtype, device=self.cos.device)
             for (name, dtype), layout in zip(self.output_dtypes().items(), layouts, strict=False)
-        }
+        } | {name: torch.empty_like(getattr(self, name)) for name in self.updatable}
 
     def can_write(self, name: str, place: Tensor) -> bool:
         """Whether that output may have the layout of `place`."""
@@ -65,12 +79,27 @@ class NormRopeCall(NamedTuple):
         assert self.y_dtype is not None
         x, weight = self.xs[0], self.weights[0].dtype if self.weights else None
         rotation = Rotation(self.rotated, self.interleaved, hint(self.cos.shape[-1]) < self.rotated)
-        options = len(self.xs), self.eps_is_floor, self.save_rstd
-        return RopeSpec(hint(x.shape[-1]), rotation, x.dtype, self.y_dtype, self.cos.dtype, weight, *options)
+        options = len(self.xs), self.eps_is_floor, self.save_rstd, self.normalises
+        positions = None if self.positions is None else name_of(self.positions.dtype)
+        return RopeSpec(hint(x.shape[-1]), rotation, x.dtype, self.y_dtype, self.cos.dtype, weight, *options, positions)
 
     def launch_arguments(self, inputs: "NormRopeCall", outputs: list[Any], eps: Any) -> list[Any]:
         """With whatever stands for the tensors in `inputs` and `outputs`."""
-        return [*inputs[:4], outputs[: len(self.xs)], outputs[len(self.xs) :], eps, self.weight_offset]
+        ys, rest = outputs[: len(self.copies)], outputs[len(self.copies) :]
+        if not self.updatable:
+            return [*inputs[:4], ys, rest, eps, self.weight_offset]
+        cache = [inputs.keys, inputs.values]
+        return [
+            *inputs[:4],
+            ys,
+            [],
+            eps,
+            self.weight_offset,
+            cache,
+            rest or cache,
+            inputs.positions,
+            self.position_step,
+        ]
 
 
 def _interpret(call: NormRopeCall, outputs: dict[str, Tensor], chip: str | None) -> None:

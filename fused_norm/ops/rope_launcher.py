@@ -10,7 +10,7 @@ from torch import Tensor
 from fused_norm import compat
 from fused_norm.kernels.chips import Chip
 from fused_norm.kernels.heads.config import HEADS_PER_THREAD, RopeSpec
-from fused_norm.kernels.units import ACCESS_BYTES, ceil_div
+from fused_norm.kernels.units import ACCESS_BYTES, FULL_ALIGNMENT, ceil_div
 from fused_norm.ops.building import Kernel, usable_chip
 from fused_norm.ops.direct import Launcher
 from fused_norm.program.reference import reference_rstd
@@ -21,41 +21,72 @@ def rope_kernel(spec: RopeSpec, chip: Chip) -> Kernel:
 
 
 def rope_launcher(spec: RopeSpec, chip_name: str | None) -> Launcher:
-    if (chip := usable_chip(chip_name, lambda chip: [rope_kernel(spec, chip)])) is None:
-        return functools.partial(run_reference, spec)
-    kernel, current_stream = rope_kernel(spec, chip).load(), compat.raw_stream_getter()
-    vector, table_vector = spec.vector, spec.table_vector
+    chip = usable_chip(chip_name, lambda chip: [rope_kernel(spec, chip)])
+    kernel = chip and rope_kernel(spec, chip).load()
+    run = functools.partial(_launch, kernel, spec) if kernel else functools.partial(_run_reference, spec)
+    return functools.partial(_with_cache, run) if spec.positions else run
 
-    def launch(
-        xs: Sequence[Tensor],
-        weights: Sequence[Tensor],
-        cos: Tensor,
-        sin: Tensor,
-        ys: Sequence[Tensor],
-        rstds: Sequence[Tensor],
-        eps: float,
-        weight_offset: float,
-    ) -> None:
-        outer, inner = xs[0].shape[:2]
-        units = sum(ceil_div(x.shape[2], HEADS_PER_THREAD) for x in xs)
-        if outer * inner * units == 0:
-            return
-        copies: list[Tensor] = []  # alive until the launch
-        tensors = [
-            (
-                addressed(x, vector, copies),
-                (y.data_ptr(), *y.stride()[:4]),
-                (rstds[index].data_ptr(), *rstds[index].stride()[:3]) if rstds else (0, 0, 0, 0),
-                addressed(weights[index], vector, copies)[0] if weights else 0,
-                *y.shape[2:4],
-            )
-            for index, (x, y) in enumerate(zip(xs, ys, strict=True))
-        ]
-        tables = (addressed(table, table_vector, copies) for table in (cos, sin))
-        arguments = (tensors[0], tensors[-1]), *tables, inner, units, outer * inner * units, eps, weight_offset
-        kernel(arguments, current_stream(cos.get_device()))
 
-    return launch
+def _with_cache(run: Launcher, *arguments: Any) -> None:
+    xs, weights, cos, sin, ys, *others, cache, updated, positions, position_step = arguments
+    copies: list[Tensor] = []
+    for old, new in zip(cache, updated, strict=True):
+        addressed(new if new is old else new.copy_(old), FULL_ALIGNMENT, copies)
+    aligned = [each.clone(memory_format=torch.contiguous_format) for each in updated] if copies else updated
+    run(
+        xs,
+        weights,
+        cos,
+        sin,
+        [*ys, *(each.transpose(1, 2).unsqueeze(3) for each in aligned)],
+        *others,
+        positions,
+        position_step,
+    )
+    for destination, source in zip(updated, aligned, strict=True) if copies else ():
+        destination.copy_(source)
+
+
+def _launch(
+    kernel: Any,
+    spec: RopeSpec,
+    xs: Sequence[Tensor],
+    weights: Sequence[Tensor],
+    cos: Tensor,
+    sin: Tensor,
+    ys: Sequence[Tensor],
+    rstds: Sequence[Tensor],
+    eps: float,
+    weight_offset: float,
+    positions: Tensor | None = None,
+    position_step: int = 0,
+) -> None:
+    (outer, inner), vector = xs[0].shape[:2], spec.vector
+    units = sum(ceil_div(x.shape[2], HEADS_PER_THREAD) for x in xs)
+    if outer * inner * units == 0:
+        return
+    copies: list[Tensor] = []  # alive until the launch
+    tensors = [
+        (
+            addressed(x, vector, copies),
+            (y.data_ptr(), *y.stride()[:4]),
+            (rstds[index].data_ptr(), *rstds[index].stride()[:3]) if rstds else (0, 0, 0, 0),
+            addressed(weights[min(index, 1)], vector, copies)[0] if weights else 0,
+            *y.shape[2:4],
+        )
+        for index, (x, y) in enumerate(zip(xs, ys, strict=True))
+    ]
+    tables = (addressed(table, spec.table_vector, copies) for table in (cos, sin))
+    places = positions_in(ys[-1].shape[1], positions, position_step)
+    numbers = inner, units, outer * inner * units, eps, weight_offset
+    kernel((tuple(tensors * 3)[:3], *tables, places, *numbers), compat.raw_stream_getter()(cos.get_device()))
+
+
+def positions_in(length: int, positions: Tensor | None, step: int) -> tuple[int, int, int, int]:
+    """As the kernels take them."""
+    if positions is None:
+        return 0, 0, 0, length
+    return positions.data_ptr(), positions.stride(0) * (len(positions) > 1), step, length
 
 
 def addressed(tensor: Tensor, vector: int, copies: list[Tensor]) -> tuple[int, ...]:
@@ -67,13 +98,16 @@ def addressed(tensor: Tensor, vector: int, copies: list[Tensor]) -> tuple[int, .
     return tensor.data_ptr(), *strides
 
 
-def run_reference(spec: RopeSpec, *operands: Any) -> None:
-    xs, weights, cos, sin, ys, rstds, *scalars = operands
-    for index, (x, y) in enumerate(zip(xs, ys, strict=True)):
-        rotated, rstd = reference_rope(spec, x, weights[index] if weights else None, (cos, sin), *scalars)
-        y.copy_(rotated.unsqueeze(3))
+def _run_reference(spec: RopeSpec, *operands: Any) -> None:
+    xs, weights, cos, sin, ys, rstds, eps, weight_offset, *in_cache = operands
+    places = in_cache[0] + in_cache[1] * torch.arange(xs[0].shape[1], device=cos.device) if in_cache else slice(None)
+    for index, (x, y) in enumerate(zip(xs[:2], ys, strict=False)):
+        rotated, rstd = reference_rope(spec, x, weights[index] if weights else None, (cos, sin), eps, weight_offset)
+        y[:, places if index else slice(None)] = rotated.unsqueeze(3).to(y.dtype)
         if rstds:
             rstds[index].copy_(rstd)
+    if in_cache:
+        ys[2][:, places] = xs[2].unsqueeze(3)
 
 
 def reference_rope(

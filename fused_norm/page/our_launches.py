@@ -8,10 +8,11 @@ from typing import Any, Literal
 
 from torch.fx import Node
 
+from fused_norm.ops.attention import AttentionCall, attention
 from fused_norm.ops.definition import from_nodes
 from fused_norm.ops.gemm.call import GemmCall, gemm
 from fused_norm.ops.gemm.launchers import FinalReduce, OurGemm
-from fused_norm.ops.norm_rope import norm_rope
+from fused_norm.ops.norm_rope import NormRopeCall, norm_rope
 from fused_norm.ops.placing import cat_in_place, stored
 from fused_norm.ops.plan import Work
 from fused_norm.ops.row_launcher import RowPass
@@ -61,7 +62,22 @@ def _outline(program: Program) -> Iterator[str]:
 
 
 def _rope(node: Node, whole: Launch) -> list[Launch]:
-    return [replace(whole, title="RoPE kernel", detail=_joined(_counted(len(operand(node)), "norm"), "rotation"))]
+    call = from_nodes(NormRopeCall, node.args, node.kwargs)
+    norms = call.normalises and _counted(len(call.xs[:2]), "norm")
+    return [replace(whole, title="RoPE kernel", detail=_joined(norms, "rotation", call.keys is not None and "cache"))]
+
+
+def _attention(node: Node, whole: Launch) -> list[Launch]:
+    call = from_nodes(AttentionCall, node.args, node.kwargs)
+    steps = call.normalises and "norms", call.rotated and "rotation", call.new and "cache", "attention"
+    return [
+        replace(
+            whole,
+            title="attention kernel",
+            detail=_joined(*steps),
+            writes=whole.writes[: 1 if call.updatable else None],
+        )
+    ]
 
 
 def _gemm(node: Node, whole: Launch) -> list[Launch]:
@@ -127,6 +143,7 @@ def _counted(count: int, noun: str) -> str:
 _SPLITS: dict[Any, Callable[[Node, Launch], list[Launch]]] = {
     rows: _row,
     norm_rope: _rope,
+    attention: _attention,
     gemm: _gemm,
     cat_in_place: _cat,
     stored: lambda _, whole: [replace(whole, author="inductor", title="pointwise", detail="transpose")],

@@ -27,14 +27,11 @@ def advance_counters_together(graph: Graph) -> None:
 
 
 def _advance(writes: list[Node], amount: int) -> None:
-    counters, last = list(map(operand, writes)), writes[-1]
+    last, steps = writes[-1], [step for write in writes for step in _steps_from(*write.args[:2])]
     with last.graph.inserting_before(last):
-        advanced = editing.call_for_each(aten._foreach_add.Scalar, counters, amount, like=last)
-    for write, result in zip(writes, advanced, strict=True):
-        steps = _steps_from(*write.args[:2])
-        write.update_arg(1, result)
-        editing.delay([write], until=advanced[-1])
-        editing.erase_unused(steps)
+        together = last.graph.call_function(aten._foreach_add_.Scalar, (list(map(operand, writes)), amount))
+    together.meta.update(last.meta, val=None)
+    editing.erase_unused([*writes, *steps])
 
 
 def _steps_from(counter: Any, node: Any) -> list[Node]:

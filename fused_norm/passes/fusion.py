@@ -26,21 +26,19 @@ from fused_norm.passes.preparation import prepare
 from fused_norm.passes.preparation.summed_products import restore_sums
 from fused_norm.passes.snapshot import Snapshot, undone_on_error
 from fused_norm.patterns.activated import Activated
-from fused_norm.patterns.attention import is_short_attention
-from fused_norm.patterns.masks import Mask
+from fused_norm.patterns.attention import is_attention
 from fused_norm.patterns.nodes import has_bytes, is_aside, is_op, operand, readers, value
 from fused_norm.patterns.norm import NearMiss, Norm, recognise, recognise_l2, recognise_statistic, root_power
 from fused_norm.patterns.pointwise import is_nonlinear
 from fused_norm.patterns.products import is_activated_product
 from fused_norm.patterns.sums import add_after
 from fused_norm.planning import ACTIVATION_RULES, L2_RULES, RULES, STATISTIC_RULES, editing
-from fused_norm.planning.attention import fuse_attention
+from fused_norm.planning.attention import MaskSpans, fuse_attention
 from fused_norm.planning.choice import apply
 from fused_norm.planning.costs import Costs
 from fused_norm.planning.gemm.activation import fuse_activation
 from fused_norm.planning.gemm.linear import PRODUCTS
 from fused_norm.planning.joins import join_in_place
-from fused_norm.planning.mask_spans import MaskSpan
 from fused_norm.planning.rule import Context, Outcome, Plans, taken_along, was_offered, with_backward
 from fused_norm.planning.traffic import Traffic
 from fused_norm.reasons import Cause
@@ -170,9 +168,10 @@ class FusionPass(compat.CustomGraphPass):
         traffic = Traffic(graph)
         editing.count_mutations(graph)
         origins = {root: self.origins.number(root) for root in anchors(graph)}
-        outcomes, activated = self._decide_attentions(origins, traffic, veto, changes), set[Node]()
+        attentions = dict.fromkeys(filter(is_attention, origins))
+        outcomes, activated = self._decide_attentions(attentions, traffic, veto, changes), set[Node]()
         # One at a time, because a rewrite replaces nodes that the next norm reads.
-        for root in _branches_last(root for root in origins if root not in outcomes):
+        for root in _branches_last(root for root in origins if root not in attentions):
             if outcome := taken_along(root):
                 outcomes[root] = outcome
             elif is_op(root, *PRODUCTS):
@@ -206,13 +205,12 @@ class FusionPass(compat.CustomGraphPass):
         self, roots: Iterable[Node], traffic: Traffic, veto: str | None, changes: Changes | None
     ) -> dict[Node, Outcome]:
         """Before the norms, some of which they take along."""
-        outcomes, masks = {}, dict[Mask, MaskSpan]()
-        for root in list(filter(is_short_attention, roots)):
-            context = veto or self.context(operand(root), traffic)
-            is_out = isinstance(context, str)
-            outcomes[root] = Outcome("attention", reason=context) if is_out else fuse_attention(root, context, masks)  # type: ignore[arg-type]
-            if changes:
-                changes.credit(root)
+        outcomes, masks = {}, MaskSpans()
+        for root in roots:
+            if outcome := fuse_attention(root, veto or self.context(operand(root), traffic), masks):
+                outcomes[root] = outcome
+                if changes:
+                    changes.credit(root)
         return outcomes
 
     def _prepare(self, graph: Graph) -> None:
@@ -278,9 +276,8 @@ class FusionPass(compat.CustomGraphPass):
 
 
 def anchors(graph: Graph) -> Iterator[Node]:
-    """The roots of norms, products with an activation, attentions of a few tokens and, where anything is quantized,
-    the steps of activations."""
-    tests = root_power, is_activated_product, is_short_attention, *[is_nonlinear] * has_bytes(graph)
+    """The roots of norms, products with an activation, attentions and, where anything is quantized, activations."""
+    tests = root_power, is_activated_product, is_attention, *[is_nonlinear] * has_bytes(graph)
     return (node for node in _undecided(graph) if any(test(node) for test in tests))
 
 

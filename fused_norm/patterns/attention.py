@@ -57,6 +57,10 @@ class Attention:
     empty_is_nan: bool = False  # for a query that may attend to nothing, which otherwise gives zeros
 
 
+def is_attention(node: Node) -> bool:
+    return is_op(node, *ATTENTIONS) or is_short_attention(node)
+
+
 def is_short_attention(node: Node) -> bool:
     """Whether it ends an attention of a few queries over other tokens than themselves."""
     if is_op(node, *ATTENTIONS):

@@ -149,7 +149,7 @@ def same_value(a: Any, b: Any, depth: int = 4) -> bool:
     if a is b:
         return True
     views = *RESHAPE_LIKE, aten.slice.Tensor, aten.select.int, aten.view_as_real.default, *SPLITS, operator.getitem
-    repeatable = *ADD, *SUB, *MUL, *DIV, *views, CAST, aten.mean.dim
+    repeatable = *ADD, *SUB, *MUL, *DIV, *views, CAST, aten.mean.dim, aten.view_as_complex.default
     if not (depth and is_op(a, *repeatable) and is_op(b, a.target) and a.kwargs == b.kwargs):
         return False
     orders = [b.args, b.args[::-1]] if a.target in (*ADD, *MUL) and not a.kwargs else [b.args]

@@ -67,12 +67,6 @@ def call(op: Any, source: Node, *args: Any, like: Node | None = None, **kwargs: 
     return _add(op, (source, *args), kwargs, like=like or source)
 
 
-def call_for_each(op: Any, sources: list[Node], *args: Any, like: Node) -> list[Node]:
-    """Adds one of the ops on lists of tensors at the graph's insertion point, and returns its results."""
-    results = _add(op, (sources, *args), {}, like)
-    return [_add(operator.getitem, (results, index), {}, like) for index in range(len(sources))]
-
-
 def call_like(original: Node, args: Any) -> Node:
     """Adds a copy of `original` with other arguments at the graph's insertion point."""
     return _add(original.target, args, original.kwargs, like=original)

@@ -59,8 +59,8 @@ def test_against_the_reference(name, rows):
 
 @pytest.mark.parametrize("name", SKINNY_CASES)
 def test_few_rows_against_the_reference(name):
-    most = SKINNY_CASES[name][1].tile_m
-    for rows in (1, 2, most // 2 + 1, most - 1, most):
+    most, is_stacked = SKINNY_CASES[name][1].tile_m, SKINNY_CASES[name][1].is_stacked
+    for rows in (1, 2, most // 2 + 1, most - 1, most, *[most + 1, 3 * most - 2] * is_stacked):
         check_against_the_reference(*SKINNY_CASES[name], rows, settled=rows % 2 == 1)
 
 

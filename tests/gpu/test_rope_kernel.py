@@ -3,7 +3,7 @@
 import pytest
 import torch
 from helpers import rand
-from kernel_cases import ROPE_SPECS
+from kernel_cases import ROPE_INTO_A_CACHE, ROPE_SPECS
 
 from fused_norm.ops.rope_launcher import rope_launcher
 
@@ -74,3 +74,19 @@ def test_no_tokens_launch_nothing():
     spec = ROPE_SPECS["partial"]
     assert run(spec, "sm_90", *inputs(spec, 0, 4))[0].numel() == 0
     torch.cuda.synchronize()
+
+
+@pytest.mark.parametrize(("is_in_place", "offset"), [(True, 0), (True, 1), (False, 0)])
+@pytest.mark.parametrize("step", [0, 1])
+def test_keys_and_values_go_to_their_positions_in_a_cache(is_in_place, offset, step):
+    results = []
+    for chip in ("sm_90", None):
+        torch.manual_seed(1)
+        (q, k, _), weights, cos, sin = inputs(ROPE_INTO_A_CACHE, 3, 21)
+        cache = [rand(3, 2, 50, offset + 128, device="cuda")[..., offset:] for _ in range(2)]
+        updated = cache if is_in_place else [torch.empty_like(each) for each in cache]
+        positions, y = torch.randperm(25, device="cuda")[: 1 if step else 21] - 25, torch.empty_like(q).unsqueeze(3)
+        operands = [q, k, torch.randn_like(k)], weights[:2], cos, sin, [y], [], 0.9, 1.0
+        rope_launcher(ROPE_INTO_A_CACHE, chip)(*operands, cache, updated, positions, step)
+        results.append((y, *updated))
+    torch.testing.assert_close(*results, rtol=2**-7, atol=1e-5)

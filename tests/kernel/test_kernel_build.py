@@ -5,6 +5,7 @@ import re
 from dataclasses import replace
 
 import pytest
+from attention_cases import ATTENTION_SPECS
 from gemm_cases import CASES, SKINNY_CASES
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -15,6 +16,7 @@ from kernel_cases import (
     FP32,
     HALF,
     QUANT_SPECS,
+    ROPE_INTO_A_CACHE,
     ROPE_SPECS,
     SPECS,
     activation_spec,
@@ -24,12 +26,14 @@ from kernel_cases import (
 from quantizers import every_step, quant_spec, with_recipe
 
 from fused_norm.kernels import cache
+from fused_norm.kernels.attention.config import exceeded_attention_limit
 from fused_norm.kernels.chips import CHIPS
 from fused_norm.kernels.gemm.config import CONFIGS, GemmSpec, configs_for, skinny_config
 from fused_norm.kernels.heads.config import exceeded_rope_limit
 from fused_norm.kernels.rows.backward_config import choose_backward_config, exceeded_backward_limit
 from fused_norm.kernels.rows.config import choose_config, exceeded_limit
 from fused_norm.kernels.units import WARP
+from fused_norm.ops.attention_launcher import attention_kernel
 from fused_norm.ops.backward_launcher import BackwardPlan
 from fused_norm.ops.building import first_build_problem
 from fused_norm.ops.gemm.launchers import FinalReduce, OurGemm
@@ -188,6 +192,17 @@ def test_every_skinny_config_has_work_and_room_for_its_ring(depth, width, gated,
 def test_rope_compiles(name):
     assert exceeded_rope_limit(ROPE_SPECS[name]) is None
     assert stack_bytes([rope_kernel(ROPE_SPECS[name], HOPPER)]) == 0
+
+
+def test_rope_into_a_cache_compiles():
+    assert stack_bytes([rope_kernel(ROPE_INTO_A_CACHE, HOPPER)]) <= 8  # for the message about a position
+
+
+@pytest.mark.parametrize("name", ATTENTION_SPECS)
+def test_attention_compiles(name):
+    attention = ATTENTION_SPECS[name]
+    assert exceeded_attention_limit(attention) is None and exceeded_rope_limit(attention.heads) is None
+    assert stack_bytes([attention_kernel(attention, HOPPER)]) <= 8 * bool(attention.positions)
 
 
 @pytest.mark.parametrize("name", BACKWARD_SPECS)

@@ -8,6 +8,7 @@ import cutlass.cute as cute
 from cutlass import Float32, Int32, Int64
 
 from fused_norm.kernels.attention.config import AttentionSpec
+from fused_norm.kernels.heads.positions import Positions
 
 Heads = tuple[Int64, Int64, Int64, Int64]  # an address, then the strides of sequences, of heads and of tokens
 Tokens = tuple[Int64, Int64, Int64]  # the same without heads
@@ -21,14 +22,12 @@ class AttentionArguments(NamedTuple):
     out: Heads
     bias: Heads
     span: tuple[Int64, Int64, Int64]  # where each sequence's first position that counts lies, its end, and the stride
-    positions: tuple[Int64, Int64]  # their address and their stride
+    positions: Positions  # their length is that of `updated`
     tables: tuple[Tokens, Tokens]  # cos and sin
     weights: tuple[Int64, Int64]  # of the queries' norm and of the keys'
     sequences: Int32
     kv_heads: Int32
     cached: Int32  # positions in `cache`
-    length: Int32  # positions in `updated`
-    position_step: Int32  # token t goes to positions[t] + t * position_step
     split_bits: Int32  # the logarithm of a cluster's size
     is_settled: Int32  # no kernel that may still be running writes the cache, the bias or the span
     scale: Float32

@@ -6,7 +6,7 @@ from typing import Any
 
 import cutlass
 import cutlass.cute as cute
-from cutlass import Boolean, Int32, Int64, Uint64
+from cutlass import Boolean, Int32
 from cutlass.memory import SmemAllocator
 
 from fused_norm.kernels.attention.arguments import Block
@@ -15,13 +15,10 @@ from fused_norm.kernels.heads.lane import Halves, HeadLane
 from fused_norm.kernels.overlap import prefetch
 from fused_norm.kernels.tracing import (
     ELEMENT_TYPES,
-    in_memory,
     in_shared,
     load,
-    operand_type,
     picked,
     select,
-    stop,
     store,
     store_if,
     when,
@@ -54,33 +51,21 @@ class NewTokens:
         heads = self._spec.heads
         weights = self._args.weights if heads.weight else ()
         cold = [vector for address in weights for vector in self._lane.vectors(address, heads.weight, 0)]
-        cold += [self._stored_position(0)] if self._spec.positions else []
+        cold += [self._args.positions.stored(self._spec.positions, 0)] if self._spec.positions else []
         is_first = (self._block.sequence + self._block.split == 0) & (self._block.thread < heads.lanes)
         when(is_first, lambda: list(map(prefetch, cold)))
 
     def prepare(self) -> None:
         """All threads call this. The rows are ready when it returns."""
-        spec, lanes = self._spec, self._spec.heads.lanes
-        stored = [Int64(self._stored_position(token)[0]) for token in range(self._count) if spec.positions]
+        spec, args, lanes = self._spec, self._args, self._spec.heads.lanes
+        stored = [args.positions.stored(spec.positions, token)[0] for token in range(self._count) if spec.positions]
         firsts = range(0, spec.queries + self._count, THREADS // lanes)
         finishes = [self._fetch(first + self._block.thread // lanes) for first in firsts]
-        self.positions = [self._position(token, *stored[token:][:1]) for token in range(self._count)]
+        given = [Int32(args.positions.of(token, each)) for token, each in enumerate(stored)]
+        self.positions = given or [args.cached + token for token in range(self._count)]
         for finish in finishes:
             finish()
         cute.arch.sync_threads()
-
-    def _stored_position(self, token: int) -> cute.Tensor:
-        address, stride = self._args.positions
-        return in_memory(address, operand_type(self._spec.positions or ""), token * stride, 1)
-
-    def _position(self, token: int, stored: Int64 | None = None) -> Int32:
-        args = self._args
-        if stored is None:
-            return args.cached + token
-        position = stored + Int64(token * args.position_step)
-        position = select(position < 0, position + Int64(args.length), position)
-        when(Uint64(position) >= Uint64(args.length), lambda: stop("fused-norm: a position lies outside the KV cache"))
-        return Int32(position)
 
     def _fetch(self, row: Int32) -> Callable[[], None]:
         """Starts the loads for a query or a key with its value, and returns the rest of the work on it."""

@@ -46,7 +46,7 @@ class RunningSoftmax:
         for tile, (entry, (row, query)) in itertools.product(self._query_tiles, enumerate(_ENTRIES)):
             if self._spec.bias:
                 start = block.offset(bias, *block.head_and_token(tile * MMA_N + self._query + query))
-                position = cutlass.min(self._tiles.start(number) + self._row + row, block.args.length - 1)
+                position = cutlass.min(self._tiles.start(number) + self._row + row, block.args.positions.length - 1)
                 self._biases[entry, tile] = in_memory(bias[0], self._biases.element_type, start + position, 1)[0]
 
     def take(self, number: Int32) -> None:

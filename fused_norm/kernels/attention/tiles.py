@@ -24,7 +24,7 @@ class Tiles:
     def __init__(self, block: Block, ring: Int32) -> None:
         spec, args = block.spec, block.args
         self._block, self._spec, self._args, self._ring = block, spec, args, ring
-        first, self.end = Int32(0), args.length
+        first, self.end = Int32(0), args.positions.length
         if spec.bias and not spec.copies:
             *addresses, stride = args.span
             first, self.end = (in_memory(address, Int32, block.sequence * stride, 1)[0] for address in addresses)

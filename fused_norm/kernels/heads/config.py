@@ -32,6 +32,7 @@ class RopeSpec:
     eps_is_floor: bool = False
     save_rstd: bool = False
     normalises: bool = True
+    positions: str | None = None  # their dtype, where the second tensor goes to a cache, and the third as it is
 
     @property
     def vector(self) -> int:

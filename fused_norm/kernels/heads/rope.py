@@ -4,6 +4,7 @@ n = x * rsqrt(mean(x^2) + eps) * (weight + weight_offset)
 y = n * cos + turned(n) * sin, where turned takes each pair (a, b) to (-b, a); columns past the rotation stay n
 
 Tokens have two dimensions. Every stride is free, and a head may be stored several times, for grouped-query attention.
+Keys may go to a cache instead, and then the values go there too, as they are.
 """
 
 from collections.abc import Sequence
@@ -15,7 +16,8 @@ from cuda.bindings.driver import CUstream
 from cutlass import Float32, Int32, Int64, Uint32
 
 from fused_norm.kernels.heads.config import HEADS_PER_THREAD, RopeSpec
-from fused_norm.kernels.heads.lane import HeadLane
+from fused_norm.kernels.heads.lane import Halves, HeadLane
+from fused_norm.kernels.heads.positions import Positions
 from fused_norm.kernels.overlap import can_overlap, let_next_start, prefetch, wait_for_previous
 from fused_norm.kernels.tracing import (
     ELEMENT_TYPES,
@@ -23,6 +25,7 @@ from fused_norm.kernels.tracing import (
     load,
     picked,
     repeat,
+    scalars_of,
     select,
     store_if,
     vector_of,
@@ -32,6 +35,7 @@ from fused_norm.kernels.tracing import (
 )
 
 _THREADS = 128
+_VALUES = 2  # their place among the tensors
 
 
 class HeadArguments(NamedTuple):
@@ -46,9 +50,10 @@ class HeadArguments(NamedTuple):
 
 
 class RopeArguments(NamedTuple):
-    tensors: tuple[HeadArguments, HeadArguments]
+    tensors: tuple[HeadArguments, HeadArguments, HeadArguments]
     cos: tuple[Int64, Int64, Int64]
     sin: tuple[Int64, Int64, Int64]
+    positions: Positions
     inner_tokens: Int32
     units_per_token: Int32  # a unit is the heads that one group of lanes takes
     units: Int64
@@ -84,11 +89,13 @@ class _Share:
         self._token = tuple(map(Int64, _divide(token, args.inner_tokens)))
 
         self._heads, self._first_head = args.tensors[0], Int32(unit) * HEADS_PER_THREAD
-        if spec.count > 1:
+        self._number = Int32(0)  # of the tensor
+        for number in range(1, spec.count):
             taken = (self._heads.count + HEADS_PER_THREAD - 1) // HEADS_PER_THREAD * HEADS_PER_THREAD
-            is_second = self._first_head >= taken
-            self._heads = HeadArguments(*picked(is_second, args.tensors[1], self._heads))
-            self._first_head -= select(is_second, taken, Int32(0))
+            is_later = self._first_head >= taken
+            self._heads = HeadArguments(*picked(is_later, args.tensors[number], self._heads))
+            self._first_head -= select(is_later, taken, Int32(0))
+            self._number += Int32(is_later)
 
         self._lane = HeadLane(spec, thread % spec.lanes)
         self._is_inside = (own_unit < args.units) & self._lane.has_columns
@@ -102,18 +109,26 @@ class _Share:
         let_next_start()
 
         own_heads = [self._first_head + index for index in range(HEADS_PER_THREAD)]
-        starts = [self._offset(heads.x, cutlass.min(head, heads.count - 1)) for head in own_heads]
+        starts = [_offset(heads.x, *self._token, cutlass.min(head, heads.count - 1)) for head in own_heads]
         loaded = [list(map(load, lane.vectors(heads.x[0], spec.x, start))) for start in starts]
-        cos, sin = (lane.table(table[0], self._offset(table)) for table in (args.cos, args.sin))
+        cos, sin = (lane.table(table[0], _offset(table, *self._token)) for table in (args.cos, args.sin))
         gammas = [widened(load(weight)) + args.weight_offset for weight in weights]
+        outer, inner = self._token
+        if spec.positions:
+            position = args.positions.of(inner, args.positions.stored(spec.positions, inner)[0])
+            inner = select(self._number > 0, position, inner)
 
         for head, vectors in zip(own_heads, loaded, strict=True):
             normalised, rstd = lane.normalised(vectors, gammas, args.eps)
-            self._store(head, lane.rotated(normalised, cos, sin), rstd)
+            halves = lane.rotated(normalised, cos, sin)
+            if spec.positions:
+                pairs = zip(map(widened, vectors), halves, strict=True)
+                halves = [vector_of(picked(self._number == _VALUES, *map(scalars_of, pair))) for pair in pairs]
+            self._store(head, _offset(heads.y, outer, inner, head), halves, rstd)
 
-    def _store(self, head: Int32, halves: list[cute.TensorSSA], rstd: Float32) -> None:
+    def _store(self, head: Int32, start: Int64, halves: Halves, rstd: Float32) -> None:
         spec, heads = self._spec, self._heads
-        is_stored, start = self._is_inside & (head < heads.count), self._offset(heads.y, head)
+        is_stored = self._is_inside & (head < heads.count)
         rounded = [values.to(ELEMENT_TYPES[spec.y]) for values in halves]
 
         def store_copy(copy: Int32) -> None:
@@ -124,11 +139,12 @@ class _Share:
         store_copy(Int32(0))
         repeat(1, heads.copies, 1, store_copy)
         if spec.save_rstd:
-            saved = in_memory(heads.rstd[0], Float32, self._offset(heads.rstd, head), 1)
+            saved = in_memory(heads.rstd[0], Float32, _offset(heads.rstd, *self._token, head), 1)
             store_if(is_stored & (self._lane.index == 0), saved, vector_of([rstd]))
 
-    def _offset(self, tensor: Sequence[Int64], *head: Int32) -> Int64:
-        return sum(Int64(index) * stride for index, stride in zip((*self._token, *head), tensor[1:], strict=False))
+
+def _offset(tensor: Sequence[Int64], *indices: Any) -> Int64:
+    return sum(Int64(index) * stride for index, stride in zip(indices, tensor[1:], strict=False))
 
 
 def _divide(index: Uint32, size: Int32) -> tuple[Uint32, Uint32]:

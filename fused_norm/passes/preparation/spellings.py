@@ -5,7 +5,7 @@ from torch.fx import Graph, Node, map_arg
 
 from fused_norm.ops.shapes import equal, is_row_major, row_order
 from fused_norm.patterns import nodes
-from fused_norm.patterns.attention import ATTENTIONS, is_short_attention
+from fused_norm.patterns.attention import is_attention
 from fused_norm.patterns.nodes import (
     RESHAPE,
     aten,
@@ -96,7 +96,7 @@ def _only_rearranges(node: Node) -> bool:
 def _leads_to_attention(node: Node | None) -> bool:
     for _ in range(_LONGEST_WAY):
         node = node and next(iter(nodes.readers(node)), None)
-        if node and (is_op(node, *ATTENTIONS) or is_short_attention(node)):
+        if node and is_attention(node):
             return True
     return False
 

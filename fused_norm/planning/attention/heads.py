@@ -8,7 +8,7 @@ from torch.fx import Node
 
 from fused_norm.ops.shapes import equal, same_shape
 from fused_norm.patterns import nodes
-from fused_norm.patterns.nodes import aten, is_op, is_pointwise, is_view, operand, sole_reader, value
+from fused_norm.patterns.nodes import aten, is_op, is_pointwise, is_view, operand, value
 from fused_norm.patterns.norm import Norm, norm_ending_at
 from fused_norm.patterns.rotation import Rotated, rotation_after
 
@@ -51,16 +51,14 @@ class PreparedHeads:
         return value(self.x).dtype, self.rotated and self.rotated.rotation, self.table_axes, statistic
 
     def _before_permutations(self) -> Iterator[Self]:
-        """Itself, and then the same from further back, for as long as nothing else reads the way."""
+        """Itself, and then the same from before each permutation that leads to it."""
         yield self
-        if is_op(self.x, aten.permute.default) and sole_reader(operand(self.x)):
+        if is_op(self.x, aten.permute.default):
             order = [dim % 4 for dim in operand(self.x, 1)]
             earlier = replace(self, x=operand(self.x), axes=tuple(order[axis] for axis in self.axes))
             yield from earlier._before_permutations() if order[-1] == 3 else ()
 
     def _with_rotation(self) -> Self | None:
-        if not sole_reader(self.x):
-            return None
         rotations = ((head, rotation_after(head)) for head in _possible_heads(self.x))
         for head, rotated in ((head, each) for head, each in rotations if each and each.output is self.x):
             tables, heads = (rotated.cos, rotated.sin), self.axes[1]

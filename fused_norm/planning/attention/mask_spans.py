@@ -46,3 +46,15 @@ class MaskSpan:
 
         ends = call(aten.add.Tensor, places, 1)
         return cls(bias, bound(aten.amin.default, places, MOST_POSITIONS), bound(aten.amax.default, ends, 0))
+
+
+class MaskSpans:
+    def __init__(self) -> None:
+        self._computed: dict[Mask, MaskSpan] = {}
+
+    def of(self, mask: Mask, like: Node) -> MaskSpan:
+        """For an attention at the graph's insertion point."""
+        if mask not in self._computed or editing.crossed_boundary([self._computed[mask].first, like]):
+            self._computed[mask] = MaskSpan.add_nodes(mask, like)
+            editing.count_mutations(like.graph)
+        return self._computed[mask]

@@ -1,0 +1,37 @@
+"""The plans that start from an attention: ours over a cache for a few tokens, and RoPE before PyTorch's for many."""
+
+from collections.abc import Iterable
+
+from torch.fx import Node
+
+from fused_norm.patterns.attention import is_short_attention, recognise_attention
+from fused_norm.patterns.norm import NearMiss
+from fused_norm.planning.attention.decode import FusedAttention
+from fused_norm.planning.attention.mask_spans import MaskSpans
+from fused_norm.planning.attention.prefill import RopeBeforeAttention
+from fused_norm.planning.rule import Context, Outcome, Rule
+from fused_norm.reasons import Cause
+
+__all__ = ["MaskSpans", "fuse_attention"]
+
+
+def fuse_attention(root: Node, context: Context | str, masks: MaskSpans) -> Outcome | None:
+    """By the widest plan that passes. `None` where there is no site. A `context` that is text says why none can."""
+    is_short = is_short_attention(root)
+    kind = "attention" if is_short else "rope"
+    plans: Iterable[Rule]
+    if isinstance(context, str):
+        return Outcome(kind, reason=context) if is_short else None
+    if not is_short:
+        plans = RopeBeforeAttention.widest_first(root, context)
+    elif isinstance(found := recognise_attention(root), NearMiss):
+        return Outcome(kind, reason=Cause.KERNEL_LIMIT(found.difference))
+    else:
+        plans = FusedAttention.widest_first(found, context, masks)
+    reasons: list[str] = []
+    for plan in plans:
+        if not (reason := context.problem_with(plan)):
+            remark = next(iter(reasons), plan.remark)
+            return Outcome(kind, True, sorted(plan.rewrite()), remark)
+        reasons.append(reason)
+    return Outcome(kind, reason=reasons[-1]) if reasons else None
