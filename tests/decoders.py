@@ -17,9 +17,9 @@ def language_model(family, dtype=torch.bfloat16, device=DEVICE, **overrides):
 
 
 def steps(model, step, ids, prompt, is_static=True, tokens=1):
-    """The logits after the prompt, then the cache. The first sequence is padded on the left."""
+    """The logits after the prompt, then the cache. All sequences but the last are padded on the left."""
     config, mask = model.config, torch.ones(len(ids), 40 if is_static else ids.shape[1], device=ids.device).long()
-    mask[0, :3] = config._attn_implementation == "eager"  # whose float64 gives NaN for a padded prompt
+    mask[:-1, :3] = config._attn_implementation == "eager"  # whose float64 gives NaN for a padded prompt
     cache = (
         transformers.StaticCache(config, max_cache_len=40) if is_static else transformers.DynamicCache(config=config)
     )
@@ -29,7 +29,7 @@ def steps(model, step, ids, prompt, is_static=True, tokens=1):
         inputs["attention_mask"] = mask if is_static else mask[:, :end]
         inputs = {name: each.clone(memory_format=torch.contiguous_format) for name, each in inputs.items()}
         logits.append((step if start else model)(**inputs, past_key_values=cache).logits.clone())
-    return torch.cat(logits[1:], 1), [(layer.keys[1:], layer.values[1:]) for layer in cache.layers]
+    return torch.cat(logits[1:], 1), [(layer.keys[-1], layer.values[-1]) for layer in cache.layers]
 
 
 def interleaved(x, table):

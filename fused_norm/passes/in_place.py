@@ -11,7 +11,15 @@ from fused_norm.compat import V, ir
 from fused_norm.ops.placing import cat_in_place, stored
 from fused_norm.passes.launch import layout_of
 from fused_norm.patterns.kv_cache import is_written_back
-from fused_norm.patterns.nodes import is_view, operand, readers, readers_through_views, sole_reader, strip, value
+from fused_norm.patterns.nodes import (
+    is_returned_through_views,
+    is_view,
+    operand,
+    readers,
+    readers_through_views,
+    strip,
+    value,
+)
 from fused_norm.planning.joins import Join, places_in
 
 _PLACE = "fused_norm_place"
@@ -33,7 +41,11 @@ def overwritten_by(op: Node, given: Any, buffers: Any, names: Sequence[str]) -> 
     sources, inputs = type(given)(*op.args, **op.kwargs), {}
     for name in getattr(given, "updatable", ()):
         outputs = [each for each in readers(op) if names[operand(each, 1)] == name]
-        if len(outputs) != 1 or not sole_reader(outputs[0]) or not is_written_back(outputs[0], getattr(sources, name)):
+        if (
+            len(outputs) != 1
+            or is_returned_through_views(outputs[0])
+            or not is_written_back(outputs[0], getattr(sources, name))
+        ):
             return {}
         if getattr(given, name).get_name() != getattr(buffers, name).get_name():  # a copy, for other strides
             return {}

@@ -62,7 +62,7 @@ def test_a_step_of_a_model_has_one_op_for_each_attention(name, is_static):
     sites, graphs = checked_steps(language_model(family, device="cpu", **sizes), is_static=is_static)
     assert {(site.reason, *sorted(site.absorbed)) for site in of_kind(sites)} == {(None, *sorted(WHOLE))}
     assert all(site.fused for site in sites if site.module.endswith(("q_norm", "k_norm")) and family != "olmo2")
-    assert not any(step in listing(graph) for graph in graphs for step in ("index_put", "bmm", "scaled_dot"))
+    assert not any(step in listing(graph) for graph in graphs for step in ("index_put", "= sum(", "scaled_dot"))
 
 
 @pytest.mark.parametrize(("count", "is_static"), [(3, True), (8, False)])
@@ -214,14 +214,32 @@ def test_heads_that_take_turns_are_no_group():
     assert checked(run, *heads()).site.fused
 
 
-def test_a_product_of_one_row_that_inductor_spelled_as_a_sum_is_ours_or_a_sum_again():
-    def linear(x, weight):
-        wide = torch.promote_types(x.dtype, torch.float32)
-        return (x.to(wide).unsqueeze(2) * weight.T.to(wide).unsqueeze(0)).sum(1).to(x.dtype)
+@pytest.fixture
+def products_as_sums(monkeypatch):
+    """As Inductor decomposes them on a GPU under coordinate descent."""
 
+    def mm(a, b):
+        return (a.float().unsqueeze(2) * b.float().unsqueeze(0)).sum(1).to(a.dtype)
+
+    table = torch._inductor.decomposition.select_decomp_table()
+    monkeypatch.setitem(table, torch.ops.aten.mm.default, mm)
+
+
+@pytest.mark.usefixtures("products_as_sums")
+@pytest.mark.parametrize("leading", [(1,), (1, 1)])
+def test_a_product_of_one_row_that_inductor_spelled_as_a_sum_is_ours_or_a_sum_again(leading):
     def run(x, gamma, first, second):
-        return linear(F.rms_norm(x, (128,), gamma, 1e-6), first), linear(x, second)
+        y = F.rms_norm(x, (128,), gamma, 1e-6)
+        return F.silu(F.linear(y, first)), F.linear(x, second)
 
-    run = checked(run, rand(1, 128), rand(128), rand(256, 128), rand(64, 128))
+    run = checked(run, rand(*leading, 128), rand(128), rand(256, 128), rand(64, 128))
     steps = listing(run.graphs[0])
     assert "next_gemm" in run.site.absorbed and (steps.count("= sum("), steps.count("= mm(")) == (1, 0)
+
+
+@pytest.mark.usefixtures("products_as_sums")
+def test_a_product_that_the_model_widens_stays_in_fp32():
+    def run(x, gamma, weight):
+        return F.linear(F.rms_norm(x, (128,), gamma, 1e-6), weight.to(x.dtype))
+
+    assert "next_gemm" not in checked(run, torch.randn(1, 128), torch.randn(128), rand(256, 128)).site.absorbed
