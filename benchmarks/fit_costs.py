@@ -9,7 +9,7 @@ import torch
 
 from fused_norm.cli.timing import microseconds
 from fused_norm.kernels.chips import CHIPS
-from fused_norm.kernels.gemm.config import GemmSpec, configs_for, skinny_config
+from fused_norm.kernels.gemm.config import GemmSpec, configs_for, skinny_config, stacked_configs
 from fused_norm.kernels.rows.config import RowSpec
 from fused_norm.ops.building import build_problem
 from fused_norm.ops.direct import Arguments
@@ -23,6 +23,7 @@ from fused_norm.program.parts import deferred
 BF16, HOPPER = torch.bfloat16, CHIPS["sm_90"]
 ROWS = 256, 512, 1024, 1536, 2048, 3072, 4096, 6144, 8192, 16384
 SKINNY_ROWS = 8, 32, 64
+STACKED_ROWS = 96, 128, 192, 256, 384, 512
 MOST_FLOPS = 2e12
 MORE_THAN_L2 = 2**27  # bytes
 
@@ -43,7 +44,7 @@ def main() -> None:
     kernels = [
         OurGemm(spec, config).kernels(HOPPER)[0]
         for spec in SPECS
-        for rows in (*SKINNY_ROWS, ROWS[0])
+        for rows in (*SKINNY_ROWS, *STACKED_ROWS)
         for config in configs_for(spec, rows)
     ]
     with multiprocessing.get_context("fork").Pool() as pool:
@@ -52,6 +53,8 @@ def main() -> None:
     for spec in SPECS:
         for rows in SKINNY_ROWS:
             _measure_skinny(spec, rows, samples)
+        for rows in STACKED_ROWS:
+            _measure_stacked(spec, rows, samples)
         for rows in ROWS:
             if 2 * rows * spec.k * sum(spec.ns) * spec.products < MOST_FLOPS:
                 _measure(spec, rows, samples)
@@ -64,8 +67,8 @@ def _measure(spec: GemmSpec, rows: int, samples: dict[str, Samples]) -> None:
     def rotating(launch: Callable, sets: list[Arguments]) -> Callable:
         return lambda index: launch(*sets[index])
 
-    contenders = {}
-    for config in configs_for(spec, rows):
+    contenders, configs = {}, [each for each in configs_for(spec, rows) if not each.is_stacked]
+    for config in configs:
         sets = [sample_arguments(spec, config, rows, "cuda") for _ in range(3)]
         contenders[config] = rotating(OurGemm(spec, config).launcher(HOPPER), sets)
     contenders["library"] = rotating(_library, sets)
@@ -79,9 +82,7 @@ def _measure(spec: GemmSpec, rows: int, samples: dict[str, Samples]) -> None:
 
         contenders["with norm"] = rotating(then_norm, sets)
     times = microseconds(contenders, [(0,), (1,), (2,)], calls=6, rounds=5)
-    samples["_KERNEL"] += [
-        (partial(cost_rule.kernel_time, spec, each, rows), times[each]) for each in configs_for(spec, rows)
-    ]
+    samples["_KERNEL"] += [(partial(cost_rule.kernel_time, spec, each, rows), times[each]) for each in configs]
     samples["_LIBRARY"].append((partial(cost_rule.library_time, rows, spec.k, width), times["library"]))
     if spec.loaded:
         after_library = partial(_after, times["library"], partial(cost_rule.pass_time, 8 * rows * width))
@@ -105,6 +106,15 @@ def _measure_skinny(spec: GemmSpec, rows: int, samples: dict[str, Samples]) -> N
     samples["_SKINNY"].append((partial(cost_rule.skinny_time, spec, config, rows), ours))
     library = partial(cost_rule.skinny_library_time, rows, spec.k, spec.ns[0])
     samples["_SKINNY_LIBRARY"].append((library, times["library"]))
+
+
+def _measure_stacked(spec: GemmSpec, rows: int, samples: dict[str, Samples]) -> None:
+    for config in stacked_configs(spec, rows):
+        count = min(12, 2 + MORE_THAN_L2 // (2 * spec.k * sum(spec.weight_ns)))
+        sets = [sample_arguments(spec, config, rows, "cuda") for _ in range(count)]
+        launch = OurGemm(spec, config, weights_are_settled=True).launcher(HOPPER)
+        time = microseconds({"ours": launch}, sets, calls=12, rounds=5)["ours"]
+        samples["_STACKED"].append((partial(cost_rule.stacked_time, spec, config), time))
 
 
 def _library(inputs: Sequence, *_: object) -> torch.Tensor:

@@ -84,12 +84,12 @@ SKINNY_CASES = {
     f"skinny {name}": (CASES[name][0], GemmConfig(64 * CASES[name][0].products, *tiling))
     for name, tiling in SKINNY_TILINGS.items()
 }
-# And stacked, for more rows: columns, cluster and rows of a tile.
+# And stacked, for more rows.
 STACKED_TILINGS = {
-    "plain": (128, 4, 128), "by_columns": (128, 3, 64), "stage_one": (128, 8, 128), "stage_one_ragged": (128, 3, 96),
-    "addend": (64, 2, 128), "qkv": (64, 1, 96), "silu_gated": (128, 2, 64), "other_broadcasts": (128, 2, 64),
+    "plain": (4, 128), "by_columns": (3, 64), "stage_one": (1, 128), "stage_one_ragged": (3, 96), "addend": (2, 128),
+    "qkv": (1, 96), "silu_gated": (2, 64), "other_broadcasts": (2, 64),
 }  # fmt: skip
 SKINNY_CASES |= {
-    f"stacked {name}": (CASES[name][0], GemmConfig(*tiling, is_stacked=True))
+    f"stacked {name}": (CASES[name][0], GemmConfig(64 * CASES[name][0].products, *tiling, is_stacked=True))
     for name, tiling in STACKED_TILINGS.items()
 }

@@ -9,7 +9,7 @@ from torch import Tensor
 from transformers.cache_utils import StaticLayer
 
 from fused_norm.compat import dynamo
-from fused_norm.generation.replay import Replayed
+from fused_norm.generation.replay import CompiledStep
 from fused_norm.generation.request import Request
 from fused_norm.kernels.units import round_up
 from fused_norm.ops.target import summarize
@@ -38,8 +38,7 @@ class Decoder:
         positions = request.inputs["position_ids"][:, -1:].to(logits.device) + torch.ones_like(self.token)
         inputs = {"input_ids": self.token, "position_ids": positions, "attention_mask": mask, request.cache_name: cache}
         self._arguments = model, inputs, self.scores
-        self._compiled = torch.compile(_step, backend=backend, fullgraph=True)
-        self._run: Callable[[], None] = Replayed(self._run_compiled, logits.device)
+        self._run: Callable[[], None] = CompiledStep(_step, backend, *self._arguments)
 
     def step(self) -> None:
         try:
@@ -48,10 +47,6 @@ class Decoder:
             log.warning("fused_norm.generate runs this model's step uncompiled (%s)", summarize(error))
             self._run = lambda: _step(*self._arguments)
             self._run()
-
-    def _run_compiled(self) -> None:
-        with dynamo.many_recompiles():  # all models share `_step`
-            self._compiled(*self._arguments)
 
 
 def _step(model: Any, inputs: dict[str, Any], scores: Tensor) -> None:

@@ -13,6 +13,7 @@ from fused_norm.generation.request import Request
 
 _OF_SCORES_ALONE = transformers.TemperatureLogitsWarper, transformers.TopKLogitsWarper, transformers.TopPLogitsWarper
 _OF_THE_LENGTH = transformers.MinLengthLogitsProcessor, transformers.MinNewTokensLengthLogitsProcessor
+_TIES = 64  # with the k-th score, which top-k keeps too
 _CRITERIA = transformers.MaxLengthCriteria, transformers.EosTokenCriteria
 
 
@@ -98,12 +99,7 @@ class DevicePicker:
         return self._tokens[:, : start + 1 + int(goes_on.sum())].contiguous()
 
     def _advance_once(self) -> None:
-        scores, token = self._decoder.scores, self._decoder.token
-        for each in self._request.processors:
-            scores = (
-                scores.masked_fill_(self._bans[each], -torch.inf) if each in self._bans else each(self._tokens, scores)
-            )
-        picked = _picked(scores, self._request.config.do_sample)
+        picked, token = self._pick(), self._decoder.token
         if self._pad is None:
             token.copy_(picked)
         else:
@@ -111,6 +107,22 @@ class DevicePicker:
             self._goes_on &= self._is_no_end.take(picked)
         self._tokens.index_copy_(1, self._place, token)
         self._place += 1
+
+    def _pick(self) -> Tensor:
+        """After top-k it goes on with a shortlist, since sorting a vocabulary takes a good part of a step."""
+        scores, shortlist, processors = self._decoder.scores, None, self._request.processors
+        for index, each in enumerate(processors):
+            are_warpers = all(type(later) in _OF_SCORES_ALONE for later in processors[index:])
+            if type(each) is transformers.TopKLogitsWarper and are_warpers and shortlist is None:
+                scores, shortlist = scores.topk(min(each.top_k + _TIES, scores.shape[1]), sorted=False)
+            scores = (
+                scores.masked_fill_(self._bans[each], -torch.inf) if each in self._bans else each(self._tokens, scores)
+            )
+        if shortlist is None:
+            return _picked(scores, self._request.config.do_sample)
+        if self._request.config.do_sample:  # with the numbers that `multinomial` would draw for the vocabulary
+            scores = scores.softmax(-1) / torch.empty_like(self._decoder.scores).exponential_().gather(1, shortlist)
+        return shortlist.gather(1, scores.argmax(-1, keepdim=True))
 
     def _among(self, *tokens: Tensor) -> Tensor:
         """For each token of the vocabulary."""

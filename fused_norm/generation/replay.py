@@ -1,15 +1,23 @@
-"""CUDA graphs that live for one call of `generate`, so that none outlasts a change to the model."""
+"""CUDA graphs for the loop. They leave their results in tensors that they are given, and so can share memory."""
 
+import contextvars
+import functools
 from collections.abc import Callable
+from typing import Any
 
 import torch
 
+from fused_norm.compat import dynamo
+
+Backend = Callable[..., Callable[..., Any]]
+
 # For each stream: where its graphs are captured, and the latest, which keeps their pool of memory alive.
 _captures: dict[torch.cuda.Stream, tuple[torch.cuda.Stream, torch.cuda.CUDAGraph]] = {}
+_replayed: contextvars.ContextVar[list[torch.cuda.CUDAGraph]] = contextvars.ContextVar("replayed")
 
 
 class Replayed:
-    """Runs `work` once as it is, and on a GPU as a graph from then on. It must leave its results in older tensors."""
+    """Runs `work` once as it is, and on a GPU as a graph from then on."""
 
     def __init__(self, work: Callable[[], None], device: torch.device) -> None:
         self._work, self._device = work, device
@@ -21,18 +29,75 @@ class Replayed:
             self._work()
             self._has_run = True
         else:
-            self._graph = self._graph or self._captured()
+            self._graph = self._graph or _captured(self._work)[0]
             self._graph.replay()
 
-    def _captured(self) -> torch.cuda.CUDAGraph:
-        """`torch.cuda.graph` would wait for the GPU and empty the allocator's cache."""
-        graph, replaying = torch.cuda.CUDAGraph(), torch.cuda.current_stream(self._device)
-        stream, earlier = _captures.get(replaying) or (torch.cuda.Stream(self._device), None)
-        with torch.cuda.stream(stream):
-            graph.capture_begin(earlier.pool() if earlier else None, capture_error_mode="thread_local")
-            try:
-                self._work()
-            finally:
-                graph.capture_end()
-        _captures[replaying] = stream, graph
-        return graph
+
+class CompiledStep:
+    """Goes through Dynamo, whose guards notice any change to the model, until that has led to a graph."""
+
+    def __init__(self, function: Callable[..., None], backend: Backend | str, *arguments: Any) -> None:
+        self._run = functools.partial(torch.compile(function, backend=_capturing(backend), fullgraph=True), *arguments)
+        self._graphs: list[torch.cuda.CUDAGraph] = []
+
+    def __call__(self) -> None:
+        if self._graphs:
+            self._graphs[0].replay()
+            return
+        token = _replayed.set(self._graphs)
+        try:
+            with dynamo.many_recompiles():  # all models share the function
+                self._run()
+        finally:
+            _replayed.reset(token)
+
+
+@functools.cache
+def _capturing(backend: Backend | str) -> Backend:
+    """The same one each time, or Dynamo would compile again."""
+    inner = dynamo.lookup_backend(backend)
+    return functools.wraps(inner)(lambda gm, example_inputs: _Capturing(inner(gm, example_inputs)))
+
+
+class _Capturing:
+    """A compiled graph. Its capture serves a later call of `generate` too, if that gets the same memory."""
+
+    def __init__(self, compiled: Callable[..., Any]) -> None:
+        self._compiled, self._has_run = compiled, False
+        self._latest: tuple[Any, torch.cuda.CUDAGraph, Any] | None = None
+
+    def __call__(self, *inputs: Any) -> Any:
+        if not self._has_run or not any(getattr(each, "is_cuda", False) for each in inputs):
+            outputs = self._compiled(*inputs)  # Triton tunes its kernels at their first run
+            self._has_run = True
+            return outputs
+        key = torch.cuda.current_stream(), list(map(_identity, inputs))
+        if self._latest is None or self._latest[0] != key:
+            self._latest = key, *_captured(lambda: self._compiled(*inputs))
+        _, graph, outputs = self._latest
+        graph.replay()
+        _replayed.get().append(graph)
+        return outputs
+
+
+def _identity(argument: Any) -> Any:
+    """What a capture takes from it."""
+    if not isinstance(argument, torch.Tensor):
+        return argument
+    if hasattr(argument, "__tensor_flatten__"):  # a quantized weight
+        return [_identity(getattr(argument, name)) for name in argument.__tensor_flatten__()[0]]
+    return (argument.data_ptr(), argument.shape, argument.stride()) if argument.is_cuda else argument.tolist()
+
+
+def _captured(work: Callable[[], Any]) -> tuple[torch.cuda.CUDAGraph, Any]:
+    """With what `work` returned. `torch.cuda.graph` would wait for the GPU and empty the allocator's cache."""
+    graph, replaying = torch.cuda.CUDAGraph(), torch.cuda.current_stream()
+    stream, earlier = _captures.get(replaying) or (torch.cuda.Stream(), None)
+    with torch.cuda.stream(stream):
+        graph.capture_begin(earlier.pool() if earlier else None, capture_error_mode="thread_local")
+        try:
+            result = work()
+        finally:
+            graph.capture_end()
+    _captures[replaying] = stream, graph
+    return graph, result

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from fused_norm import compat
-from fused_norm.kernels.attention.config import AttentionSpec, choose_splits
+from fused_norm.kernels.attention.config import PIECE, AttentionSpec, choose_splits
 from fused_norm.kernels.chips import Chip
 from fused_norm.kernels.units import FULL_ALIGNMENT
 from fused_norm.ops.building import Kernel, usable_chip
@@ -77,7 +77,9 @@ def _launch(kernel: Any, spec: AttentionSpec, operands: Operands, scalars: Scala
 
     device, vector, (sequences, kv_heads, cached, _) = q.get_device(), spec.heads.vector, cache[0].shape
     length = updated[0].shape[2] if updated else cached
-    splits = choose_splits(sequences * kv_heads * spec.chunks, length, multiprocessors(device))
+    parts, splits = choose_splits(spec, sequences * kv_heads, length, multiprocessors(device))
+    shares = sequences * kv_heads * spec.chunks * spec.pieces * parts
+    partials = q.new_empty(shares, 2 * PIECE, dtype=torch.float32) if parts > 1 else None
     tensors = (
         addressed(q, vector, copies),
         pair(new, vector, 3),
@@ -91,9 +93,9 @@ def _launch(kernel: Any, spec: AttentionSpec, operands: Operands, scalars: Scala
         tuple(place[0] for place in pair(weights, vector, 0)),
     )
     is_settled, when_empty = scalars.is_settled and not copies, math.nan if scalars.empty_is_nan else 0.0
-    sizes = sequences, kv_heads, cached, splits.bit_length() - 1, int(is_settled)
+    sizes = sequences, kv_heads, cached, splits.bit_length() - 1, 0 if partials is None else partials.data_ptr()
     numbers = scalars.scale, scalars.cap, when_empty, scalars.eps, scalars.weight_offset
-    kernel((*tensors, *sizes, *numbers), compat.raw_stream_getter()(device))
+    kernel((*tensors, *sizes, int(is_settled), *numbers), compat.raw_stream_getter()(device))
 
 
 def _run_reference(spec: AttentionSpec, operands: Operands, scalars: Scalars) -> None:

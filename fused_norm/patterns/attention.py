@@ -96,8 +96,12 @@ def unrepeated(heads: Node) -> Node:
     return strip(operand(widened), is_widening) if is_repeat and is_merged else heads
 
 
+def named_arguments(call: Any) -> dict[str, Any]:
+    return dict(zip(compat.argument_names(call.target), call.args, strict=False)) | call.kwargs
+
+
 def _called(call: Any) -> Attention | NearMiss:
-    arguments = dict(zip(compat.argument_names(call.target), call.args, strict=False)) | call.kwargs
+    arguments = named_arguments(call)
     if arguments.get("dropout_p"):
         return NearMiss("it has dropout")
     if arguments.get("is_causal"):

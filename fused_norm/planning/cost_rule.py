@@ -9,12 +9,12 @@ from collections.abc import Sequence
 from fused_norm.kernels.gemm.config import CONFIGS, TILE_K, TILE_M, GemmConfig, GemmSpec
 from fused_norm.program.recipe import dtype_named
 
-FEWEST_ROWS = 256  # that the coefficients were fitted on
 MULTIPROCESSORS = 132
 _KERNEL = 4.6, 0.403, 0.0126, 0.545, 0.191, 0.176, 0.242  # for each of `_kernel_terms`
 _LIBRARY = 3.68, 1.37, 0.292  # a launch, a GFLOP, a MB
 _PASS = 0.848, 0.287  # a launch, a MB
 _SKINNY = 1.18, 0.0218, 0.288, 0.0304, 0.48, 0.0108  # named in `skinny_time`
+_STACKED = 2.15, 0.0056, 0.013, 0.3, 0.0074  # named in `stacked_time`; fitted on an H200, but for the megabyte
 _SKINNY_LIBRARY = 3.59, 0.328, 0.0156  # a launch, a MB of weights, that times rows / 64
 _HIDDEN_INSTRUCTIONS = 3  # of the 4 that an SM can issue for each accumulator during one k-tile
 SHORTEST_PASS = 1.9  # Inductor's norm of one row
@@ -53,6 +53,15 @@ def skinny_time(spec: GemmSpec, config: GemmConfig, rows: int, coefficients: Seq
     memory = megabytes * (per_megabyte + with_rows * rows / 64) + ramp * megabytes**0.5
     one_block = per_kilobyte * 2e-3 * spec.k / config.cluster * (config.tile_n + rows)
     return launch + per_row * config.tile_m + (memory**3 + one_block**3) ** (1 / 3)
+
+
+def stacked_time(spec: GemmSpec, config: GemmConfig, coefficients: Sequence[float] = _STACKED) -> float:
+    """Its blocks all run at once, so it is the same for any rows."""
+    launch, per_row, per_row_exchanged, per_megabyte, per_kilobyte = coefficients
+    memory = per_megabyte * 2e-6 * spec.k * sum(spec.ns) * spec.products
+    one_block = per_kilobyte * 2e-3 * spec.k / config.cluster * (config.tile_n + config.tile_m)
+    epilogue = (per_row + per_row_exchanged * (config.cluster > 1)) * config.tile_m * spec.products
+    return launch + epilogue + (memory**3 + one_block**3) ** (1 / 3)
 
 
 def skinny_library_time(rows: int, k: int, width: int, coefficients: Sequence[float] = _SKINNY_LIBRARY) -> float:

@@ -18,7 +18,7 @@ from fused_norm.planning import cost_rule
 from fused_norm.reasons import Cause
 
 _USUAL_ROWS = 8192  # a dynamic graph is tiled for at least this many
-_DYNAMIC_SKINNY_ROWS = SKINNY_ROWS[1:]  # each is a kernel to build, and 16 rows take hardly longer than 8
+_DYNAMIC_SKINNY_ROWS = *SKINNY_ROWS[1:], 128, 256  # each is a kernel to build, and 16 rows take hardly longer than 8
 _SETTLED_ROWS = 32768  # from here on, a last partial wave of tiles no longer decides
 
 Configs = tuple[GemmConfig, ...]  # one a stage
@@ -67,9 +67,11 @@ class Costs:
         return products + _pass_time(stage.stock_pass, rows)
 
     def kernel(self, spec: GemmSpec, config: GemmConfig, rows: int) -> float:
+        if config.is_stacked:
+            return cost_rule.stacked_time(spec, config) * 1.03
         if config.is_skinny:
             return cost_rule.skinny_time(spec, config, rows)
-        return cost_rule.kernel_time(spec, config, rows) * 1.03 + 2 if rows >= cost_rule.FEWEST_ROWS else float("inf")
+        return cost_rule.kernel_time(spec, config, rows) * 1.03 + 2
 
     def fastest(self, spec: GemmSpec, rows: int) -> GemmConfig:
         return min(configs_for(spec, rows), key=lambda config: self.kernel(spec, config, rows))
@@ -136,7 +138,7 @@ def _winning_rows(stages: tuple[Stage, ...], configs: Configs) -> tuple[int, ...
 
     Our time steps up with each row of tiles and cuBLAS's is taken as smooth, so a step is judged at its start.
     """
-    starts = range(1 + TILE_M, _SETTLED_ROWS, TILE_M)
+    starts = range(1 + _DYNAMIC_SKINNY_ROWS[-1], _SETTLED_ROWS, TILE_M)
     wins = (_gain(stages, configs, rows) > 0 for rows in starts)
     changes = [rows for rows, (was, now) in zip(starts, itertools.pairwise([False, *wins]), strict=True) if was != now]
     return (*changes, MOST_ROWS) if len(changes) % 2 else tuple(changes)

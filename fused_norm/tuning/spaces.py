@@ -1,6 +1,7 @@
 """The launch configs worth timing for a kernel: the heuristic's own first, then its neighbours that fit the chip."""
 
 from dataclasses import replace
+from functools import partial
 
 from fused_norm.kernels.chips import Chip
 from fused_norm.kernels.gemm.config import SPLITS, GemmConfig, GemmSpec, configs_for
@@ -12,9 +13,11 @@ from fused_norm.kernels.rows.backward_config import (
 )
 from fused_norm.kernels.rows.config import MOST_THREADS, RowConfig, RowSpec, choose_config, exceeded_limit
 from fused_norm.kernels.units import WARP, round_up
+from fused_norm.planning import cost_rule
 
 _MOST_HELD = 32  # elements of a row in one thread's registers
 _MOST_SKINNY_BLOCKS = 300
+_LIKELIEST_STACKED = 4
 
 
 def row_configs(spec: RowSpec, chip: Chip) -> list[RowConfig]:
@@ -36,7 +39,8 @@ def backward_configs(spec: BackwardSpec, chip: Chip) -> list[BackwardConfig]:
 def gemm_configs(spec: GemmSpec, rows: int) -> list[GemmConfig]:
     usual = configs_for(spec, rows)
     if not usual[0].is_skinny:
-        return [*usual, GemmConfig(128)]
+        stacked = sorted((each for each in usual if each.is_stacked), key=partial(cost_rule.stacked_time, spec))
+        return [*(each for each in usual if not each.is_stacked), GemmConfig(128), *stacked[:_LIKELIEST_STACKED]]
     splits = (replace(usual[0], cluster=count) for count in SPLITS if count <= spec.k_tiles)
     return list(dict.fromkeys([*usual, *(each for each in splits if each.skinny_blocks(spec) <= _MOST_SKINNY_BLOCKS)]))
 

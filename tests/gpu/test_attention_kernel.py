@@ -28,14 +28,14 @@ def check(spec, *sizes, **options):
     return out
 
 
-@pytest.mark.parametrize("sizes", [(1, 9), (1, 1000), (3, 64), (5, 4099), (70, 300)], ids=str)
+@pytest.mark.parametrize("sizes", [(1, 9), (1, 1000), (3, 64), (5, 4099), (2, 33000), (70, 300)], ids=str)
 @pytest.mark.parametrize("name", ATTENTION_SPECS)
 def test_against_the_reference(name, sizes):
     check(ATTENTION_SPECS[name], *sizes, scalars=SCALARS._replace(is_settled=sizes[0] % 2 == 1))
 
 
-@pytest.mark.parametrize("splits", [1, 2, 4, 8, 16])
-@pytest.mark.parametrize("name", ["llama", "three chunks", "only reads"])
+@pytest.mark.parametrize("splits", [(1, 1), (1, 2), (1, 4), (1, 8), (1, 16), (16, 1), (16, 2), (16, 16)], ids=str)
+@pytest.mark.parametrize("name", ["llama", "three chunks", "appends", "only reads"])
 def test_any_split_gives_the_same_bits_each_time(name, splits, monkeypatch):
     monkeypatch.setattr(launching, "choose_splits", lambda *_: splits)
     assert torch.equal(check(ATTENTION_SPECS[name], 2, 700), run(ATTENTION_SPECS[name], "sm_90", 2, 700)[0])

@@ -132,6 +132,7 @@ def test_the_prompt_of_a_model(family, is_static):
     sites, graphs = checked_steps(language_model(family, device="cpu"), count=1, tokens=20, is_static=is_static)
     assert [site.absorbed for site in of_kind(sites, "rope")] == [{"rope", "cache"}] * 2 * is_static
     assert all(site.fused for site in sites) and "[3, 2, 2," not in listing(graphs[0])
+    assert listing(graphs[0]).count("= where(") == 1
 
 
 def heads(count=1, length=30, width=64, dtype=torch.bfloat16):

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import cutlass
 import cutlass.cute as cute
-from cutlass import Float32, Int32, Int64
+from cutlass import Boolean, Float32, Int32, Int64
 
 from fused_norm.kernels.attention.config import AttentionSpec
 from fused_norm.kernels.heads.positions import Positions
@@ -29,6 +29,7 @@ class AttentionArguments(NamedTuple):
     kv_heads: Int32
     cached: Int32  # positions in `cache`
     split_bits: Int32  # the logarithm of a cluster's size
+    partials: Int64  # where MOST_SPLITS clusters for each head leave their results; or zero, where there is one
     is_settled: Int32  # no kernel that may still be running writes the cache, the bias or the span
     scale: Float32
     cap: Float32
@@ -38,13 +39,12 @@ class AttentionArguments(NamedTuple):
 
 
 class Block:
-    """Takes one split of one head of one sequence's cache, for one chunk of that head's queries."""
+    """Takes one split of one part of one head of one sequence's cache, for one chunk of that head's queries."""
 
-    def __init__(self, spec: AttentionSpec, args: AttentionArguments) -> None:
-        self.spec, self.args = spec, args
-        cluster = cute.arch.cluster_idx()[0]
+    def __init__(self, spec: AttentionSpec, args: AttentionArguments, cluster: Int32, split: Int32) -> None:
+        self.spec, self.args, self.split = spec, args, split
         self.sequence, self.chunk = cluster // spec.chunks, cluster % spec.chunks
-        self.kv_head, self.split = cute.arch.block_idx()[1], cute.arch.block_idx_in_cluster()
+        _, self.kv_head, self.part = cute.arch.block_idx()
         self.splits = Int32(1) << args.split_bits
         self.thread, self.lane = cute.arch.thread_idx()[0], cute.arch.lane_idx()
         self.warp = cute.arch.make_warp_uniform(cute.arch.warp_idx())
@@ -55,6 +55,11 @@ class Block:
         number = cutlass.min(query, spec.queries - 1)
         number = cutlass.min(self.chunk * spec.queries + number, spec.group * spec.tokens - 1)
         return self.kv_head * spec.group + number % spec.group, number // spec.group
+
+    @property
+    def is_first(self) -> Boolean:
+        """Among those that share its head of the cache."""
+        return self.split + self.part + self.chunk == 0
 
     def offset(self, tensor: Sequence[Int64], *indices: Any) -> Int64:
         """In elements, of its sequence's entry at `indices`."""

@@ -11,13 +11,16 @@ ATTENTION_DTYPES = (torch.float16, torch.bfloat16)
 MOST_TOKENS = 8
 MOST_HEADS = 65535  # the grid's second dimension
 MOST_POSITIONS = 2**30
-MOST_SPLITS = 16  # blocks of a cluster
+SPLIT_BITS = 4
+MOST_SPLITS = 2**SPLIT_BITS  # blocks of a cluster, and also clusters for one head
 WARPS = 4
 THREADS = WARPS * WARP
 TILE = 16  # positions that a warp takes at a time: M of the first product, and K of the second
 MMA_N = 8  # queries
+STAGES = 2  # of each warp's ring. More blocks on an SM are worth more than a third
+PIECE = 4  # columns of a query's output that one thread merges
+_LONG_CACHE = 4096  # positions
 _MOST_ACCUMULATORS = 128  # of a thread
-_RING_BYTES = 72 * 1024  # of a block. Three then fit on an SM, or one beside the GEMM before it
 
 
 @dataclass(frozen=True)
@@ -60,6 +63,11 @@ class AttentionSpec:
         return ceil_div(self.queries, MMA_N)
 
     @property
+    def pieces(self) -> int:
+        """Of a block."""
+        return self.queries * self.width // PIECE
+
+    @property
     def pitch(self) -> int:
         """Bytes from one head to the next in shared memory. The padding spreads eight of them over all banks."""
         return self.width * self.dtype.itemsize + ACCESS_BYTES
@@ -71,13 +79,8 @@ class AttentionSpec:
 
     @property
     def blocks_per_multiprocessor(self) -> int:
-        """That registers must leave room for."""
-        return 3 if self.width * self.query_tiles <= 128 else 1
-
-    @property
-    def stages(self) -> int:
-        """Of each warp's ring."""
-        return max(2, min(3, _RING_BYTES // (WARPS * self.stage_bytes)))
+        """That shared memory has room for. Registers must leave the same."""
+        return 1 if self.query_tiles > 1 or self.width > 128 else 3 if self.width > 64 else 4
 
 
 def exceeded_attention_limit(spec: AttentionSpec) -> str | None:
@@ -86,9 +89,21 @@ def exceeded_attention_limit(spec: AttentionSpec) -> str | None:
     return None
 
 
-def choose_splits(blocks: int, length: int, multiprocessors: int) -> int:
-    """How many blocks, a power of two, share the `length` positions that each of `blocks` would otherwise take."""
+def choose_splits(spec: AttentionSpec, heads: int, length: int, multiprocessors: int) -> tuple[int, int]:
+    """For `heads` caches of `length` positions: how many clusters share one, and how many blocks a cluster has.
+
+    Clusters need a second launch to merge them. It pays for a long cache, since large clusters fill the GPU unevenly.
+    """
+
+    def is_worth_doubling(splits: int) -> bool:
+        blocks, tiles = heads * spec.chunks * splits, length / (splits * WARPS * TILE)  # of each warp
+        at_once = multiprocessors * spec.blocks_per_multiprocessor
+        wanted = (multiprocessors, 1), (at_once // 2, 7), (2 * at_once, 31)
+        return any(blocks <= most_blocks and tiles > fewest_tiles for most_blocks, fewest_tiles in wanted)
+
     splits = 1
-    while splits < MOST_SPLITS and blocks * splits < multiprocessors and splits * WARPS * TILE < length:
+    while splits < MOST_SPLITS**2 and is_worth_doubling(splits):
         splits *= 2
-    return splits
+    if splits < MOST_SPLITS or length <= _LONG_CACHE:
+        return 1, min(splits, MOST_SPLITS)
+    return MOST_SPLITS, splits // MOST_SPLITS

@@ -15,7 +15,7 @@ _LOG2_E = 1.4426950408889634
 def copy_or_clear(destination: Int32, source: Int64, is_read: Boolean) -> None:
     """One access, asynchronously from global to shared memory."""
     size = select(is_read, Int32(ACCESS_BYTES), Int32(0))
-    ptx_in_order(f"cp.async.cg.shared.global [$0], [$1], {ACCESS_BYTES}, $2;", (), destination, source, size)
+    ptx_in_order(f"cp.async.cg.shared.global.L2::128B [$0], [$1], {ACCESS_BYTES}, $2;", (), destination, source, size)
 
 
 def load_matrices(row: Int32, count: int, transposed: bool = False) -> list[Int32]:

@@ -12,14 +12,16 @@ from cutlass import Int32
 from cutlass.memory import SmemAllocator
 
 from fused_norm.kernels.attention.arguments import AttentionArguments, Block
-from fused_norm.kernels.attention.config import THREADS, WARPS, AttentionSpec
-from fused_norm.kernels.attention.merge import Merge, Partials
+from fused_norm.kernels.attention.config import MOST_SPLITS, STAGES, THREADS, WARPS, AttentionSpec
+from fused_norm.kernels.attention.merge import Merge, Partials, merge_parts
 from fused_norm.kernels.attention.new_tokens import NewTokens
 from fused_norm.kernels.attention.softmax import RunningSoftmax
 from fused_norm.kernels.attention.tiles import Tiles
 from fused_norm.kernels.overlap import can_overlap, let_next_start, wait_for_previous
-from fused_norm.kernels.tracing import repeat, when, zeros_of
-from fused_norm.kernels.units import ACCESS_BYTES
+from fused_norm.kernels.tracing import repeat, select, when, zeros_of
+from fused_norm.kernels.units import ACCESS_BYTES, ceil_div
+
+_PIECES_AT_ONCE = THREADS // MOST_SPLITS  # in a block of the second launch
 
 
 class Attention:
@@ -31,8 +33,9 @@ class Attention:
 
     @cute.jit
     def __call__(self, args: AttentionArguments, stream: CUstream) -> None:
+        clusters, parts = args.sequences * self.spec.chunks, select(args.partials == 0, Int32(1), Int32(MOST_SPLITS))
         self.kernel(args).launch(
-            grid=[args.sequences * self.spec.chunks << args.split_bits, args.kv_heads, 1],
+            grid=[clusters << args.split_bits, args.kv_heads, parts],
             block=[THREADS, 1, 1],
             cluster=[Int32(1) << args.split_bits, 1, 1],
             min_blocks_per_mp=self.spec.blocks_per_multiprocessor,
@@ -40,15 +43,29 @@ class Attention:
             stream=stream,
             use_pdl=can_overlap(),
         )
+        if parts > 1:
+            self.merge(args).launch(
+                grid=[clusters, args.kv_heads, ceil_div(self.spec.pieces, _PIECES_AT_ONCE)],
+                block=[THREADS, 1, 1],
+                stream=stream,
+                use_pdl=can_overlap(),
+            )
 
     @cute.kernel
     def kernel(self, args: AttentionArguments) -> None:
-        _attend(Block(self.spec, args))
+        _attend(Block(self.spec, args, cute.arch.cluster_idx()[0], cute.arch.block_idx_in_cluster()))
+
+    @cute.kernel
+    def merge(self, args: AttentionArguments) -> None:
+        cluster, _, pieces = cute.arch.block_idx()
+        wait_for_previous()
+        let_next_start()
+        merge_parts(Block(self.spec, args, cluster, Int32(0)), pieces * _PIECES_AT_ONCE)
 
 
 def _attend(block: Block) -> None:
     spec, shared = block.spec, SmemAllocator()
-    ring_bytes = spec.stages * spec.stage_bytes
+    ring_bytes = STAGES * spec.stage_bytes
     rings = Int32(shared.allocate(WARPS * ring_bytes, 8 * ACCESS_BYTES).toint())
     own_ring = rings + block.warp * ring_bytes
     new, merge = NewTokens(block, shared), Merge(block, shared)
@@ -58,7 +75,7 @@ def _attend(block: Block) -> None:
     tiles = Tiles(block, own_ring)
     softmax = RunningSoftmax(block, tiles, new)
     softmax.fetch_biases(0)
-    repeat(0, spec.stages, 1, tiles.request)
+    repeat(0, STAGES, 1, tiles.request)
     wait_for_previous()
     let_next_start()
     new.prepare()
@@ -67,7 +84,7 @@ def _attend(block: Block) -> None:
         tiles.complete(number, new)
         softmax.take(number)
         cute.arch.sync_warp()
-        tiles.request(number + spec.stages)
+        tiles.request(number + STAGES)
 
     repeat(0, tiles.count, 1, take)
     softmax.leave(Partials(spec, own_ring))
@@ -75,3 +92,4 @@ def _attend(block: Block) -> None:
 
 
 Attention.kernel.set_name_prefix("fused_norm_attention", remove_cutlass_symbol=True, keep_mangled_name=False)
+Attention.merge.set_name_prefix("fused_norm_attention_merge", remove_cutlass_symbol=True, keep_mangled_name=False)

@@ -2,6 +2,7 @@
 
 A query's output is cut into pieces of four columns, which are dealt out among the cluster's blocks. Each block sends
 its share of a piece to the shared memory of the piece's owner, which stores it.
+Where several clusters share a head, the owners leave shares in global memory, and a second launch merges those.
 """
 
 import math
@@ -10,15 +11,17 @@ from collections.abc import Callable, Sequence
 from functools import partial, reduce
 from typing import Any, NamedTuple
 
+import cutlass
 import cutlass.cute as cute
-from cutlass import Float32, Int32, Int64
+from cutlass import Boolean, Float32, Int32, Int64
 from cutlass.memory import SmemAllocator
 
 from fused_norm.kernels.attention.arguments import Block
-from fused_norm.kernels.attention.config import MMA_N, MOST_SPLITS, THREADS, AttentionSpec
+from fused_norm.kernels.attention.config import MMA_N, MOST_SPLITS, PIECE, SPLIT_BITS, STAGES, THREADS, AttentionSpec
 from fused_norm.kernels.attention.instructions import exp, larger
 from fused_norm.kernels.tracing import (
     ELEMENT_TYPES,
+    either,
     in_memory,
     in_shared,
     load,
@@ -26,14 +29,12 @@ from fused_norm.kernels.tracing import (
     scalars_of,
     select,
     store,
-    store_if,
     vector_of,
     when,
 )
 from fused_norm.kernels.units import ACCESS_BYTES, WARP, round_up
 
-_PIECE = 4
-_SENT_BYTES = 4 * (_PIECE + 2)
+_SENT_BYTES = 4 * (PIECE + 2)
 
 
 class _Share(NamedTuple):
@@ -61,7 +62,7 @@ class Partials:
 
     def __init__(self, spec: AttentionSpec, ring: Int32) -> None:
         self._ring, self._width = ring, spec.width
-        assert 4 * spec.query_tiles * MMA_N * (spec.width + _PIECE) <= spec.stages * spec.stage_bytes
+        assert 4 * spec.query_tiles * MMA_N * (spec.width + PIECE) <= STAGES * spec.stage_bytes
 
     def set_output(self, query: Int32, column: Int32, output: Float32) -> None:
         self._at(query, column, 1)[0] = output
@@ -70,10 +71,10 @@ class Partials:
         store(self._at(query, self._width, 2), vector_of([maximum, total]))
 
     def share(self, query: Int32, column: Int32) -> _Share:
-        return _Share(load(self._at(query, column, _PIECE)), *scalars_of(load(self._at(query, self._width, 2))))
+        return _read([self._at(query, column, PIECE), self._at(query, self._width, 2)])
 
     def _at(self, query: Int32, column: Any, count: int) -> cute.Tensor:
-        return in_shared(self._ring + 4 * (query * (self._width + _PIECE) + column), Float32, count)
+        return in_shared(self._ring + 4 * (query * (self._width + PIECE) + column), Float32, count)
 
 
 class Merge:
@@ -81,10 +82,10 @@ class Merge:
 
     def __init__(self, block: Block, shared: SmemAllocator) -> None:
         self._block, self._bits = block, block.args.split_bits
-        self._pieces = block.spec.queries * block.spec.width // _PIECE
+        self._pieces = block.spec.pieces
         self._slots = (self._pieces + block.splits - 1 - block.split) >> self._bits << self._bits
         most_slots = round_up(self._pieces, WARP)
-        self._outputs = Int32(shared.allocate(4 * _PIECE * most_slots, ACCESS_BYTES).toint())
+        self._outputs = Int32(shared.allocate(4 * PIECE * most_slots, ACCESS_BYTES).toint())
         self._statistics = Int32(shared.allocate(8 * most_slots, 8).toint())
         self._arrived = shared.allocate_array(Int64, 1, byte_alignment=8)
         when(block.thread == 0, self._expect)
@@ -105,7 +106,7 @@ class Merge:
         cute.arch.mbarrier_init_fence()
 
     def _send(self, partials: Sequence[Partials], piece: Int32) -> None:
-        outputs, *statistics = _merged([each.share(*self._query_and_column(piece)) for each in partials])
+        outputs, *statistics = _merged([each.share(*_query_and_column(self._block, piece)) for each in partials])
         owner = piece & (self._block.splits - 1)
         places = self._places(piece - owner + self._block.split)
         for place, numbers in zip(places, (scalars_of(outputs), statistics), strict=True):
@@ -114,26 +115,63 @@ class Merge:
 
     def _finish(self, slot: Int32) -> None:
         """A whole warp calls this. Past the last slot it computes on anything."""
-        block, args = self._block, self._block.args
-        outputs, statistics = map(load, self._places(slot))
-        weight = exp(statistics[0] - shift_for(self._over_shares(larger, statistics[0])))
-        shares = *scalars_of(outputs), statistics[1]
-        *sums, total = (self._over_shares(operator.add, each * weight) for each in shares)
-        factor = select(total == 0, args.when_empty, cute.arch.rcp_approx(total))
-        query, column = self._query_and_column(slot + block.split)
-        start = block.offset(args.out, *block.head_and_token(query))
-        place = in_memory(args.out[0], ELEMENT_TYPES[block.spec.dtype], start + column, _PIECE)
-        store_if((slot < self._slots) & (slot & (block.splits - 1) == 0), place, vector_of(sums) * factor)
+        block, piece = self._block, slot + self._block.split
+        share = _merged_over_lanes(_read(self._places(slot)), self._bits)
 
-    def _over_shares(self, combine: Callable[[Float32, Float32], Float32], value: Float32) -> Float32:
-        for bit in range(MOST_SPLITS.bit_length() - 1):
-            value = select(bit < self._bits, combine(value, cute.arch.shuffle_sync_bfly(value, 1 << bit)), value)
-        return value
+        def leave() -> None:
+            outputs, statistics = _places_of_part(block, piece, block.part)
+            store(outputs, share.outputs)
+            store(statistics, vector_of(share[1:]))
+
+        is_owner = (slot < self._slots) & (slot & (block.splits - 1) == 0)
+        when(is_owner, lambda: either(block.args.partials == 0, partial(_store, block, piece, share), leave))
 
     def _places(self, slot: Int32) -> tuple[cute.Tensor, cute.Tensor]:
-        outputs = in_shared(self._outputs + 4 * _PIECE * slot, Float32, _PIECE)
+        outputs = in_shared(self._outputs + 4 * PIECE * slot, Float32, PIECE)
         return outputs, in_shared(self._statistics + 8 * slot, Float32, 2)
 
-    def _query_and_column(self, piece: Int32) -> tuple[Int32, Int32]:
-        per_query = self._block.spec.width // _PIECE
-        return piece // per_query, piece % per_query * _PIECE
+
+def merge_parts(block: Block, first_piece: Int32) -> None:
+    """For the second launch: each of the block's threads takes one cluster's share of one piece."""
+    piece, part = first_piece + block.thread // MOST_SPLITS, block.thread % MOST_SPLITS
+    share = _read(_places_of_part(block, cutlass.min(piece, block.spec.pieces - 1), part))
+    share = _merged_over_lanes(share, SPLIT_BITS)
+    when((piece < block.spec.pieces) & (part == 0), partial(_store, block, piece, share))
+
+
+def _read(places: Sequence[cute.Tensor]) -> _Share:
+    outputs, statistics = map(load, places)
+    return _Share(outputs, *scalars_of(statistics))
+
+
+def _merged_over_lanes(share: _Share, bits: Int32 | int) -> _Share:
+    """Within each group of 2 ** bits neighbours."""
+
+    def over_lanes(combine: Callable[[Float32, Float32], Float32], value: Float32) -> Float32:
+        for bit in range(SPLIT_BITS):
+            value = select(Boolean(bit < bits), combine(value, cute.arch.shuffle_sync_bfly(value, 1 << bit)), value)
+        return value
+
+    maximum = over_lanes(larger, share.maximum)
+    weight = exp(share.maximum - shift_for(maximum))
+    *sums, total = (over_lanes(operator.add, each * weight) for each in (*scalars_of(share.outputs), share.total))
+    return _Share(vector_of(sums), maximum, total)
+
+
+def _store(block: Block, piece: Int32, share: _Share) -> None:
+    out, (query, column) = block.args.out, _query_and_column(block, piece)
+    factor = select(share.total == 0, block.args.when_empty, cute.arch.rcp_approx(share.total))
+    start = block.offset(out, *block.head_and_token(query)) + column
+    store(in_memory(out[0], ELEMENT_TYPES[block.spec.dtype], start, PIECE), share.outputs * factor)
+
+
+def _places_of_part(block: Block, piece: Int32, part: Int32) -> tuple[cute.Tensor, cute.Tensor]:
+    spec, args = block.spec, block.args
+    head = (Int64(block.sequence) * spec.chunks + block.chunk) * args.kv_heads + block.kv_head
+    start = ((head * spec.pieces + piece) * MOST_SPLITS + part) * 2 * PIECE
+    return in_memory(args.partials, Float32, start, PIECE), in_memory(args.partials, Float32, start + PIECE, 2)
+
+
+def _query_and_column(block: Block, piece: Int32) -> tuple[Int32, Int32]:
+    per_query = block.spec.width // PIECE
+    return piece // per_query, piece % per_query * PIECE

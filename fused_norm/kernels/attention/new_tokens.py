@@ -52,7 +52,7 @@ class NewTokens:
         weights = self._args.weights if heads.weight else ()
         cold = [vector for address in weights for vector in self._lane.vectors(address, heads.weight, 0)]
         cold += [self._args.positions.stored(self._spec.positions, 0)] if self._spec.positions else []
-        is_first = (self._block.sequence + self._block.split == 0) & (self._block.thread < heads.lanes)
+        is_first = self._block.is_first & (self._block.sequence == 0) & (self._block.thread < heads.lanes)
         when(is_first, lambda: list(map(prefetch, cold)))
 
     def prepare(self) -> None:
@@ -88,8 +88,7 @@ class NewTokens:
             if spec.writes:
                 self._stage(is_inside & is_key, self.key_and_value(token)[1], value)
             if spec.writes and not spec.copies:
-                is_writer = block.split + block.chunk == 0
-                when(is_inside & is_key & is_writer, partial(self._write, token, halves, value))
+                when(is_inside & is_key & block.is_first, partial(self._write, token, halves, value))
 
         return finish
 

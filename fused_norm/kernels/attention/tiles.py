@@ -9,17 +9,17 @@ import cutlass.cute as cute
 from cutlass import Boolean, Int32, Int64
 
 from fused_norm.kernels.attention.arguments import Block
-from fused_norm.kernels.attention.config import TILE, WARPS
+from fused_norm.kernels.attention.config import SPLIT_BITS, STAGES, TILE, WARPS
 from fused_norm.kernels.attention.instructions import copy_or_clear
 from fused_norm.kernels.attention.new_tokens import NewTokens
-from fused_norm.kernels.tracing import in_memory, in_shared, load, store, store_if, when
+from fused_norm.kernels.tracing import in_memory, in_shared, load, select, store, store_if, when
 from fused_norm.kernels.units import ACCESS_BYTES, WARP
 
 _WORDS = ACCESS_BYTES // 4
 
 
 class Tiles:
-    """The span of positions that the mask allows is cut into tiles, which the cluster's warps take in turn."""
+    """The span of positions that the mask allows is cut into tiles, which all the warps for that head take in turn."""
 
     def __init__(self, block: Block, ring: Int32) -> None:
         spec, args = block.spec, block.args
@@ -28,9 +28,10 @@ class Tiles:
         if spec.bias and not spec.copies:
             *addresses, stride = args.span
             first, self.end = (in_memory(address, Int32, block.sequence * stride, 1)[0] for address in addresses)
-        self._first = first + (block.warp * block.splits + block.split) * TILE
-        self._step = WARPS * TILE * block.splits
-        self.count = (cutlass.max(self.end - self._first, 0) + self._step - 1) // (WARPS * TILE) >> args.split_bits
+        block_bits = args.split_bits + select(args.partials == 0, Int32(0), Int32(SPLIT_BITS))
+        turn = (block.warp << block_bits) + block.part * block.splits + block.split
+        self._first, self._step = first + turn * TILE, Int32(WARPS * TILE) << block_bits
+        self.count = (cutlass.max(self.end - self._first, 0) + self._step - 1) // (WARPS * TILE) >> block_bits
 
         accesses = spec.width * spec.dtype.itemsize // ACCESS_BYTES
         self._lanes = 1 << (accesses - 1).bit_length()  # for each row
@@ -43,7 +44,7 @@ class Tiles:
 
     def keys_and_values(self, number: Any) -> tuple[Int32, Int32]:
         """Their addresses in the ring."""
-        keys = self._ring + number % self._spec.stages * self._spec.stage_bytes
+        keys = self._ring + number % STAGES * self._spec.stage_bytes
         return keys, keys + TILE * self._spec.pitch
 
     def request(self, number: Any) -> None:
@@ -59,7 +60,7 @@ class Tiles:
 
     def complete(self, number: Int32, new: NewTokens) -> None:
         """Waits for the tile, and puts in the new tokens, which the cache may not hold yet."""
-        cute.arch.cp_async_wait_group(self._spec.stages - 1)
+        cute.arch.cp_async_wait_group(STAGES - 1)
         cute.arch.sync_warp()
         for token, position in enumerate(new.positions):
             row = position - self.start(number)

@@ -24,11 +24,11 @@ MMA_WARPS = TILE_M // WARP_ROWS
 CHUNK = 64  # columns that the epilogue transposes at a time
 
 SKINNY_ROWS = 8, 16, 32, 64  # the tiles of the main loop for few rows
-STACKED_ROWS = 64, 96, 128
-_MOST_STACKED_BLOCKS = 132
+MOST_STACKED_ROWS = 512
+_STACKED_ROWS = 64, 96, 128
+_MOST_BLOCKS = 132, 108  # at once. Clusters of more than two leave some SMs out
 PAIR_WORDS = 2 * CHUNK + 4  # two rows of fp32 sums in shared memory, padded to spread them over the banks
 SPLITS = 1, 2, 3, 4, 6, 8
-_EPILOGUE_ROWS = 16  # that a skinny block takes at once
 _ENOUGH_BLOCKS = 96
 _FEW_INSTRUCTIONS = 8  # for an element
 _MOST_PRESSURE_WHEN_WIDEST = 6  # any more, and the compiler spills
@@ -174,11 +174,6 @@ class GemmConfig:
         return ceil_div(self.tile_m // 2, self.cluster)
 
     @property
-    def epilogue_steps(self) -> int:
-        """In which a skinny block's threads take those rows, for each chunk of columns."""
-        return ceil_div(2 * self.pairs_per_block, _EPILOGUE_ROWS)
-
-    @property
     def exchanged_words(self) -> int:
         return self.cluster * self.tile_n // CHUNK * self.pairs_per_block * PAIR_WORDS
 
@@ -216,7 +211,8 @@ def configs_for(spec: GemmSpec, rows: int) -> list[GemmConfig]:
     if rows <= SKINNY_ROWS[-1]:
         return [skinny_config(spec, rows)]
     spills_when_widest = spec.computes_on_loads or _pressure(spec, CONFIGS[0]) > _MOST_PRESSURE_WHEN_WIDEST
-    return [config for config in CONFIGS[spills_when_widest:] if config.output_n(spec) % CHUNK == 0]
+    large = [config for config in CONFIGS[spills_when_widest:] if config.output_n(spec) % CHUNK == 0]
+    return [*large, *stacked_configs(spec, rows)]
 
 
 def _pressure(spec: GemmSpec, config: GemmConfig) -> int:
@@ -235,13 +231,14 @@ def skinny_config(spec: GemmSpec, rows: int) -> GemmConfig:
 
 
 def stacked_configs(spec: GemmSpec, rows: int) -> list[GemmConfig]:
-    """Those whose blocks can all run at once, and whose epilogue's loads fit in registers beside the accumulators."""
-    widths = (CHUNK, 2 * CHUNK)[spec.products - 1 :]
-    shapes = itertools.product(widths, (each for each in SPLITS if each <= spec.k_tiles), STACKED_ROWS)
-    configs = (GemmConfig(*shape, is_stacked=True) for shape in shapes if not (spec.centers or spec.defers_mean))
+    """Those whose blocks all run at once. A gated tile has the registers for the lowest alone."""
+    if rows > MOST_STACKED_ROWS or spec.centers or spec.defers_mean:
+        return []
+    shapes = itertools.product(SPLITS, _STACKED_ROWS if spec.products == 1 else _STACKED_ROWS[:1])
+    configs = (GemmConfig(CHUNK * spec.products, *shape, is_stacked=True) for shape in shapes)
     return [
         each
         for each in configs
-        if each.skinny_blocks(spec) * ceil_div(rows, each.tile_m) <= _MOST_STACKED_BLOCKS
-        and each.epilogue_steps * each.tile_n // CHUNK <= (8 if each.tile_m * each.tile_n <= CHUNK * TILE_M else 4)
+        if each.cluster <= spec.k_tiles
+        and each.skinny_blocks(spec) * ceil_div(rows, each.tile_m) <= _MOST_BLOCKS[each.cluster > 2]
     ]

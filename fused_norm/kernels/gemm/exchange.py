@@ -15,7 +15,7 @@ from cutlass.memory import SmemAllocator
 from fused_norm.kernels.gemm.accumulators import LANES_PER_ROW, QUAD
 from fused_norm.kernels.gemm.config import CHUNK, PAIR_WORDS, VECTOR, GemmConfig
 from fused_norm.kernels.tracing import store_if, vector_of, when
-from fused_norm.kernels.units import ACCESS_BYTES, WARP
+from fused_norm.kernels.units import ACCESS_BYTES, WARP, ceil_div
 
 _THREADS = 4 * WARP
 _ROWS_AT_ONCE = _THREADS // LANES_PER_ROW
@@ -28,7 +28,7 @@ class Exchange:
         self._config, self.rows, self._rank, self._sides = config, rows, rank, config.tile_n // CHUNK
         self._thread = cute.arch.thread_idx()[0]
         self._words = shared.allocate_array(Float32, config.exchanged_words, byte_alignment=ACCESS_BYTES)
-        self.steps = range(config.epilogue_steps)
+        self.steps = range(ceil_div(2 * config.pairs_per_block, _ROWS_AT_ONCE))
         if config.cluster > 1:
             self._arrived = shared.allocate_array(Int64, 1, byte_alignment=8)
             when(self._thread == 0, self._expect)
@@ -65,7 +65,7 @@ class Exchange:
             cute.arch.mbarrier_wait(self._arrived, 0)
 
     def sums(self, step: int) -> list[cute.TensorSSA]:
-        """One vector for each chunk of the tile's columns. Past the last row they hold anything."""
+        """One vector for each weight. Past the last row they hold anything."""
         own = cutlass.min(self._own_row(step), 2 * self._config.pairs_per_block - 1)
         within = self._thread % LANES_PER_ROW * 2 + own % 2
 

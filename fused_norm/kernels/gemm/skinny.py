@@ -1,10 +1,9 @@
 """The GEMM for up to a few hundred rows, where streaming the weights counts and large tiles would be too few.
 
-Each cluster has 64 or 128 columns of one output, and its blocks split K. As a kernel drains, the next one's blocks
+Each cluster has 64 columns of one output, and its blocks split K. As a kernel drains, the next one's blocks
 start wherever there is room, and fill their rings with weights before their input is ready.
 """
 
-import itertools
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
@@ -17,7 +16,7 @@ from cutlass.memory import SmemAllocator
 from fused_norm.kernels.chips import Chip
 from fused_norm.kernels.gemm.accumulators import LANES_PER_ROW, FinishSums, Operands
 from fused_norm.kernels.gemm.arguments import GemmArguments, example_arguments, unpacked
-from fused_norm.kernels.gemm.config import CHUNK, VECTOR, GemmConfig, GemmSpec
+from fused_norm.kernels.gemm.config import VECTOR, GemmConfig, GemmSpec
 from fused_norm.kernels.gemm.epilogue import Epilogue
 from fused_norm.kernels.gemm.exchange import Exchange
 from fused_norm.kernels.gemm.mainloop import Loader, Multiplier, Ring, Source, describe_sources
@@ -84,21 +83,15 @@ class SkinnyGemm:
     ) -> None:
         finish, epilogue = FinishSums(operands), Epilogue(operands)
         column, end = tile.column + cute.arch.lane_idx() % LANES_PER_ROW * VECTOR, tile.row + exchange.rows
-        chunks = self.config.output_n(self.spec) // CHUNK
-        places = {
-            (chunk, step): operands.place(
-                tile, step, tile.row + exchange.row(step), column + chunk * CHUNK, end, chunk == chunks - 1
-            )
-            for chunk, step in itertools.product(range(chunks), exchange.steps)
-        }
-        epilogue.warm(places[0, 0])
+        places = [operands.place(tile, step, tile.row + exchange.row(step), column, end) for step in exchange.steps]
+        epilogue.warm(places[0])
         exchange.wait_for_peers()
         wait_for_previous()
-        fetched = [(finish.fetch(place), epilogue.fetch(place)) for place in places.values()]
+        fetched = [(finish.fetch(place), epilogue.fetch(place)) for place in places]
         multiplier.multiply(k_tiles)
         exchange.send(multiplier.accumulators)
-        for ((chunk, step), place), (for_sums, for_epilogue) in zip(places.items(), fetched, strict=True):
-            epilogue.run(finish.apply(exchange.sums(step)[chunk::chunks], for_sums), place, for_epilogue)
+        for step, (place, (for_sums, for_epilogue)) in enumerate(zip(places, fetched, strict=True)):
+            epilogue.run(finish.apply(exchange.sums(step), for_sums), place, for_epilogue)
 
 
 SkinnyGemm.kernel.set_name_prefix("fused_norm_skinny_gemm", remove_cutlass_symbol=True, keep_mangled_name=False)

@@ -10,6 +10,7 @@ from fused_norm.passes.preparation.late_views import take_views_first
 from fused_norm.passes.preparation.no_ops import drop_no_ops
 from fused_norm.passes.preparation.patches import embed_patches
 from fused_norm.passes.preparation.repeated_heads import drop_repeated_heads
+from fused_norm.passes.preparation.shared_masks import share_masks
 from fused_norm.passes.preparation.spellings import copy_last, permute_last, rotate_in_real_numbers
 from fused_norm.passes.preparation.streams import straighten_streams
 from fused_norm.passes.preparation.summed_products import spell_sums_as_gemms
@@ -35,6 +36,7 @@ def prepare(
         ("gemm_norm", lambda _: embed_patches(graph)),
         ("add_norm", lambda norms: store_transposed_inputs(graph, norms)),
         ("attention", lambda _: drop_repeated_heads(graph)),
+        ("attention", lambda _: share_masks(graph)),
         ("next_gemm", lambda _: drop_attention_copies(graph)),
     ]
     known_nodes, norms = list[Node](), list[Norm]()

@@ -27,7 +27,6 @@ from fused_norm.planning.rule import Context, Rule
 from fused_norm.reasons import Cause
 
 _TOKENS_FIRST = [0, 2, 1, 3]
-_SHORT_CACHE = 4096  # positions, which one cluster reads in about the time of a launch
 _OTHER_WRITE = Cause.LAYOUT("the kernel writes to a cache only by cat, or in place at positions that sequences share")
 
 
@@ -64,15 +63,6 @@ class FusedAttention(Rule):
             or self._check_operands()
             or self.new.check_site(self._site, self._inputs, [self._result, *appended])
         )
-
-    def gain(self) -> float | str:
-        """PyTorch reads the whole of a masked cache. One with no mask it splits over more SMs than a cluster has."""
-        sequences, kv_heads, length, _ = value(self.found.keys).shape
-        blocks = hint(sequences) * hint(kv_heads) * self._spec.chunks * limits.MOST_SPLITS
-        may_be_long = bool(symbols(length)) or hint(length) > _SHORT_CACHE
-        if self.found.mask is None and may_be_long and 3 * blocks < self.context.target.multiprocessors:
-            return Cause.NOT_FASTER("not faster: with so few heads, PyTorch spreads a long cache over more of the GPU")
-        return 0.0
 
     def build(self) -> str | None:
         return self.context.build_problem([attention_kernel(self._spec, self.context.target.chip)])
