@@ -16,8 +16,8 @@ os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")  # the cases already
 import torch
 
 from benchmarks import plot
-from benchmarks.jobs import compile_time, decoders, families, forward, generation, perplexity
-from benchmarks.kernels import backward, chains, eager, host, other_norms, quant, rows
+from benchmarks.jobs import compile_time, decoders, families, forward, generation, perplexity, steps
+from benchmarks.kernels import attention, backward, chains, eager, host, other_norms, quant, rows
 from benchmarks.worker import measure
 
 CHECKPOINT = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -32,7 +32,19 @@ MODEL_STEPS = {
     "fp8-prefill": ["llama-1b"],
     "prefill": ["llama-1b", "llama-8b", "qwen3-0.6b", "gemma3-1b"],
 }
-DECODING = [(name, "decode", batch) for name in ("llama-1b", "llama-8b", "qwen3-0.6b") for batch in (1, 8, 32)]
+# Layers, batch, filled positions and the cache's length.
+DECODING = [
+    ("llama-1b", 16, 1, 512, 1024), ("llama-8b", 8, 1, 512, 1024), ("qwen3-0.6b", 14, 1, 512, 1024),
+    ("llama-1b", 16, 32, 512, 1024), ("llama-1b", 8, 128, 512, 1024), ("llama-1b", 8, 1, 32760, 32768),
+    ("llama-1b", 8, 1, 512, 32768), ("llama-1b", 4, 1, 512, 1024, "tuned"),
+]  # fmt: skip
+# Query heads, key heads, their width, batch, filled positions and the cache's length.
+ATTENTION = [
+    *[(32, 8, 64, batch, 513, 1024) for batch in (1, 8, 32, 128)],
+    *[(32, 8, 128, batch, 513, 1024) for batch in (1, 8, 32, 128)],
+    (32, 8, 128, 1, 4096, 4096), (32, 8, 128, 20, 4096, 4096),
+    *[(*heads, 1, 32768, 32768) for heads in ((32, 8, 64), (32, 8, 128), (4, 1, 256))],
+]  # fmt: skip
 SWEEP = [
     *[("add_rms", "bfloat16", width) for width in (16, 64, 100, 576, 1023, 1152, 5120, 7168, 28672, 131072, 262144)],
     *[("add_rms", "float32", width) for width in (768, 4096)],
@@ -52,8 +64,11 @@ SUITES: dict[str, tuple[Callable[..., dict], list[tuple]]] = {
     "models": (decoders.whole_model, [(name, step) for step, names in MODEL_STEPS.items() for name in names]),
     "jobs": (forward.beside_stock, [(name,) for name in forward.JOBS]),
     "families": (families.beside_stock, [(place,) for place in range(families.COUNT)]),
-    "decode": (decoders.whole_model, DECODING),
-    "generate": (generation.beside_stock, [(CHECKPOINT,)]),
+    "decode": (steps.decode, DECODING),
+    "prompts": (steps.prompt, [("llama-1b", 8, 1, 256), ("llama-1b", 4, 4, 2048)]),
+    "generate": (generation.beside_stock, [("llama-1b", 16), ("qwen3-0.6b", 28)]),
+    "long-answer": (generation.error_over_eagers, [(CHECKPOINT, 512)]),
+    "attention": (attention.beside_peers, ATTENTION),
     "invariance": (decoders.invariance_cost, [("llama-1b", "decode"), ("llama-1b", "prefill")]),
     "perplexity": (perplexity.beside_stock, [(CHECKPOINT,)]),
     "chains": (chains.beside_quack, [*LARGE_CHAINS, (16, 4096, 4096, 6144)]),

@@ -51,9 +51,9 @@ def prepare(architecture: str) -> None:
     torch._inductor.config.compile_threads = 4
 
 
-def whole_model(architecture: str, step: str, batch: int | None = None) -> dict:
+def whole_model(architecture: str, step: str) -> dict:
     prepare(architecture)
-    layers, (usual_batch, length) = STEPS[step]
+    layers, shape = STEPS[step]
     trains = step.endswith("training")
     if step == "fp8-prefill":
         from torchao.quantization import Float8DynamicActivationFloat8WeightConfig, PerRow, quantize_
@@ -64,7 +64,7 @@ def whole_model(architecture: str, step: str, batch: int | None = None) -> dict:
             quantize_(model, Float8DynamicActivationFloat8WeightConfig(granularity=PerRow()))
         if step == "checkpointed-training":
             model.gradient_checkpointing_enable({"use_reentrant": False})
-        tokens = torch.randint(VOCABULARY, (batch or usual_batch, length), device="cuda")
+        tokens = torch.randint(VOCABULARY, shape, device="cuda")
 
         def run(compiled: Callable[..., Any]) -> Any:
             with torch.set_grad_enabled(trains):
@@ -77,7 +77,7 @@ def whole_model(architecture: str, step: str, batch: int | None = None) -> dict:
         for fn in contenders.values():
             fn()
         peaks = {name: peak_bytes(fn) >> 20 for name, fn in contenders.items()}
-        times = microseconds(contenders, [()], calls=20 if step == "decode" else 2, rounds=41)
+        times = microseconds(contenders, [()], calls=2, rounds=41)
     return times | {
         "speed-up": round(times["inductor"] / times["ours"], 3),
         "inductor MiB": peaks["inductor"],

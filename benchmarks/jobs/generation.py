@@ -1,4 +1,4 @@
-"""A pretrained model through transformers' own `generate`, with a static KV cache and CUDA graphs."""
+"""Whole calls of transformers' `generate`, by the wall clock, and a pretrained model's error over a long answer."""
 
 import copy
 import statistics
@@ -6,7 +6,6 @@ import time
 from collections.abc import Callable
 from functools import partial
 from typing import Any
-from unittest import mock
 
 import torch
 import transformers
@@ -14,72 +13,70 @@ from torch import Tensor
 
 import fused_norm
 from benchmarks import card
+from benchmarks.jobs.steps import floor, language_model, tokens
 
-PROMPT, TOKENS, ROUNDS = "The sky is blue because", 128, 7
+PROMPT, NEW, ROUNDS = 128, 128, 5
+_SAMPLING = {"do_sample": True, "top_k": 50, "top_p": 0.9, "temperature": 0.7, "repetition_penalty": 1.1}
 
 
 @torch.no_grad()
-def beside_stock(checkpoint: str) -> dict:
+def beside_stock(architecture: str, layers: int) -> dict:
+    """Microseconds for each new token, the prompt included."""
     torch._inductor.config.compile_threads = 4
-    prompt = transformers.AutoTokenizer.from_pretrained(checkpoint)(PROMPT, return_tensors="pt").input_ids.cuda()
-    eager = transformers.AutoModelForCausalLM.from_pretrained(checkpoint, dtype=torch.bfloat16).cuda().eval()
-    models = {"inductor": copy.deepcopy(eager), "fused_norm": copy.deepcopy(eager)}
-
-    def generate(backend: str, **options: Any) -> Any:
-        options |= {"min_new_tokens": TOKENS, "max_new_tokens": TOKENS, "do_sample": False}
-        config = transformers.CompileConfig(backend=backend, mode="reduce-overhead", fullgraph=True)
-        return models[backend].generate(prompt, cache_implementation="static", compile_config=config, **options)
-
-    def tokens_a_second(backend: str) -> float:
-        torch.cuda.synchronize()
-        start = time.perf_counter()
-        generate(backend)
-        torch.cuda.synchronize()
-        return TOKENS / (time.perf_counter() - start)
-
     with card.exclusive():
-        with fused_norm.record() as report:
-            for backend in [*models] * 2:
-                generate(backend)
-        with torch.compiler.set_stance("fail_on_recompile"):
-            rounds = [{backend: tokens_a_second(backend) for backend in models} for _ in range(ROUNDS)]
-            replays = {f"{each} graph µs": _graph_microseconds(partial(generate, each)) for each in models}
-            outputs = {each: generate(each, output_logits=True, return_dict_in_generate=True) for each in models}
-        exact = copy.deepcopy(eager).double()
-        errors = {
-            f"{backend} error/eager's": _error_over_eagers(output, eager, exact) for backend, output in outputs.items()
+        model = language_model(architecture, layers)
+        theirs = partial(model.generate, tokens(1, PROMPT), min_new_tokens=NEW, max_new_tokens=NEW, do_sample=False)
+        ours = partial(theirs, custom_generate=fused_norm.generate)
+        compiling = transformers.CompileConfig(backend="inductor", mode="reduce-overhead", fullgraph=True)
+        calls = {
+            "ours": ours,
+            "ours, sampling": partial(ours, **_SAMPLING),
+            "inductor in our loop": partial(ours, backend="inductor"),
+            "inductor in their loop": partial(theirs, cache_implementation="static", compile_config=compiling),
         }
-    speeds = {backend: statistics.median(each[backend] for each in rounds) for backend in models}
-    return {
-        **{f"{backend} tokens/s": round(speed, 1) for backend, speed in speeds.items()},
-        "speed-up": round(speeds["fused_norm"] / speeds["inductor"], 3),
-        **replays,
-        **errors,
-        "fused": f"{sum(site.fused for site in report.sites)}/{len(report.sites)}",
+        for call in [*calls.values()] * 2:
+            call()
+    times, least = wall_microseconds(calls), floor(model, 1, PROMPT + NEW // 2)
+    return times | {
+        "floor": least,
+        "floor/ours": round(least / times["ours"], 3),
+        "transformers": transformers.__version__,
     }
 
 
-def _graph_microseconds(generate: Callable[[], Any]) -> int:
-    """The GPU's median time in the compiled step's CUDA graph. The rest of a token's time is transformers' own loop."""
-    spans, replay = [], torch.cuda.CUDAGraph.replay
+def wall_microseconds(calls: dict[str, Callable[[], Tensor]]) -> dict[str, int]:
+    def seconds(call: Callable[[], Tensor]) -> float:
+        start = time.perf_counter()
+        call().cpu()
+        return time.perf_counter() - start
 
-    def timed_replay(graph: torch.cuda.CUDAGraph) -> None:
-        spans.append([torch.cuda.Event(enable_timing=True) for _ in range(2)])
-        spans[-1][0].record()
-        replay(graph)
-        spans[-1][1].record()
-
-    with mock.patch.object(torch.cuda.CUDAGraph, "replay", timed_replay):
-        generate()
-    torch.cuda.synchronize()
-    return round(1000 * statistics.median(start.elapsed_time(end) for start, end in spans))
+    with card.exclusive(), torch.compiler.set_stance("fail_on_recompile"):
+        rounds = {name: [seconds(call) for _ in range(ROUNDS)] for name, call in calls.items()}
+    return {name: round(statistics.median(each) * 1e6 / NEW) for name, each in rounds.items()}
 
 
-def _error_over_eagers(output: Any, eager: Any, exact: Any) -> float:
-    """Of the logits against float64's, on the tokens that this run chose."""
+@torch.no_grad()
+def error_over_eagers(checkpoint: str, count: int) -> dict:
+    """Of the logits against float64's, on the tokens that our loop chose."""
+    prompt = transformers.AutoTokenizer.from_pretrained(checkpoint)("The sky is blue because", return_tensors="pt")
+    model = transformers.AutoModelForCausalLM.from_pretrained(checkpoint, dtype=torch.bfloat16).cuda().eval()
+    logits: list[Tensor] = []
 
-    def logits_of(model: Any) -> Tensor:
-        return model(output.sequences[:, :-1], use_cache=False).logits[0, -TOKENS:].double()
+    def keep_and_sample(_: Tensor, scores: Tensor) -> Tensor:
+        logits.append(scores)
+        return scores - torch.empty_like(scores).exponential_().log()
 
-    truth = logits_of(exact)
-    return round(((torch.cat(output.logits) - truth).norm() / (logits_of(eager) - truth).norm()).item(), 3)
+    options: dict[str, Any] = {"max_new_tokens": count, "eos_token_id": None, "logits_processor": [keep_and_sample]}
+    torch.manual_seed(0)
+    with card.exclusive():
+        chosen = model.generate(
+            prompt.input_ids.cuda(), do_sample=False, custom_generate=fused_norm.generate, **options
+        )
+        eager, exact = (
+            each(chosen[:, :-1]).logits[0, -len(logits) :] for each in (model, copy.deepcopy(model).double())
+        )
+    ours, theirs = ((each - exact).square().sum(1) for each in (torch.cat(logits), eager))
+    ratios = {"all": slice(None), "the last 128": slice(-128, None)}
+    return {"tokens": len(logits)} | {
+        name: round((ours[part].sum() / theirs[part].sum()).sqrt().item(), 3) for name, part in ratios.items()
+    }
