@@ -1,34 +1,37 @@
 """Two ways to turn a step's scores into the next token, and to tell when all sequences have ended."""
 
 from collections import deque
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import transformers
 from torch import Tensor
 
+from fused_norm.compat import dynamo
 from fused_norm.generation.decoder import Decoder
-from fused_norm.generation.replay import Replayed
+from fused_norm.generation.replay import TURN, Replayed
 from fused_norm.generation.request import Request
 
 _OF_SCORES_ALONE = transformers.TemperatureLogitsWarper, transformers.TopKLogitsWarper, transformers.TopPLogitsWarper
 _OF_THE_LENGTH = transformers.MinLengthLogitsProcessor, transformers.MinNewTokensLengthLogitsProcessor
-_TIES = 64  # with the k-th score, which top-k keeps too
 _CRITERIA = transformers.MaxLengthCriteria, transformers.EosTokenCriteria
+_TIES = 64  # with the k-th score, which top-k keeps too
+_ROOM = 4096  # tokens by which the record of them grows
 
 
 class HostPicker:
     """For any processors, criteria and streamer. The GPU waits for it."""
 
     def __init__(self, request: Request, decoder: Decoder) -> None:
-        self._request, self._decoder = request, decoder
-        self._tokens = request.prompt
+        self._request, self._decoder, self._tokens = request, decoder, request.prompt
         self._goes_on = self._tokens.new_ones(len(self._tokens), 1, dtype=torch.bool)
         self._pad = _pad_token(request, self._tokens.device)
 
     def pick(self) -> None:
-        request, scores = self._request, self._decoder.scores.to(self._tokens.device, copy=True)
-        token = _picked(request.processors(self._tokens, scores), request.config.do_sample)
+        request = self._request
+        scores = request.processors(self._tokens, self._decoder.scores.to(self._tokens.device, copy=True))
+        with TURN:
+            token = _picked(scores, request.config.do_sample)
         token = token if self._pad is None else torch.where(self._goes_on, token, self._pad)
         self._decoder.token.copy_(token)
         self._tokens = torch.cat([self._tokens, token], 1)
@@ -43,25 +46,31 @@ class HostPicker:
         return self._tokens
 
 
+class _Progress(NamedTuple):
+    """After one token."""
+
+    goes_on: Tensor  # on its way to the host
+    arrival: torch.cuda.Event | None
+    length: int
+    random_state: Tensor
+
+
 class DevicePicker:
     """The host learns of the end one token late, and so never keeps the GPU waiting."""
 
-    def __init__(self, request: Request, decoder: Decoder, max_length: int) -> None:
+    def __init__(self, request: Request, decoder: Decoder) -> None:
         self._request, self._decoder, self._length = request, decoder, request.prompt.shape[1]
-        prompt = request.prompt.to(device := decoder.token.device)
-        # A repetition penalty reads all of it, so the free places repeat a token that is there anyway.
-        self._tokens = torch.cat([prompt, prompt[:, :1].expand(-1, max_length - self._length)], 1).long()
+        self._tokens = request.prompt.to(device := decoder.token.device, torch.long)
         self._place = torch.full((1,), self._length, device=device)
         self._goes_on = torch.ones_like(decoder.token, dtype=torch.bool)
         self._pad = _pad_token(request, device)
-        self._is_no_end = ~self._among(
-            *(each.eos_token_id for each in request.criteria if hasattr(each, "eos_token_id"))
-        )
+        ends = (each.eos_token_id for each in request.criteria if hasattr(each, "eos_token_id"))
+        self._is_no_end = ~self._among(*ends)
         self._bans = {
             each: self._among(each.eos_token_id) for each in request.processors if type(each) in _OF_THE_LENGTH
         }
-        self._reports: deque[tuple[Tensor, torch.cuda.Event | None]] = deque()
-        self._advance = Replayed(self._advance_once, device)
+        self._progress: deque[_Progress] = deque()
+        self._random = torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
 
     @staticmethod
     def can_serve(request: Request) -> bool:
@@ -74,31 +83,45 @@ class DevicePicker:
         return are_known and request.streamer is None
 
     def pick(self) -> None:
+        if self._length == self._tokens.shape[1]:
+            # A repetition penalty reads all of it, so the free places repeat a token that is there anyway.
+            room = self._tokens[:, :1].expand(-1, min(_ROOM, self._request.max_length - self._length))
+            self._tokens, self._replayed = torch.cat([self._tokens, room], 1), Replayed(self._tokens.device)
         for processor, banned in self._bans.items():
             if self._length == max(_least_length(processor), self._request.prompt.shape[1]):
                 banned.zero_()
-        self._advance()
+        with TURN:
+            self._replayed.run(self._advance)
+            random_state = self._random.get_state()
         self._length += 1
         if self._pad is not None:
-            report = self._goes_on.to("cpu", non_blocking=True, copy=True)
-            self._reports.append(
-                (report, torch.cuda.current_stream().record_event() if self._goes_on.is_cuda else None)
-            )
+            goes_on = self._goes_on.to("cpu", non_blocking=True, copy=True)
+            arrival = torch.cuda.current_stream().record_event() if self._goes_on.is_cuda else None
+            self._progress.append(_Progress(goes_on, arrival, self._length, random_state))
 
     def has_ended(self) -> bool:
-        if len(self._reports) < 2:
-            return False
-        goes_on, arrival = self._reports.popleft()
-        if arrival:
-            arrival.synchronize()
-        return not goes_on.any()
+        """At a limit it waits for the last token too, since no surplus step may look up a position past the model's."""
+        is_at_a_limit = self._length >= min(self._request.max_length, self._request.max_positions)
+        while len(self._progress) > (not is_at_a_limit):
+            earliest = self._progress.popleft()
+            if earliest.arrival:
+                earliest.arrival.synchronize()
+            if not earliest.goes_on.any():
+                self._go_back_to(earliest)
+                return True
+        return self._length >= self._request.max_length
 
     def sequences(self) -> Tensor:
-        start = self._request.prompt.shape[1]
-        goes_on = self._is_no_end[self._tokens[:, start : self._length - 1]].cumprod(1).any(0)
-        return self._tokens[:, : start + 1 + int(goes_on.sum())].contiguous()
+        return self._tokens[:, : self._length].contiguous()
 
-    def _advance_once(self) -> None:
+    def _go_back_to(self, progress: _Progress) -> None:
+        """Gives back the surplus token's random numbers, unless another thread has drawn since."""
+        self._length = progress.length
+        with TURN:
+            if self._progress and torch.equal(self._random.get_state(), self._progress[-1].random_state):
+                self._random.set_state(progress.random_state)
+
+    def _advance(self) -> None:
         picked, token = self._pick(), self._decoder.token
         if self._pad is None:
             token.copy_(picked)
@@ -121,7 +144,9 @@ class DevicePicker:
         if shortlist is None:
             return _picked(scores, self._request.config.do_sample)
         if self._request.config.do_sample:  # with the numbers that `multinomial` would draw for the vocabulary
-            scores = scores.softmax(-1) / torch.empty_like(self._decoder.scores).exponential_().gather(1, shortlist)
+            chances = scores.softmax(-1)
+            dynamo.assert_on_device(chances.sum() > 0, "the probabilities of the next token hold NaN")
+            scores = chances / torch.empty_like(self._decoder.scores).exponential_().gather(1, shortlist)
         return shortlist.gather(1, scores.argmax(-1, keepdim=True))
 
     def _among(self, *tokens: Tensor) -> Tensor:

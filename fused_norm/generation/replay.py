@@ -2,14 +2,22 @@
 
 import contextvars
 import functools
+import logging
+import threading
 from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.fx import GraphModule
 
 from fused_norm.compat import dynamo
+from fused_norm.ops.target import summarize
+
+log = logging.getLogger(__name__)
 
 Backend = Callable[..., Callable[..., Any]]
+
+TURN = threading.RLock()  # while a thread captures, no other may draw random numbers or wait for the whole GPU
 
 # For each stream: where its graphs are captured, and the latest, which keeps their pool of memory alive.
 _captures: dict[torch.cuda.Stream, tuple[torch.cuda.Stream, torch.cuda.CUDAGraph]] = {}
@@ -17,24 +25,23 @@ _replayed: contextvars.ContextVar[list[torch.cuda.CUDAGraph]] = contextvars.Cont
 
 
 class Replayed:
-    """Runs `work` once as it is, and on a GPU as a graph from then on."""
+    """Runs the same work once as it is, and on a GPU as a graph from then on."""
 
-    def __init__(self, work: Callable[[], None], device: torch.device) -> None:
-        self._work, self._device = work, device
-        self._has_run = False
+    def __init__(self, device: torch.device) -> None:
+        self._device, self._has_run = device, False
         self._graph: torch.cuda.CUDAGraph | None = None
 
-    def __call__(self) -> None:
+    def run(self, work: Callable[[], None]) -> None:
         if self._device.type != "cuda" or not self._has_run:
-            self._work()
+            work()
             self._has_run = True
         else:
-            self._graph = self._graph or _captured(self._work)[0]
+            self._graph = self._graph or _captured(work)[0]
             self._graph.replay()
 
 
 class CompiledStep:
-    """Goes through Dynamo, whose guards notice any change to the model, until that has led to a graph."""
+    """Goes through Dynamo, whose guards notice a changed model, until that has led to a graph."""
 
     def __init__(self, function: Callable[..., None], backend: Backend | str, *arguments: Any) -> None:
         self._run = functools.partial(torch.compile(function, backend=_capturing(backend), fullgraph=True), *arguments)
@@ -56,28 +63,43 @@ class CompiledStep:
 def _capturing(backend: Backend | str) -> Backend:
     """The same one each time, or Dynamo would compile again."""
     inner = dynamo.lookup_backend(backend)
-    return functools.wraps(inner)(lambda gm, example_inputs: _Capturing(inner(gm, example_inputs)))
+
+    @functools.wraps(inner)
+    def compile_graph(gm: GraphModule, example_inputs: Any) -> Callable[..., Any]:
+        can_be_captured = dynamo.stays_on_the_gpu(gm)
+        compiled = inner(gm, example_inputs)
+        return _Capturing(compiled) if can_be_captured else compiled
+
+    return compile_graph
 
 
 class _Capturing:
     """A compiled graph. Its capture serves a later call of `generate` too, if that gets the same memory."""
 
     def __init__(self, compiled: Callable[..., Any]) -> None:
-        self._compiled, self._has_run = compiled, False
+        self._compiled, self._has_run, self._has_failed = compiled, False, False
         self._latest: tuple[Any, torch.cuda.CUDAGraph, Any] | None = None
 
     def __call__(self, *inputs: Any) -> Any:
-        if not self._has_run or not any(getattr(each, "is_cuda", False) for each in inputs):
-            outputs = self._compiled(*inputs)  # Triton tunes its kernels at their first run
-            self._has_run = True
+        # Triton tunes its kernels at their first run.
+        if not (self._has_run and not self._has_failed and self._capture(inputs)):
+            outputs, self._has_run = self._compiled(*inputs), True
             return outputs
-        key = torch.cuda.current_stream(), list(map(_identity, inputs))
-        if self._latest is None or self._latest[0] != key:
-            self._latest = key, *_captured(lambda: self._compiled(*inputs))
+        assert self._latest is not None
         _, graph, outputs = self._latest
         graph.replay()
         _replayed.get().append(graph)
         return outputs
+
+    def _capture(self, inputs: tuple[Any, ...]) -> bool:
+        key = torch.cuda.current_stream(), list(map(_identity, inputs))
+        try:
+            if self._latest is None or self._latest[0] != key:
+                self._latest = key, *_captured(lambda: self._compiled(*inputs))
+        except RuntimeError as error:  # such as an op that copies to the host
+            log.warning("fused_norm.generate runs this model's step without a CUDA graph (%s)", summarize(error))
+            self._has_failed = True
+        return not self._has_failed
 
 
 def _identity(argument: Any) -> Any:

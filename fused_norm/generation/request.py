@@ -1,17 +1,22 @@
 """What transformers' `generate` asks for, and whether our loop can do it."""
 
 import inspect
+import sys
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Self
 
+import torch
 from torch import Tensor, distributed
-from transformers import GenerationMixin, StaticCache, cache_utils
+from transformers import GenerationMixin, MaxLengthCriteria, StaticCache, cache_utils
 from transformers.generation import GenerationMode
 from transformers.generation.utils import is_deepspeed_zero3_enabled, is_fsdp_managed_module
 
+from fused_norm.compat import dynamo
+
 _CACHE_NAMES = "cache", "past_key_values"  # transformers has renamed it
 _KNOWN_INPUTS = *_CACHE_NAMES, "attention_mask", "position_ids", "logits_to_keep", "use_cache"
-_HOOKS = "prepare_inputs_for_generation", "_update_model_kwargs_for_generation"
+_STEP_METHODS = "prepare_inputs_for_generation", "_update_model_kwargs_for_generation"
 _PLAIN_LAYERS = cache_utils.StaticLayer, cache_utils.StaticSlidingWindowLayer
 
 
@@ -43,8 +48,19 @@ class Request:
     def cache_name(self) -> str:
         return next((name for name in _CACHE_NAMES if name in self.inputs), "")
 
-    def static_cache(self, length: int) -> Any:
-        return StaticCache(config=self.model.config.get_text_config(decoder=True), max_cache_len=length)
+    @cached_property
+    def max_length(self) -> int:
+        """transformers gives one token even where the prompt has reached it."""
+        limits = (each.max_length for each in self.criteria if isinstance(each, MaxLengthCriteria))
+        return max(self.prompt.shape[1] + 1, min(limits, default=sys.maxsize))
+
+    @cached_property
+    def max_positions(self) -> int:
+        return getattr(self._text_config, "max_position_embeddings", None) or sys.maxsize
+
+    @property
+    def _text_config(self) -> Any:
+        return self.model.config.get_text_config(decoder=True)
 
     def obstacle(self) -> str | None:
         """Why a step is not one token through the model and a cache of keys and values, if it is not."""
@@ -58,21 +74,29 @@ class Request:
             return "the call has no cache, or an offloaded or quantized one"
         if getattr(cache, "_is_user_defined", False) or config.return_dict_in_generate:
             return "the caller keeps the cache, by passing one or with return_dict_in_generate"
+        if config.disable_compile or self.model.training or torch.is_autocast_enabled(self.model.device.type):
+            return "the call has disable_compile or autocast, or the model is in training mode"
         return None
 
     def _obstacle_in_model(self) -> str | None:
-        model, text = self.model, self.model.config.get_text_config(decoder=True)
-        has_own_hook = any(
-            getattr(getattr(model, name), "__func__", None) is not getattr(GenerationMixin, name) for name in _HOOKS
-        )
-        if has_own_hook or getattr(self.inputs.get("position_ids"), "ndim", 0) != 2:
+        model, text, modules = self.model, self._text_config, list(self.model.modules())
+        methods = ((getattr(model, name), getattr(GenerationMixin, name)) for name in _STEP_METHODS)
+        has_own_steps = any(getattr(own, "__func__", None) is not usual for own, usual in methods)
+        if has_own_steps or getattr(self.inputs.get("position_ids"), "ndim", 0) != 2:
             return "the model prepares its own inputs for each step"
-        if not model._can_compile_fullgraph or text._attn_implementation not in ("sdpa", "eager"):
-            return "the model, or its attention, does not compile into one graph"
-        if any(type(layer) not in _PLAIN_LAYERS for layer in self.static_cache(1).layers):
+        can_compile = model._can_compile_fullgraph and getattr(
+            getattr(model, "hf_quantizer", None), "is_compileable", True
+        )
+        if not can_compile or text._attn_implementation not in ("sdpa", "eager"):
+            return "the model, its quantizer or its attention does not compile into one graph"
+        if any(type(layer) not in _PLAIN_LAYERS for layer in StaticCache(config=text, max_cache_len=1).layers):
             return "the model's cache holds more than keys and values"
-        places = set(getattr(model, "hf_device_map", {}).values())
-        if len(places) > 1 or self.synced_gpus or any(hasattr(each, "device_mesh") for each in model.parameters()):
+        if not all(
+            getattr(hook, "__module__", "").startswith("transformers.") for hook in dynamo.forward_hooks(modules)
+        ):
+            return "the model has forward hooks, which a replayed step would skip"
+        places = {(each.device, hasattr(each, "device_mesh")) for each in model.parameters()}
+        if places != {(model.device, False)} or self.synced_gpus:
             return "the model lies on several devices"
         return None
 

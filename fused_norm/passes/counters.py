@@ -9,7 +9,7 @@ from fused_norm.ops.shapes import equal
 from fused_norm.patterns.nodes import aten, is_op, operand, value
 from fused_norm.planning import editing
 
-_SIGNS = {aten.add.Tensor: 1, aten.sub.Tensor: -1}
+_SIGNS: dict[Any, int] = {aten.add.Tensor: 1, aten.sub.Tensor: -1}
 
 
 def advance_counters_together(graph: Graph) -> None:

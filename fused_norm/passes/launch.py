@@ -38,7 +38,7 @@ class Launch(ir.ExternKernel):
         self.planned = planned
         self.buffers = {first: self} | {name: _FurtherOutput(layout_of(outputs[name]), self) for name in others}
         layout = ir.NoneLayout(device=self.get_device())
-        self.mutation_outputs = [ir.MutationOutput(layout, each, self) for each in self.unwrap_storage(overwritten)]
+        self.mutation_outputs = [ir.MutationOutput(layout, each, self) for each in overwritten]
 
     def get_outputs(self) -> list[ir.Buffer]:
         return [*self.buffers.values(), *self.mutation_outputs]

@@ -141,7 +141,7 @@ def _with_scores(node: Any, found: Attention) -> Attention | None:
     if is_op(node, aten.tanh.default) and found.cap is None:
         return _with_scores(operand(node), replace(found, scale=1.0, cap=found.scale))
     if is_op(node, *RESHAPE) and (factors := factors_of(strip(operand(node)), rank=3)):
-        return _with_factors(*map(_unflattened, factors), found)
+        return _with_factors(_unflattened(factors[0]), _unflattened(factors[1]), found)
     ways = _ways_to_mask(node) if is_last else []
     return next(filter(None, (_with_scores(scores, replace(found, mask=mask)) for scores, mask in ways)), None)
 

@@ -52,7 +52,8 @@ def _is_index(node: Any, write: Node) -> bool:
 
 def _as_a_run(positions: Node) -> tuple[Node, int]:
     """Where they count on from a counter, the kernel does that itself, and saves each layer a launch."""
-    for offsets, counter in (positions.args, positions.args[::-1]) if _is_plain_sum(positions) else ():
+    terms: Any = positions.args
+    for offsets, counter in (terms, terms[::-1]) if _is_plain_sum(positions) else ():
         is_range = is_op(offsets, torch.ops.prims.iota.default) and offsets.kwargs["start"] == 0
         is_whole = is_range and offsets.kwargs["step"] == 1 and same_shape(value(offsets).shape, value(positions).shape)
         if is_whole and is_tensor(counter) and _is_one_index(value(counter), value(positions)):

@@ -25,8 +25,8 @@ def softmax_input(node: Node) -> Softmax | None:
         return None
     if not is_op(shifted := operand(powers), aten.sub.Tensor) or shifted.kwargs:
         return None
-    scores = operand(shifted)
-    return Softmax(scores, is_safe=False) if _reduced(operand(shifted, 1), aten.amax.default) is scores else None
+    is_shifted = _reduced(operand(shifted, 1), aten.amax.default) is operand(shifted)
+    return Softmax(operand(shifted), is_safe=False) if is_shifted else None
 
 
 def _is_all_ruled_out(condition: Any, scores: Node) -> bool:

@@ -1,5 +1,6 @@
 """Our loop against transformers' own. In float32 and uncompiled, they give the same tokens."""
 
+import gc
 import logging
 import threading
 
@@ -10,6 +11,7 @@ from decoders import language_model
 from helpers import DEVICE, in_float64, some, tokens
 
 import fused_norm
+from fused_norm.generation import decoder, pickers
 
 
 class Counting:
@@ -36,14 +38,18 @@ def prompt(batch=3, length=7):
 
 
 def both(model, inputs, **options):
-    results, backend = [], Counting()
+    results, draws, backend = [], [], Counting()
     for loop in ({"custom_generate": fused_norm.generate, "backend": backend}, {}):
         torch.manual_seed(3)
         results.append(model.generate(**inputs, **{"max_new_tokens": 12} | options | loop))
+        draws.append(torch.rand(1, device=DEVICE).item())
+    assert draws[0] == draws[1]
     return *results, backend.graphs
 
 
 class EndsEarly(transformers.StoppingCriteria):
+    max_length = 1  # of its own meaning
+
     def __call__(self, ids, scores, **_):
         return ids.shape[1] > 9 + 2 * torch.arange(len(ids), device=ids.device)
 
@@ -56,6 +62,8 @@ OPTIONS = {
     "ends at once": {"eos_token_id": list(range(128))},
     "least length within the prompt": {"eos_token_id": MANY_ENDS, "min_length": 3},
     "sampled": {"do_sample": True, "temperature": 1.5, "top_k": 20, "top_p": 0.8, "num_return_sequences": 2},
+    "sampled to its end": {"do_sample": True, "eos_token_id": MANY_ENDS, "max_new_tokens": 10**9},
+    "prompt in pieces": {"prefill_chunk_size": 3},
     "other processors": {"do_sample": True, "min_p": 0.1, "no_repeat_ngram_size": 1, "eos_token_id": MANY_ENDS},
     "other criteria": {"stopping_criteria": [EndsEarly()], "eos_token_id": 5},
 }
@@ -76,6 +84,47 @@ def test_one_token_compiles_nothing(model):
 def test_a_window_that_slides(family):
     ours, theirs, graphs = both(language_model(family, torch.float32, sliding_window=9), prompt(), max_new_tokens=20)
     assert torch.equal(ours, theirs) and graphs == 1
+
+
+def test_the_cache_and_the_tokens_grow(model, monkeypatch):
+    for module, name in [(decoder, "_CACHE_STEP"), (decoder, "_FIRST_ROOM"), (pickers, "_ROOM")]:
+        monkeypatch.setattr(module, name, 4)
+    ours, theirs, graphs = both(model, prompt(), max_new_tokens=40, repetition_penalty=1.3)
+    assert torch.equal(ours, theirs) and graphs == 2
+
+
+def test_an_end_at_the_models_last_position_looks_up_no_further():
+    model, inputs = language_model("gpt2", torch.float32, max_position_embeddings=8), prompt(1)
+    inputs["attention_mask"].fill_(1)
+    last = model.generate(**inputs, max_new_tokens=2, repetition_penalty=9.0)[0, -1].item()
+    ours, theirs, _ = both(model, inputs, eos_token_id=last, repetition_penalty=9.0)
+    assert torch.equal(ours, theirs) and ours.shape[1] == 9
+
+
+def test_a_call_leaves_no_cache_behind(model):
+    def caches():
+        return sum(type(each) is transformers.cache_utils.StaticLayer for each in gc.get_objects())
+
+    options = {"max_new_tokens": 4, "custom_generate": fused_norm.generate, "backend": Counting()}
+    model.generate(**prompt(), **options)
+    gc.collect()
+    before = caches()
+    model.generate(**prompt(), **options)
+    assert caches() == before
+
+
+def test_a_hook_that_is_added_later_runs(model):
+    inputs, options = prompt(), {"max_new_tokens": 6, "custom_generate": fused_norm.generate, "backend": Counting()}
+    model.generate(**inputs, **options)
+    with model.lm_head.register_forward_hook(lambda module, args, logits: -logits):
+        assert torch.equal(model.generate(**inputs, **options), model.generate(**inputs, max_new_tokens=6))
+
+
+@pytest.mark.parametrize("dtype", some([torch.float32, torch.bfloat16]))
+def test_a_mixture_of_experts(dtype):
+    model = language_model("qwen3_moe", dtype, num_experts=4, num_experts_per_tok=2, moe_intermediate_size=64)
+    ours, theirs, _ = both(model, prompt(), max_new_tokens=5)
+    assert (ours == theirs).float().mean() >= (1 if dtype == torch.float32 else 0.8)  # near ties may go either way
 
 
 def test_a_streamer_gets_each_token_and_the_end(model):

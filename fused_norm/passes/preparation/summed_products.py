@@ -41,7 +41,7 @@ def restore_sums(graph: Graph) -> None:
     for product in graph.find_nodes(op="call_function", target=aten.mm.default):
         if _WAS_A_SUM in product.meta:
             with graph.inserting_before(product):
-                a, weight = (editing.call(CAST, each, torch.float32, like=product) for each in product.args)  # type: ignore[arg-type]
+                a, weight = (editing.call(CAST, each, torch.float32, like=product) for each in product.args)
                 spread = (editing.call(aten.unsqueeze.default, *each) for each in ((a, 2), (weight, 0)))
                 total = editing.call(aten.sum.dim_IntList, editing.call(aten.mul.Tensor, *spread), [1])
                 _replace(product, editing.call(CAST, total, value(product).dtype), product.all_input_nodes)

@@ -149,7 +149,7 @@ class FusedAttention(Rule):
 
     def _check_sizes(self) -> str | None:
         q, keys = (value(each).shape for each in (self.found.q, self.found.keys))
-        mask = self.found.mask and value(self.found.mask.source)
+        mask = value(self.found.mask.source) if self.found.mask else None
         if symbols(q[2]):
             return Cause.DYNAMIC_SIZE("its number of new tokens is dynamic, and a kernel is built for one")
         if not all(map(hint, keys)) or hint(keys[1]) > limits.MOST_HEADS or hint(keys[2]) >= limits.MOST_POSITIONS:
