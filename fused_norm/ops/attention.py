@@ -78,7 +78,8 @@ class AttentionCall(NamedTuple):
 
     def launch_arguments(self, inputs: "AttentionCall", outputs: list[Any], eps: Any, is_settled: bool) -> list[Any]:
         """With whatever stands for the tensors in `inputs` and `outputs`."""
-        operands = Operands(inputs.q, [inputs.keys, inputs.values], *inputs[3:8], outputs[0], outputs[1:])
+        reads = inputs.new, inputs.mask, inputs.tables, inputs.weights, inputs.positions
+        operands = Operands(inputs.q, [inputs.keys, inputs.values], *reads, outputs[0], outputs[1:])
         scalars = Scalars(
             self.scale, self.cap or 0.0, self.empty_is_nan, eps, self.weight_offset, self.position_step, is_settled
         )

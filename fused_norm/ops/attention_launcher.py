@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 
 from fused_norm import compat
-from fused_norm.kernels.attention.config import PIECE, AttentionSpec, choose_splits
+from fused_norm.kernels.attention.config import PIECE, REPLACES_SCORE, AttentionSpec, choose_splits
 from fused_norm.kernels.chips import Chip
 from fused_norm.kernels.units import FULL_ALIGNMENT
 from fused_norm.ops.building import Kernel, usable_chip
 from fused_norm.ops.direct import Launcher
-from fused_norm.ops.rope_launcher import addressed, positions_in, reference_rope
+from fused_norm.ops.rope_launcher import addressed, aligned_for_writing, positions_in, reference_rope
 from fused_norm.ops.target import multiprocessors
 
 
@@ -54,6 +54,10 @@ def attention_launcher(spec: AttentionSpec, chip_name: str | None) -> Launcher:
         operands, scalars = Operands(*arguments[:count]), Scalars(*arguments[count:])
         if kernel is None:
             _run_reference(spec, operands, scalars)
+        elif len(operands.q) and spec.writes and not spec.copies:
+            with aligned_for_writing(operands.cache) as cache:
+                is_settled = scalars.is_settled and cache is operands.cache
+                _launch(kernel, spec, operands._replace(cache=cache), scalars._replace(is_settled=is_settled))
         elif len(operands.q):
             _launch(kernel, spec, operands, scalars)
 
@@ -68,13 +72,6 @@ def _launch(kernel: Any, spec: AttentionSpec, operands: Operands, scalars: Scala
         return tuple(addressed(each, vector, copies) for each in tensors) or ((0,) * (1 + strides),) * 2
 
     cache_places = pair(cache, FULL_ALIGNMENT, 3)
-    if copies and spec.writes and not spec.copies:
-        aligned = [each.clone(memory_format=torch.contiguous_format) for each in cache]
-        _launch(kernel, spec, operands._replace(cache=aligned, updated=aligned), scalars._replace(is_settled=False))
-        for destination, source in zip(cache, aligned, strict=True):
-            destination.copy_(source)
-        return
-
     device, vector, (sequences, kv_heads, cached, _) = q.get_device(), spec.heads.vector, cache[0].shape
     length = updated[0].shape[2] if updated else cached
     parts, splits = choose_splits(spec, sequences * kv_heads, length, multiprocessors(device))
@@ -100,6 +97,8 @@ def _launch(kernel: Any, spec: AttentionSpec, operands: Operands, scalars: Scala
 
 def _run_reference(spec: AttentionSpec, operands: Operands, scalars: Scalars) -> None:
     """The kernel's algebra and roundings in plain PyTorch."""
+    rows = operands.q, *operands.cache, *operands.new, *operands.mask[:1], *operands.tables, *operands.weights
+    assert all(each.stride(-1) == 1 or each.shape[-1] == 1 for each in rows), "the kernel takes that for granted"
 
     def prepared(heads: Tensor, which: int) -> Tensor:
         weight = operands.weights[which] if operands.weights else None
@@ -115,7 +114,9 @@ def _run_reference(spec: AttentionSpec, operands: Operands, scalars: Scalars) ->
     if operands.mask:
         bias, first, end = (each if each.ndim > 1 else each.view(-1, 1, 1, 1) for each in operands.mask)
         places = torch.arange(keys.shape[2], device=keys.device)
-        scores = (scores + bias).masked_fill((places < first) | (places >= end), -math.inf)
+        scores = torch.where(bias < REPLACES_SCORE, bias, scores + bias).masked_fill(
+            (places < first) | (places >= end), -math.inf
+        )
     is_empty = scores.isneginf().all(-1, keepdim=True)
     operands.out.copy_(scores.softmax(-1).masked_fill(is_empty, math.nan if scalars.empty_is_nan else 0.0) @ values)
 

@@ -1,7 +1,9 @@
 """What generated code calls for `_norm_rope`. `ops/norm_rope.py` has the tensors' shapes."""
 
+import contextlib
 import functools
-from collections.abc import Sequence
+import math
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -29,22 +31,21 @@ def rope_launcher(spec: RopeSpec, chip_name: str | None) -> Launcher:
 
 def _with_cache(run: Launcher, *arguments: Any) -> None:
     xs, weights, cos, sin, ys, *others, cache, updated, positions, position_step = arguments
-    copies: list[Tensor] = []
-    for old, new in zip(cache, updated, strict=True):
-        addressed(new if new is old else new.copy_(old), FULL_ALIGNMENT, copies)
-    aligned = [each.clone(memory_format=torch.contiguous_format) for each in updated] if copies else updated
-    run(
-        xs,
-        weights,
-        cos,
-        sin,
-        [*ys, *(each.transpose(1, 2).unsqueeze(3) for each in aligned)],
-        *others,
-        positions,
-        position_step,
-    )
-    for destination, source in zip(updated, aligned, strict=True) if copies else ():
-        destination.copy_(source)
+    filled = [new if new is old else new.copy_(old) for old, new in zip(cache, updated, strict=True)]
+    with aligned_for_writing(filled) as aligned:
+        ys = [*ys, *(each.transpose(1, 2).unsqueeze(3) for each in aligned)]
+        run(xs, weights, cos, sin, ys, *others, positions, position_step)
+
+
+@contextlib.contextmanager
+def aligned_for_writing(tensors: Sequence[Tensor]) -> Iterator[Sequence[Tensor]]:
+    """Themselves, or copies that are written back."""
+    if all(_is_aligned(each, FULL_ALIGNMENT, _leading_strides(each)) for each in tensors):
+        yield tensors
+        return
+    yield (copies := [each.clone(memory_format=torch.contiguous_format) for each in tensors])
+    for tensor, copy in zip(tensors, copies, strict=True):
+        tensor.copy_(copy)
 
 
 def _launch(
@@ -91,11 +92,18 @@ def positions_in(length: int, positions: Tensor | None, step: int) -> tuple[int,
 
 def addressed(tensor: Tensor, vector: int, copies: list[Tensor]) -> tuple[int, ...]:
     """Its address and its leading strides, which are zero where it is broadcast. A misaligned one is copied."""
-    strides = [stride if size > 1 else 0 for size, stride in zip(tensor.shape[:-1], tensor.stride(), strict=False)]
-    if tensor.data_ptr() % min(ACCESS_BYTES, vector * tensor.itemsize) or any(stride % vector for stride in strides):
+    if not _is_aligned(tensor, vector, strides := _leading_strides(tensor)):
         copies.append(tensor.clone(memory_format=torch.contiguous_format))
         return addressed(copies[-1], vector, copies)
     return tensor.data_ptr(), *strides
+
+
+def _leading_strides(tensor: Tensor) -> list[int]:
+    return [stride if size > 1 else 0 for size, stride in zip(tensor.shape, tensor.stride()[:-1], strict=False)]
+
+
+def _is_aligned(tensor: Tensor, vector: int, strides: Sequence[int]) -> bool:
+    return not (tensor.data_ptr() % min(ACCESS_BYTES, vector * tensor.itemsize) or math.gcd(*strides) % vector)
 
 
 def _run_reference(spec: RopeSpec, *operands: Any) -> None:

@@ -99,6 +99,12 @@ class _FurtherOutput(ir.InputsKernel):
         return self.launch.planned
 
 
+def was_read(buffer: Any) -> bool:
+    """By a launch that has been lowered already."""
+    launches = (each for each in reversed(V.graph.operations) if isinstance(each, Launch))
+    return any(buffer.get_name() == each.get_name() for launch in launches for each in launch.inputs)  # type: ignore[union-attr]
+
+
 def expression(size: Any) -> sympy.Expr:
     return size.node.expr if isinstance(size, torch.SymInt) else sympy.Integer(size)
 

@@ -23,7 +23,7 @@ from fused_norm.ops.row_launcher import row_launcher
 from fused_norm.ops.rows import RowsCall, rows
 from fused_norm.ops.target import chip_name
 from fused_norm.passes import in_place
-from fused_norm.passes.launch import Launch, expression
+from fused_norm.passes.launch import Launch, expression, was_read
 from fused_norm.planning.editing import AS_TRACED
 
 Outputs = dict[str, torch.Tensor]
@@ -123,7 +123,9 @@ def _norm_rope(call: NormRopeCall, buffers: NormRopeCall, outputs: Outputs) -> t
 @_lowers(attention, AttentionCall, attention_launcher)
 def _attention(call: AttentionCall, buffers: AttentionCall, outputs: Outputs) -> tuple[Any, list[Any]]:
     caches, is_in_place = [buffers.keys, buffers.values], bool(call.new) and "keys" not in outputs
-    is_settled = _are_settled(caches, buffers.q) and (call.mask_is_settled or not call.mask)
+    is_settled = _are_settled(caches, buffers.q) and all(
+        call.mask_is_settled and was_read(each) for each in buffers.mask
+    )
     written = [*outputs, *caches * is_in_place]
     return call.spec(is_in_place), call.launch_arguments(buffers, written, (call.eps, buffers.eps_factor), is_settled)
 

@@ -65,7 +65,7 @@ def is_short_attention(node: Node) -> bool:
     """Whether it ends an attention of a few queries over other tokens than themselves."""
     if is_op(node, *ATTENTIONS):
         queries, keys = (value(operand(node, index)).shape[-2] for index in range(2))
-    elif (factors := factors_of(node, rank=3)) and softmax_input(_unflattened(factors[0])):
+    elif (factors := factors_of(node, rank=3)) and softmax_input(strip(_unflattened(factors[0]), _trims)):
         queries, keys = value(factors[0]).shape[-2:]
     else:
         return False
@@ -96,12 +96,17 @@ def unrepeated(heads: Node) -> Node:
     return strip(operand(widened), is_widening) if is_repeat and is_merged else heads
 
 
-def named_arguments(call: Any) -> dict[str, Any]:
+def bias_of(call: Node) -> Node | None:
+    arguments = _named_arguments(call)
+    return arguments.get("attn_bias") or arguments.get("attn_mask")
+
+
+def _named_arguments(call: Any) -> dict[str, Any]:
     return dict(zip(compat.argument_names(call.target), call.args, strict=False)) | call.kwargs
 
 
 def _called(call: Any) -> Attention | NearMiss:
-    arguments = named_arguments(call)
+    arguments = _named_arguments(call)
     if arguments.get("dropout_p"):
         return NearMiss("it has dropout")
     if arguments.get("is_causal"):
@@ -114,20 +119,20 @@ def _called(call: Any) -> Attention | NearMiss:
     if isinstance(scale, Node):
         return NearMiss("its scale is computed from a dynamic size")
     scale = 1 / math.sqrt(hint(value(q).shape[-1]) or 1) if scale is None else scale
-    bias = arguments.get("attn_bias") or arguments.get("attn_mask")
-    return Attention(q, keys, values, results[0], scale, mask=bias and mask_of(bias))
+    return Attention(q, keys, values, results[0], scale, mask=mask_of(bias) if (bias := bias_of(call)) else None)
 
 
 def _spelled_out(product: Node) -> Attention | NearMiss:
     weights, values = map(_unflattened, factors_of(product, rank=3) or ())
-    softmax = softmax_input(weights)
-    assert softmax is not None
+    if (softmax := softmax_input(weights)) is None:
+        return NearMiss("its softmax takes more than the cache's scores, as with sinks")
     output = _result_of(product, (*value(weights).shape[:-1], value(values).shape[-1]))
     if output is None or not same_shape(value(weights).shape[:-2], value(values).shape[:-2]):
         return NearMiss("its tensors are not sequences of heads of tokens")
     found = Attention(weights, weights, values, output, empty_is_nan=not softmax.is_safe)
     return _with_scores(softmax.scores, found) or NearMiss(
-        f"its scores, which end in {op_name(strip(softmax.scores))}, are not a product with a scale, a cap and a mask"
+        f"its scores end in {op_name(strip(softmax.scores))}, and are not a product of heads of one shape "
+        "with no more than a scale, a cap and a mask"
     )
 
 
@@ -184,6 +189,10 @@ def _unflattened(matrices: Node) -> Node:
     matrices = strip(matrices, _changes_nothing)
     is_merge = is_op(matrices, *RESHAPE) and same_shape(value(matrices).shape[-2:], value(operand(matrices)).shape[-2:])
     return strip(operand(matrices), _changes_nothing) if is_merge else matrices
+
+
+def _trims(node: Any) -> bool:
+    return is_cast(node) or is_op(node, aten.slice.Tensor, aten.clone.default)
 
 
 def _changes_nothing(node: Any) -> bool:

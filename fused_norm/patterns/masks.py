@@ -6,10 +6,9 @@ from typing import Any, Self
 import torch
 from torch.fx import Node
 
+from fused_norm.kernels.attention.config import REPLACES_SCORE
 from fused_norm.ops.shapes import equal, same_shape
 from fused_norm.patterns.nodes import argument, aten, is_op, is_tensor, is_widening, operand, strip, value
-
-_ABSORBS_ANY_SCORE = -1e30
 
 
 @dataclass(frozen=True)
@@ -22,9 +21,9 @@ class Mask:
 
     @classmethod
     def filling(cls, where: Node, kept: int) -> Self | None:
-        """For a `where` whose operand `kept` is the scores, if adding to those does the same as replacing them."""
+        """For a `where` whose operand `kept` is the scores, if the kernel would replace them by its other one too."""
         fill = fill_of(operand(where, 3 - kept))
-        if fill is None or not fill < _ABSORBS_ANY_SCORE:
+        if fill is None or not fill < REPLACES_SCORE:
             return None
         return cls(operand(where), value(where).dtype, (0.0, fill) if kept == 1 else (fill, 0.0))._simplest()
 

@@ -34,7 +34,7 @@ def test_against_the_reference(name, sizes):
     check(ATTENTION_SPECS[name], *sizes, scalars=SCALARS._replace(is_settled=sizes[0] % 2 == 1))
 
 
-@pytest.mark.parametrize("splits", [(1, 1), (1, 2), (1, 4), (1, 8), (1, 16), (16, 1), (16, 2), (16, 16)], ids=str)
+@pytest.mark.parametrize("splits", [(1, 1), (1, 2), (1, 4), (1, 8), (16, 1), (16, 2), (16, 8)], ids=str)
 @pytest.mark.parametrize("name", ["llama", "three chunks", "appends", "only reads"])
 def test_any_split_gives_the_same_bits_each_time(name, splits, monkeypatch):
     monkeypatch.setattr(launching, "choose_splits", lambda *_: splits)

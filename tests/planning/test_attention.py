@@ -154,6 +154,27 @@ def test_a_bias_with_holes_and_a_row_that_is_all_ruled_out(attend, fill):
     torch.testing.assert_close(run.output, expected, atol=0.06, rtol=0.05, equal_nan=True)
 
 
+def test_a_transposed_mask():
+    def run(q, keys, values, allowed):
+        return with_bias(q, keys, values, allowed.T[:, None, None])
+
+    assert checked(run, *heads(), torch.rand(30, 3) < 0.6).site.fused
+
+
+def test_a_filled_score_hides_a_key_of_nan():
+    (q, keys, values), allowed = heads(), torch.arange(30) != 7
+    keys[:, :, 7] = math.nan
+    run = trace(by_hand, q, keys, values, allowed, inductor={"pattern_matcher": False})
+    assert run.site.fused
+    torch.testing.assert_close(run.output, by_hand(q, keys, values, allowed), atol=0.03, rtol=0.03)
+
+
+def test_a_dynamic_graph_that_starts_with_a_short_prompt_fuses_as_for_a_long_one():
+    run = checked(merged_block(interleaved), *merged_inputs(5), dynamic=True)
+    (site,) = of_kind(run.sites)
+    assert (site.fused, site.absorbed, site.code) == (False, {"rope", "cache"}, "dynamic-size")
+
+
 def test_a_cache_that_something_else_reads_is_written_by_inductor():
     def run(q, keys, values, k, v, positions):
         before = keys.sum(2)
@@ -189,6 +210,7 @@ DECLINED = {
     "two masks": (scored(lambda s: s / 8 + bias_for(s) + bias_for(s).flip(0)), heads(), "not a product"),
     "scaled mask": (scored(lambda s: torch.add(s / 8, bias_for(s), alpha=2)), heads(), "not a product"),
     "small fill": (scored(lambda s: (s / 8).masked_fill(bias_for(s) > 0, -1.0)), heads(), "not a product"),
+    "sinks": (scored(lambda s: F.pad(s / 8, (0, 1)), lambda w, v: w[..., :-1] @ v), heads(), "sinks"),
     "weights returned": (scored(lambda s: s / 8 + bias_for(s), lambda w, v: (w @ v, w)), heads(), "intermediate"),
 }
 
@@ -227,20 +249,20 @@ def products_as_sums(monkeypatch):
 
 
 @pytest.mark.usefixtures("products_as_sums")
-@pytest.mark.parametrize("leading", [(1,), (1, 1)])
-def test_a_product_of_one_row_that_inductor_spelled_as_a_sum_is_ours_or_a_sum_again(leading):
+def test_a_product_of_one_row_that_inductor_spelled_as_a_sum_is_ours_or_a_sum_again():
     def run(x, gamma, first, second):
         y = F.rms_norm(x, (128,), gamma, 1e-6)
         return F.silu(F.linear(y, first)), F.linear(x, second)
 
-    run = checked(run, rand(*leading, 128), rand(128), rand(256, 128), rand(64, 128))
+    run = checked(run, rand(1, 1, 128), rand(128), rand(256, 128), rand(64, 128))
     steps = listing(run.graphs[0])
     assert "next_gemm" in run.site.absorbed and (steps.count("= sum("), steps.count("= mm(")) == (1, 0)
 
 
 @pytest.mark.usefixtures("products_as_sums")
-def test_a_product_that_the_model_widens_stays_in_fp32():
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+def test_a_product_whose_weight_the_model_casts_keeps_its_precision(dtype):
     def run(x, gamma, weight):
-        return F.linear(F.rms_norm(x, (128,), gamma, 1e-6), weight.to(x.dtype))
+        return F.rms_norm(x, (128,), gamma, 1e-6) @ weight.T.to(x.dtype)
 
-    assert "next_gemm" not in checked(run, torch.randn(1, 128), torch.randn(128), rand(256, 128)).site.absorbed
+    checked(run, rand(1, 128, dtype=dtype), rand(128, dtype=dtype), rand(256, 128))

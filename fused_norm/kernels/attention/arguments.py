@@ -29,7 +29,7 @@ class AttentionArguments(NamedTuple):
     kv_heads: Int32
     cached: Int32  # positions in `cache`
     split_bits: Int32  # the logarithm of a cluster's size
-    partials: Int64  # where MOST_SPLITS clusters for each head leave their results; or zero, where there is one
+    partials: Int64  # where PARTS clusters for each head leave their results; or zero, where there is one
     is_settled: Int32  # no kernel that may still be running writes the cache, the bias or the span
     scale: Float32
     cap: Float32

@@ -11,8 +11,10 @@ ATTENTION_DTYPES = (torch.float16, torch.bfloat16)
 MOST_TOKENS = 8
 MOST_HEADS = 65535  # the grid's second dimension
 MOST_POSITIONS = 2**30
+REPLACES_SCORE = -1e30  # a lower bias would absorb any finite one
 SPLIT_BITS = 4
-MOST_SPLITS = 2**SPLIT_BITS  # blocks of a cluster, and also clusters for one head
+PARTS = 2**SPLIT_BITS  # clusters that share a long cache
+_LARGEST_CLUSTER = 8  # that every Hopper can place
 WARPS = 4
 THREADS = WARPS * WARP
 TILE = 16  # positions that a warp takes at a time: M of the first product, and K of the second
@@ -102,8 +104,6 @@ def choose_splits(spec: AttentionSpec, heads: int, length: int, multiprocessors:
         return any(blocks <= most_blocks and tiles > fewest_tiles for most_blocks, fewest_tiles in wanted)
 
     splits = 1
-    while splits < MOST_SPLITS**2 and is_worth_doubling(splits):
+    while splits < PARTS * _LARGEST_CLUSTER and is_worth_doubling(splits):
         splits *= 2
-    if splits < MOST_SPLITS or length <= _LONG_CACHE:
-        return 1, min(splits, MOST_SPLITS)
-    return MOST_SPLITS, splits // MOST_SPLITS
+    return (PARTS, splits // PARTS) if splits >= PARTS and length >= _LONG_CACHE else (1, min(splits, _LARGEST_CLUSTER))

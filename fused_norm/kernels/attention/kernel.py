@@ -12,16 +12,16 @@ from cutlass import Int32
 from cutlass.memory import SmemAllocator
 
 from fused_norm.kernels.attention.arguments import AttentionArguments, Block
-from fused_norm.kernels.attention.config import MOST_SPLITS, STAGES, THREADS, WARPS, AttentionSpec
+from fused_norm.kernels.attention.config import PARTS, STAGES, THREADS, WARPS, AttentionSpec
 from fused_norm.kernels.attention.merge import Merge, Partials, merge_parts
-from fused_norm.kernels.attention.new_tokens import NewTokens
 from fused_norm.kernels.attention.softmax import RunningSoftmax
+from fused_norm.kernels.attention.staged_tokens import StagedTokens
 from fused_norm.kernels.attention.tiles import Tiles
 from fused_norm.kernels.overlap import can_overlap, let_next_start, wait_for_previous
 from fused_norm.kernels.tracing import repeat, select, when, zeros_of
 from fused_norm.kernels.units import ACCESS_BYTES, ceil_div
 
-_PIECES_AT_ONCE = THREADS // MOST_SPLITS  # in a block of the second launch
+_PIECES_AT_ONCE = THREADS // PARTS  # in a block of the second launch
 
 
 class Attention:
@@ -33,7 +33,7 @@ class Attention:
 
     @cute.jit
     def __call__(self, args: AttentionArguments, stream: CUstream) -> None:
-        clusters, parts = args.sequences * self.spec.chunks, select(args.partials == 0, Int32(1), Int32(MOST_SPLITS))
+        clusters, parts = args.sequences * self.spec.chunks, select(args.partials == 0, Int32(1), Int32(PARTS))
         self.kernel(args).launch(
             grid=[clusters << args.split_bits, args.kv_heads, parts],
             block=[THREADS, 1, 1],
@@ -68,7 +68,7 @@ def _attend(block: Block) -> None:
     ring_bytes = STAGES * spec.stage_bytes
     rings = Int32(shared.allocate(WARPS * ring_bytes, 8 * ACCESS_BYTES).toint())
     own_ring = rings + block.warp * ring_bytes
-    new, merge = NewTokens(block, shared), Merge(block, shared)
+    new, merge = StagedTokens(block, shared), Merge(block, shared)
 
     new.warm()
     when(block.args.is_settled == 0, wait_for_previous)

@@ -17,7 +17,7 @@ from cutlass import Boolean, Float32, Int32, Int64
 from cutlass.memory import SmemAllocator
 
 from fused_norm.kernels.attention.arguments import Block
-from fused_norm.kernels.attention.config import MMA_N, MOST_SPLITS, PIECE, SPLIT_BITS, STAGES, THREADS, AttentionSpec
+from fused_norm.kernels.attention.config import MMA_N, PARTS, PIECE, SPLIT_BITS, STAGES, THREADS, AttentionSpec
 from fused_norm.kernels.attention.instructions import exp, larger
 from fused_norm.kernels.tracing import (
     ELEMENT_TYPES,
@@ -133,7 +133,7 @@ class Merge:
 
 def merge_parts(block: Block, first_piece: Int32) -> None:
     """For the second launch: each of the block's threads takes one cluster's share of one piece."""
-    piece, part = first_piece + block.thread // MOST_SPLITS, block.thread % MOST_SPLITS
+    piece, part = first_piece + block.thread // PARTS, block.thread % PARTS
     share = _read(_places_of_part(block, cutlass.min(piece, block.spec.pieces - 1), part))
     share = _merged_over_lanes(share, SPLIT_BITS)
     when((piece < block.spec.pieces) & (part == 0), partial(_store, block, piece, share))
@@ -168,7 +168,7 @@ def _store(block: Block, piece: Int32, share: _Share) -> None:
 def _places_of_part(block: Block, piece: Int32, part: Int32) -> tuple[cute.Tensor, cute.Tensor]:
     spec, args = block.spec, block.args
     head = (Int64(block.sequence) * spec.chunks + block.chunk) * args.kv_heads + block.kv_head
-    start = ((head * spec.pieces + piece) * MOST_SPLITS + part) * 2 * PIECE
+    start = ((head * spec.pieces + piece) * PARTS + part) * 2 * PIECE
     return in_memory(args.partials, Float32, start, PIECE), in_memory(args.partials, Float32, start + PIECE, 2)
 
 

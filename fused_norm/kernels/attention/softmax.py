@@ -15,10 +15,10 @@ import cutlass.cute as cute
 from cutlass import Float32, Int32
 
 from fused_norm.kernels.attention.arguments import Block
-from fused_norm.kernels.attention.config import MMA_N, TILE
+from fused_norm.kernels.attention.config import MMA_N, REPLACES_SCORE, TILE
 from fused_norm.kernels.attention.instructions import exp, larger, load_matrices, multiply_add, transposed
 from fused_norm.kernels.attention.merge import Partials, shift_for
-from fused_norm.kernels.attention.new_tokens import NewTokens
+from fused_norm.kernels.attention.staged_tokens import StagedTokens
 from fused_norm.kernels.attention.tiles import Tiles
 from fused_norm.kernels.tracing import ELEMENT_TYPES, in_memory, scalars_of, select, vector_of, when, widened
 from fused_norm.kernels.units import ACCESS_BYTES
@@ -28,7 +28,7 @@ _STEP_BYTES = 2 * ACCESS_BYTES  # of a head, that one product takes
 
 
 class RunningSoftmax:
-    def __init__(self, block: Block, tiles: Tiles, new: NewTokens) -> None:
+    def __init__(self, block: Block, tiles: Tiles, new: StagedTokens) -> None:
         spec = block.spec
         self._block, self._spec, self._tiles, self._new = block, spec, tiles, new
         self._row, self._query = block.lane // 4, block.lane % 4 * 2
@@ -90,7 +90,9 @@ class RunningSoftmax:
         for entry, (row, _) in enumerate(_ENTRIES):
             score = products[entry] * args.scale
             score = cute.math.tanh(score) * args.cap if spec.caps else score
-            score = score + Float32(self._biases[entry, tile]) if spec.bias else score
+            if spec.bias:
+                bias = Float32(self._biases[entry, tile])
+                score = select(bias < REPLACES_SCORE, bias, score + bias)
             is_inside = self._tiles.start(number) + self._row + row < self._tiles.end
             scores.append(select(is_inside, score, Float32(-math.inf)))
         return scores

@@ -11,7 +11,7 @@ from cutlass import Boolean, Int32, Int64
 from fused_norm.kernels.attention.arguments import Block
 from fused_norm.kernels.attention.config import SPLIT_BITS, STAGES, TILE, WARPS
 from fused_norm.kernels.attention.instructions import copy_or_clear
-from fused_norm.kernels.attention.new_tokens import NewTokens
+from fused_norm.kernels.attention.staged_tokens import StagedTokens
 from fused_norm.kernels.tracing import in_memory, in_shared, load, select, store, store_if, when
 from fused_norm.kernels.units import ACCESS_BYTES, WARP
 
@@ -58,7 +58,7 @@ class Tiles:
         when((number < self.count) & self._has_column, copy)
         cute.arch.cp_async_commit_group()
 
-    def complete(self, number: Int32, new: NewTokens) -> None:
+    def complete(self, number: Int32, new: StagedTokens) -> None:
         """Waits for the tile, and puts in the new tokens, which the cache may not hold yet."""
         cute.arch.cp_async_wait_group(STAGES - 1)
         cute.arch.sync_warp()

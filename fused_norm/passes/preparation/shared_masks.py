@@ -6,7 +6,7 @@ from torch.fx import Graph, Node
 
 from fused_norm.ops.shapes import example_count
 from fused_norm.patterns import nodes
-from fused_norm.patterns.attention import ATTENTIONS, named_arguments
+from fused_norm.patterns.attention import ATTENTIONS, bias_of
 from fused_norm.patterns.masks import mask_of
 from fused_norm.patterns.nodes import aten, is_op, operand, value
 from fused_norm.planning import editing
@@ -15,8 +15,7 @@ from fused_norm.planning import editing
 def share_masks(graph: Graph) -> None:
     first: dict[Any, Node] = {}
     for attention in [node for node in graph.nodes if is_op(node, *ATTENTIONS)]:
-        arguments = named_arguments(attention)
-        bias = arguments.get("attn_bias") or arguments.get("attn_mask")
+        bias = bias_of(attention)
         if not is_op(bias, aten.where.self) or not (mask := mask_of(bias)).fills:
             continue
         # It then stays in memory between the layers, so it must be no larger than what does anyway.

@@ -19,22 +19,17 @@ _WAS_A_SUM = "fused_norm_was_a_sum"
 
 def spell_sums_as_gemms(graph: Graph) -> None:
     for total in graph.find_nodes(op="call_function", target=aten.sum.dim_IntList):
-        if not (factors := factors_of(total, rank=2)) or not _was_widened_for_a_product(factors[1]):
+        factors, result = factors_of(total, rank=2), sole_reader(total)
+        if not factors or not all(map(is_widening, factors)) or not is_cast(result):
             continue
-        a, weight = nodes.strip(factors[0], is_widening), operand(factors[1])
-        dtype, result = value(weight).dtype, reader if is_cast(reader := sole_reader(total)) else total
+        a, weight = map(operand, factors)
+        is_plain = value(a).dtype == value(weight).dtype == value(result).dtype in GEMM_DTYPES
         # The sum would compute a weight on the fly, as from quantized values.
-        if dtype in GEMM_DTYPES and equal(value(a).shape[0], 1) and is_stored(weight):
+        if is_plain and equal(value(a).shape[0], 1) and is_stored(weight):
             with graph.inserting_before(total):
-                narrow = a if value(a).dtype == dtype else editing.call(CAST, a, dtype, like=total)
-                product = editing.call(aten.mm.default, narrow, weight, like=total)
+                product = editing.call(aten.mm.default, a, weight, like=total)
             product.meta[_WAS_A_SUM] = True
             _replace(result, product, [a, weight])
-
-
-def _was_widened_for_a_product(weight: Node) -> bool:
-    """Then the product was in 16 bits, even where Inductor has since dropped the casts on either side of it."""
-    return is_widening(weight) and str(weight.meta.get("original_aten")) == str(aten.mm.default)
 
 
 def restore_sums(graph: Graph) -> None:

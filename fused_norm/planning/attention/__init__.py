@@ -4,7 +4,8 @@ from collections.abc import Iterable
 
 from torch.fx import Node
 
-from fused_norm.patterns.attention import is_short_attention, recognise_attention
+from fused_norm.patterns.attention import ATTENTIONS, is_short_attention, recognise_attention
+from fused_norm.patterns.nodes import is_op
 from fused_norm.patterns.norm import NearMiss
 from fused_norm.planning.attention.decode import FusedAttention
 from fused_norm.planning.attention.mask_spans import MaskSpans
@@ -18,16 +19,20 @@ __all__ = ["MaskSpans", "fuse_attention"]
 def fuse_attention(root: Node, context: Context | str, masks: MaskSpans) -> Outcome | None:
     """By the widest plan that passes. `None` where there is no site. A `context` that is text says why none can."""
     is_short = is_short_attention(root)
-    kind = "attention" if is_short else "rope"
-    plans: Iterable[Rule]
     if isinstance(context, str):
-        return Outcome(kind, reason=context) if is_short else None
-    if not is_short:
-        plans = RopeBeforeAttention.widest_first(root, context)
-    elif isinstance(found := recognise_attention(root), NearMiss):
-        return Outcome(kind, reason=Cause.KERNEL_LIMIT(found.difference))
-    else:
-        plans = FusedAttention.widest_first(found, context, masks)
+        return Outcome("attention", reason=context) if is_short else None
+    ours = None
+    if is_short and isinstance(found := recognise_attention(root), NearMiss):
+        ours = Outcome("attention", reason=Cause.KERNEL_LIMIT(found.difference))
+    elif is_short:
+        ours = _by_the_first("attention", FusedAttention.widest_first(found, context, masks), context)  # type: ignore[arg-type]
+    if (ours and ours.fused) or not is_op(root, *ATTENTIONS):
+        return ours
+    rope = _by_the_first("rope", RopeBeforeAttention.widest_first(root, context), context)
+    return ours._replace(absorbed=rope.absorbed) if ours and rope else ours or rope
+
+
+def _by_the_first(kind: str, plans: Iterable[Rule], context: Context) -> Outcome | None:
     reasons: list[str] = []
     for plan in plans:
         if not (reason := context.problem_with(plan)):

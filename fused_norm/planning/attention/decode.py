@@ -19,14 +19,13 @@ from fused_norm.patterns import nodes
 from fused_norm.patterns.attention import Attention
 from fused_norm.patterns.nodes import aten, is_contiguous_copy, is_op, op_name, operand, sole_reader, value
 from fused_norm.planning import editing
-from fused_norm.planning.attention.heads import PreparedHeads
+from fused_norm.planning.attention.heads import TOKENS_FIRST, PreparedHeads
 from fused_norm.planning.attention.mask_spans import MaskSpans
 from fused_norm.planning.attention.new_tokens import NewTokens, Read
 from fused_norm.planning.heads import is_in_vectors, table_as_read, table_to_read
 from fused_norm.planning.rule import Context, Rule
 from fused_norm.reasons import Cause
 
-_TOKENS_FIRST = [0, 2, 1, 3]
 _OTHER_WRITE = Cause.LAYOUT("the kernel writes to a cache only by cat, or in place at positions that sequences share")
 
 
@@ -79,7 +78,7 @@ class FusedAttention(Rule):
             mask = [span.bias, span.first, span.end] if span else []
             operands = self._operands(lambda node: node, partial(table_to_read, reader=output), mask)
             outputs = editing.call_ours(attention, AttentionCall, operands, options, output)
-            result = editing.arranged(outputs["out"], range(4) if self._result is output else _TOKENS_FIRST)
+            result = editing.arranged(outputs["out"], range(4) if self._result is output else TOKENS_FIRST)
             editing.substitute([self._result], result)
             self.new.take_over(outputs, absorbed - {"cache"})
         if span:
@@ -91,7 +90,7 @@ class FusedAttention(Rule):
     def _result(self) -> Node:
         """Attention's, or a copy that has its tokens first in memory, as the kernel can store them."""
         merge = sole_reader(self.found.output)
-        is_merge = is_op(merge, aten.permute.default) and list(operand(merge, 1)) == _TOKENS_FIRST
+        is_merge = is_op(merge, aten.permute.default) and list(operand(merge, 1)) == TOKENS_FIRST
         return copy if merge and is_merge and is_contiguous_copy(copy := sole_reader(merge)) else self.found.output
 
     @property
@@ -126,7 +125,7 @@ class FusedAttention(Rule):
     def _options(self) -> dict[str, Any]:
         found = self.found
         options = {"scale": float(found.scale), "cap": found.cap, "empty_is_nan": found.empty_is_nan}
-        options["heads_first"] = self._result is found.output and not is_dense(value(found.output), _TOKENS_FIRST)
+        options["heads_first"] = self._result is found.output and not is_dense(value(found.output), TOKENS_FIRST)
         return without_defaults(AttentionCall, options | self.new.options)
 
     @cached_property
@@ -171,6 +170,6 @@ class FusedAttention(Rule):
             return Cause.KERNEL_LIMIT(reason)
         if not all(is_in_vectors(value(each), FULL_ALIGNMENT) for each in self._caches):
             return Cause.LAYOUT("the heads in its cache are not contiguous and aligned")
-        if self._result is found.output and not (is_row_major(output) or is_dense(output, _TOKENS_FIRST)):
+        if self._result is found.output and not (is_row_major(output) or is_dense(output, TOKENS_FIRST)):
             return Cause.LAYOUT("its result is not dense")
         return self.new.check_layout(self._spec.heads)

@@ -14,6 +14,7 @@ from fused_norm.patterns.rotation import Rotated, rotation_after
 
 Axes = tuple[int, ...]  # for sequences, heads, tokens and columns: a tensor's own dimension
 
+TOKENS_FIRST = [0, 2, 1, 3]
 _LONGEST_ROTATION = 40  # nodes
 
 

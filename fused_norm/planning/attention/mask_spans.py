@@ -31,7 +31,7 @@ class MaskSpan:
             bias = call(
                 aten.where.self, bias, *(editing.filled(each, mask.dtype, like) for each in mask.fills), like=like
             )
-        elif not equal(value(bias).stride(-1), 1):
+        if not equal(value(bias).stride(-1), 1):
             bias = editing.contiguous(bias, like)
         rank = value(bias).ndim
         bias = editing.arranged(bias, [*[None] * (4 - rank), *range(rank)])

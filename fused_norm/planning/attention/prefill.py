@@ -16,13 +16,13 @@ from fused_norm.ops.shapes import equal, hint, is_dense, row_order, same_shape
 from fused_norm.patterns import nodes
 from fused_norm.patterns.nodes import operand, value
 from fused_norm.planning import editing
+from fused_norm.planning.attention.heads import TOKENS_FIRST
 from fused_norm.planning.attention.new_tokens import NewTokens, Read
 from fused_norm.planning.heads import table_as_read, table_to_read
 from fused_norm.planning.rule import Context, Rule
 from fused_norm.planning.traffic import is_stored
 from fused_norm.reasons import Cause
 
-_TOKENS_FIRST = 0, 2, 1, 3
 _COPIES = 3  # the dimension of the op's results that attention's operands lack
 
 
@@ -48,7 +48,7 @@ class RopeBeforeAttention(Rule):
     def check(self) -> str | None:
         if reason := self.new.check(self.context, ()):
             return reason
-        xs, results = self.new.arranged(value, _TOKENS_FIRST), list(map(value, self._results))
+        xs, results = self.new.arranged(value, TOKENS_FIRST), list(map(value, self._results))
         if not all(same_shape(x.shape[:2], xs[0].shape[:2]) and all(map(hint, x.shape)) for x in xs):
             return Cause.KERNEL_LIMIT("its queries and keys are empty, or are not of the same tokens")
         if len({each.dtype for each in results}) > 1 or not all(equal(x.shape[3], xs[0].shape[3]) for x in xs):
@@ -89,9 +89,9 @@ class RopeBeforeAttention(Rule):
         return NormRopeCall(*operands, **editing.values_of(options))
 
     def _arguments(self, read: Read, read_table: Read) -> tuple[Any, dict[str, Any]]:
-        new, orders = self.new, ([_TOKENS_FIRST[dim] for dim in row_order(value(each), 1)] for each in self.rotated)
+        new, orders = self.new, ([TOKENS_FIRST[dim] for dim in row_order(value(each), 1)] for each in self.rotated)
         options = new.options | {"y_dtype": value(self.rotated[0]).dtype, "copies": [1] * len(self.rotated)}
         options |= {"orders": [dim for order in orders for dim in (*order, _COPIES)], "positions": new.positions(read)}
         options |= {name: read(write.cache) for name, write in zip(("keys", "values"), new.writes, strict=False)}
-        operands = new.arranged(read, _TOKENS_FIRST), list(map(read, new.weights)), *new.tables(read_table)
+        operands = new.arranged(read, TOKENS_FIRST), list(map(read, new.weights)), *new.tables(read_table)
         return operands, without_defaults(NormRopeCall, options)

@@ -27,7 +27,7 @@ from fused_norm.kernels.tracing import (
 from fused_norm.kernels.units import ACCESS_BYTES
 
 
-class NewTokens:
+class StagedTokens:
     """Shared memory has a row for each query, then for each key, then for each value."""
 
     def __init__(self, block: Block, shared: SmemAllocator) -> None:
