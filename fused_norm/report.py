@@ -30,7 +30,6 @@ _NO_NORMS = {
     "activation": "quantized activations",
     "gemm": "GEMMs with an activation",
     "attention": "attentions",
-    "rope": "RoPEs",
 }
 
 _SITE: Schema = {
@@ -45,10 +44,9 @@ _SITE: Schema = {
 
 @dataclass(kw_only=True)
 class Site:
-    """One norm in a forward graph, or a quantized activation, GEMM, attention or RoPE that stands without one."""
+    """One norm, quantized activation, GEMM with an activation or attention of a few tokens, in a forward graph."""
 
-    # "rms_norm", "layer_norm", "l2_norm", "statistic", "activation", "gemm", "attention", "rope" or "near_miss"
-    kind: str
+    kind: str  # "rms_norm", "layer_norm", "l2_norm", "statistic", "activation", "gemm", "attention" or "near_miss"
     fused: bool
     absorbed: set[str]  # what else our kernels took over, even if the norm itself is not fused
     reason: str | None  # why it was not fused, or why no more was absorbed

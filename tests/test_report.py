@@ -24,9 +24,9 @@ def test_the_table_groups_repeated_layers():
         """\
 fused-norm: 7 of 7 norms fused
 count  module                             kind      fused                               source                reason
-1      layers.0.input_layernorm           rms_norm  norm+next_gemm                      modeling_llama.py:NN
+1      layers.0.input_layernorm           rms_norm  norm+rope+next_gemm                 modeling_llama.py:NN
 3      layers.*.post_attention_layernorm  rms_norm  gemm+add+norm+next_gemm+activation  modeling_llama.py:NN
-2      layers.*.input_layernorm           rms_norm  gemm+add+norm+next_gemm             modeling_llama.py:NN
+2      layers.*.input_layernorm           rms_norm  gemm+add+norm+rope+next_gemm        modeling_llama.py:NN
 1      norm                               rms_norm  gemm+add+norm                       modeling_llama.py:NN""",
     )
     assert str(Report()) == "fused-norm: no norms in the graphs that were compiled"

@@ -11,13 +11,7 @@ from fused_norm.page.figures import Figure, Launch, in_units
 from fused_norm.printable import printable_lines
 from fused_norm.report import Site, any_layer, count_fused, describe_outcome
 
-_KINDS = {
-    "rms_norm": "RMSNorm",
-    "layer_norm": "LayerNorm",
-    "l2_norm": "L2 norm",
-    "rope": "RoPE",
-    "near_miss": "near miss",
-}
+_KINDS = {"rms_norm": "RMSNorm", "layer_norm": "LayerNorm", "l2_norm": "L2 norm", "near_miss": "near miss"}
 _LEGEND = {
     "library": "library call",
     "inductor": "Inductor's kernel",

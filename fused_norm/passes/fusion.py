@@ -39,7 +39,7 @@ from fused_norm.planning.costs import Costs
 from fused_norm.planning.gemm.activation import fuse_activation
 from fused_norm.planning.gemm.linear import PRODUCTS
 from fused_norm.planning.joins import join_in_place
-from fused_norm.planning.rule import Context, Outcome, Plans, taken_along, was_offered, with_backward
+from fused_norm.planning.rule import Context, Outcome, Plans, taken_along, was_offered, with_backward, with_credits
 from fused_norm.planning.traffic import Traffic
 from fused_norm.reasons import Cause
 from fused_norm.report import Report, Site
@@ -193,8 +193,9 @@ class FusionPass(compat.CustomGraphPass):
         if not veto:
             join_in_place(graph)
             restore_sums(graph)
-        if any("cache" in outcome.absorbed for outcome in outcomes.values()):
+        if not veto and attentions and not self.may_be_recomputed:
             advance_counters_together(graph)
+        outcomes = {root: with_credits(outcome, root) for root, outcome in outcomes.items()}
         decided = [root for root in origins if root in outcomes]
         decisions = {root.name: (origins[root], with_backward(outcomes[root], root)) for root in decided}
         if any(outcome.fused or outcome.absorbed for _, outcome in decisions.values()):

@@ -15,6 +15,7 @@ from fused_norm.planning.traffic import Traffic
 from fused_norm.reasons import Cause
 
 _TAKEN_ALONG = "fused_norm_taken_along"
+_CREDITED = "fused_norm_credited"
 _OFFERED = "fused_norm_offered"
 _BACKWARD = "fused_norm_backward"
 
@@ -112,6 +113,15 @@ def take_along(norm: Norm, absorbed: Iterable[str]) -> None:
 
 def taken_along(root: Node) -> Outcome | None:
     return root.meta.pop(_TAKEN_ALONG, None)
+
+
+def credit(norm: Norm, absorbed: Iterable[str]) -> None:
+    """With work after it that is no site of its own."""
+    norm.root.meta[_CREDITED] = {*norm.root.meta.get(_CREDITED, ()), *absorbed}
+
+
+def with_credits(outcome: Outcome, root: Node) -> Outcome:
+    return outcome._replace(absorbed=sorted({*outcome.absorbed, *root.meta.get(_CREDITED, ())}))
 
 
 def note_offered(products: Iterable[Node]) -> None:

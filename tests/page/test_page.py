@@ -59,7 +59,7 @@ def test_the_row_kernel_saves_nothing_over_inductors_one_kernel():
 
 
 def test_a_dynamic_graph_is_drawn_on_the_route_of_its_first_call():
-    (figure,) = figures_of(mlp_block, *block_inputs(100, depth=1024, width=2048, hidden=4096), dynamic=True)
+    (figure,) = figures_of(mlp_block, *block_inputs(300, depth=1024, width=2048, hidden=4096), dynamic=True)
     assert "next_gemm" in figure.sites[0].absorbed
     assert titles(figure.after) == ["GEMM", "row kernel", "GEMM", "GEMM", "row kernel"]
     assert (figure.launches_saved, figure.bytes_saved) == (0, 0)

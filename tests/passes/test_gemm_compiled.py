@@ -41,17 +41,17 @@ def statistic(a, w, r, *_):
 
 @pytest.mark.parametrize("fn", [mlp_block, merged_block, projections, norm_alone, statistic])
 def test_every_route_of_a_dynamic_graph(fn, monkeypatch):
-    monkeypatch.setattr(costs, "_winning_rows", lambda *_: (100, 200))
+    monkeypatch.setattr(costs, "_winning_rows", lambda *_: (300, 400))
     monkeypatch.setattr(costs.Costs, "stock", lambda *_: 1e6)
     monkeypatch.setattr(torch, "mm", counted(torch.mm, library_calls := []))
     monkeypatch.setattr(torch, "addmm", counted(torch.addmm, library_calls))
     compiled = torch.compile(fn, backend="fused_norm", dynamic=True, options={"fx_graph_cache": False})
     with fused_norm.config.patch(emulate="sm_90"), fused_norm.record() as report:
-        for rows in (33, 50, 99, 100, 3, 9, 32):
+        for rows in (33, 100, 149, 150, 199, 200, 3, 9, 32):
             args = block_inputs(2, rows, device=DEVICE)
             library_calls.clear()
             assert_contract(compiled(*args), fn(*args), fn(*in_float64(args)))
-            assert bool(library_calls) == (rows in (33, 100))
+            assert bool(library_calls) == (rows in (149, 200))
     (site,) = report.sites
     assert "gemm" in site.absorbed
 

@@ -16,8 +16,8 @@ def in_a_worker(fn):
 
 
 def is_batch_invariant(**options):
-    a, w_out, residual, *rest = block_inputs(100, depth=128)
-    whole, part = (trace(mlp_block, a[:rows], w_out, residual[:rows], *rest, **options).output for rows in (100, 16))
+    a, w_out, residual, *rest = block_inputs(600, depth=128)
+    whole, part = (trace(mlp_block, a[:rows], w_out, residual[:rows], *rest, **options).output for rows in (600, 16))
     return all(torch.equal(many[:16], few) for many, few in zip(whole, part, strict=True))
 
 

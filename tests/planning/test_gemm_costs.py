@@ -28,8 +28,8 @@ def site_of(fn, rows, depth=2048, width=2048, hidden=8192):
     ("rows", "absorbed", "reason"),
     [
         (8192, {"gemm", "add", "next_gemm", "activation"}, ""),
-        (512, {"add", "next_gemm", "activation"}, "storing its output is quicker"),
-        (100, {"add"}, "would not beat cuBLAS at 100 rows"),
+        (700, {"add", "next_gemm", "activation"}, "storing its output is quicker"),
+        (100, {"gemm", "add", "next_gemm", "activation"}, ""),
         (16, {"gemm", "add", "next_gemm", "activation"}, ""),
     ],
 )
@@ -73,7 +73,7 @@ def test_the_fitted_rule_is_not_trusted_on_another_number_of_sms(monkeypatch):
 
 @pytest.mark.parametrize(
     ("invariant", "tile_m"),
-    [(False, [16, 16, 32, 64, None, None, 128, None]), (True, [16, 16, 32, 64, 128, 128, 128, None])],
+    [(False, [16, 16, 32, 64, 64, None, 128, None]), (True, [16, 16, 32, 64, 64, 128, 128, None])],
 )
 def test_a_dynamic_graph_picks_its_main_loop_from_the_rows(invariant, tile_m):
     spec = GemmSpec(bf16, 2048, (2048,), stage_one())

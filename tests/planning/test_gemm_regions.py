@@ -200,7 +200,7 @@ def test_a_gemm_with_an_activation_needs_no_norm(name):
     assert "0 of 0 norms and 1 of 1 GEMMs with an activation fused" in str(fused_norm.Report(run.sites))
 
 
-@pytest.mark.parametrize(("m", "code"), [(8192, None), (100, "not-faster")])
+@pytest.mark.parametrize(("m", "code"), [(8192, None), (600, "not-faster")])
 def test_such_a_gemm_is_taken_where_it_pays(m, code):
     args = (torch.empty(*shape, dtype=torch.bfloat16, device="meta") for shape in [(m, 1024), (4096, 1024), (1,)])
     (site,) = fused_norm.explain(ACTIVATED["relu"], *args).sites

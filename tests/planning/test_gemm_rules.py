@@ -61,10 +61,10 @@ v3: bfloat16[128]
 v4: bfloat16[192, 128]
 v5: bfloat16[192, 128]
 v6 = permute(v1, [1, 0])
-v7 = _gemm(v0, [v6], [], [v2, v3], text=bfloat16 (norm((a + b), s0) * c); bfloat16 (a + b), defers=True, scalars=[1e-06], tilings=[0, 0, 64, 1, 64])
+v7 = _gemm(v0, [v6], [], [v2, v3], text=bfloat16 (norm((a + b), s0) * c); bfloat16 (a + b), defers=True, scalars=[1e-06], tilings=[0, 0, 64, 1, 64, 0])
 v8 = permute(v4, [1, 0])
 v9 = permute(v5, [1, 0])
-v10 = _gemm(v7[0], [v8, v9], [], [], text=bfloat16 (b * silu(a)), products=2, tilings=[0, 2, 128, 2, 64], partials=v7[2], eps=1e-06)
+v10 = _gemm(v7[0], [v8, v9], [], [], text=bfloat16 (b * silu(a)), products=2, tilings=[0, 2, 128, 2, 64, 0], partials=v7[2], eps=1e-06)
 return [v10[0], v7[1]]""",
     )
 

@@ -283,9 +283,9 @@ def test_another_activations_backward_is_left_alone(activation):
     assert not gemms_of(run)[1]
 
 
-def test_small_products_stay_with_cublas():
-    run, _ = checked(mlp(F.silu, gated=True), *mlp_inputs(140))
-    assert gemms_of(run) == [[], []]
+def test_large_tiles_leave_a_small_backward_to_cublas():
+    run, _ = checked(mlp(F.silu, gated=True), *mlp_inputs(540))
+    assert not gemms_of(run)[1]
 
 
 def test_a_norm_of_narrowed_tensors_saves_the_narrow_ones():

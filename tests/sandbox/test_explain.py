@@ -79,7 +79,7 @@ def test_a_static_cache_on_the_meta_device():
         return fused_norm.explain(model, tokens(2, 1, device=device), past_key_values=kv).sites
 
     sites = sites_on("meta")
-    assert len(sites) == 3 and sites == sites_on("cpu")
+    assert len(sites) == 4 and sites == sites_on("cpu")
 
 
 def test_it_may_be_called_where_meta_is_the_default_device():

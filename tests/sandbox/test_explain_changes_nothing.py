@@ -409,7 +409,7 @@ def test_a_kv_cache_is_left_as_it_was(route):
     else:
         fn = {"method": model.forward, "compiled": torch.compile(model)}.get(route, model)
         report = fused_norm.explain(fn, ids[:, :1], past_key_values=kv)
-    assert [site.fused for site in report.sites] == [True] * 3
+    assert [site.fused for site in report.sites if site.kind == "rms_norm"] == [True] * 3
     assert (type(kv.layers[0].keys), kv.get_seq_length()) == (torch.Tensor, 8)
 
 

@@ -1,5 +1,6 @@
 """The plans that start from an attention: ours over a cache for a few tokens, and RoPE before PyTorch's for many."""
 
+import logging
 from collections.abc import Iterable
 
 from torch.fx import Node
@@ -15,9 +16,11 @@ from fused_norm.reasons import Cause
 
 __all__ = ["MaskSpans", "fuse_attention"]
 
+log = logging.getLogger(__name__)
+
 
 def fuse_attention(root: Node, context: Context | str, masks: MaskSpans) -> Outcome | None:
-    """By the widest plan that passes. `None` where there is no site. A `context` that is text says why none can."""
+    """By the widest plan that passes. Only that of a few tokens is a site. A `context` that is text is a veto."""
     is_short = is_short_attention(root)
     if isinstance(context, str):
         return Outcome("attention", reason=context) if is_short else None
@@ -25,18 +28,22 @@ def fuse_attention(root: Node, context: Context | str, masks: MaskSpans) -> Outc
     if is_short and isinstance(found := recognise_attention(root), NearMiss):
         ours = Outcome("attention", reason=Cause.KERNEL_LIMIT(found.difference))
     elif is_short:
-        ours = _by_the_first("attention", FusedAttention.widest_first(found, context, masks), context)  # type: ignore[arg-type]
+        ours = _by_the_first(FusedAttention.widest_first(found, context, masks), context)  # type: ignore[arg-type]
     if (ours and ours.fused) or not is_op(root, *ATTENTIONS):
         return ours
-    rope = _by_the_first("rope", RopeBeforeAttention.widest_first(root, context), context)
-    return ours._replace(absorbed=rope.absorbed) if ours and rope else ours or rope
+    for plan in RopeBeforeAttention.widest_first(root, context):
+        if (reason := context.problem_with(plan)) is None:
+            absorbed = plan.rewrite()
+            return ours and ours._replace(absorbed=sorted(absorbed))
+        log.info("the RoPE before %s stays with Inductor: %s", root.name, reason)
+    return ours
 
 
-def _by_the_first(kind: str, plans: Iterable[Rule], context: Context) -> Outcome | None:
+def _by_the_first(plans: Iterable[Rule], context: Context) -> Outcome:
     reasons: list[str] = []
     for plan in plans:
         if not (reason := context.problem_with(plan)):
             remark = next(iter(reasons), plan.remark)
-            return Outcome(kind, True, sorted(plan.rewrite()), remark)
+            return Outcome("attention", True, sorted(plan.rewrite()), remark)
         reasons.append(reason)
-    return Outcome(kind, reason=reasons[-1]) if reasons else None
+    return Outcome("attention", reason=reasons[-1])

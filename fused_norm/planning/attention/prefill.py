@@ -15,11 +15,13 @@ from fused_norm.ops.norm_rope import NormRopeCall, norm_rope
 from fused_norm.ops.shapes import equal, hint, is_dense, row_order, same_shape
 from fused_norm.patterns import nodes
 from fused_norm.patterns.nodes import operand, value
+from fused_norm.patterns.norm import Norm, norm_ending_at
 from fused_norm.planning import editing
 from fused_norm.planning.attention.heads import TOKENS_FIRST
 from fused_norm.planning.attention.new_tokens import NewTokens, Read
+from fused_norm.planning.gemm.linear import Linear
 from fused_norm.planning.heads import table_as_read, table_to_read
-from fused_norm.planning.rule import Context, Rule
+from fused_norm.planning.rule import Context, Rule, credit
 from fused_norm.planning.traffic import is_stored
 from fused_norm.reasons import Cause
 
@@ -65,6 +67,8 @@ class RopeBeforeAttention(Rule):
     def rewrite(self) -> set[str]:
         site, last = self._site, max(self._results)
         self.new.specialize(())
+        if norm := self._norm_before_the_projection():
+            credit(norm, self.new.absorbed)
         with last.graph.inserting_before(last):
             operands, options = self._arguments(lambda node: node, partial(table_to_read, reader=last))
             outputs = editing.call_ours(norm_rope, NormRopeCall, operands, options, self.rotated[0])
@@ -73,6 +77,12 @@ class RopeBeforeAttention(Rule):
             self.new.take_over(outputs, {"rope"})
         editing.erase_unused(site)
         return self.new.absorbed
+
+    def _norm_before_the_projection(self) -> Norm | None:
+        """The report lists this work there."""
+        product = nodes.strip(self.new.heads[0].x, nodes.is_view)
+        linear = Linear.ending_at(product)
+        return linear and norm_ending_at(nodes.strip(linear.a, nodes.keeps_rows))
 
     @property
     def _results(self) -> list[Node]:
