@@ -22,7 +22,7 @@ MMA_N = 8  # queries
 STAGES = 2  # of each warp's ring. More blocks on an SM are worth more than a third
 PIECE = 4  # columns of a query's output that one thread merges
 _LONG_CACHE = 4096  # positions
-_MOST_ACCUMULATORS = 128  # of a thread
+_MOST_ACCUMULATORS = 96  # of a thread; with more, the compiler spills
 
 
 @dataclass(frozen=True)
