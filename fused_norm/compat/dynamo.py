@@ -5,19 +5,10 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
-from torch._dynamo import lookup_backend
 from torch._dynamo.exc import FailOnRecompileLimitHit, Unsupported, UserError
 from torch.fx import GraphModule
 
-__all__ = [
-    "CANNOT_COMPILE",
-    "assert_on_device",
-    "forward_hooks",
-    "lookup_backend",
-    "many_recompiles",
-    "stays_on_the_gpu",
-]
-
+lookup_backend = torch._dynamo.lookup_backend
 CANNOT_COMPILE = FailOnRecompileLimitHit, Unsupported, UserError  # into one graph
 
 
@@ -44,3 +35,8 @@ def forward_hooks(modules: Iterable[torch.nn.Module]) -> Iterator[Any]:
     everywhere = torch.nn.modules.module._global_forward_pre_hooks, torch.nn.modules.module._global_forward_hooks
     own = (hooks for module in modules for hooks in (module._forward_pre_hooks, module._forward_hooks))
     return (hook for hooks in (*everywhere, *own) for hook in hooks.values())
+
+
+def parameters_of(modules: Iterable[torch.nn.Module]) -> Iterator[torch.Tensor]:
+    """Several times quicker than `Module.parameters`, which names each one."""
+    return (each for module in modules for each in module._parameters.values() if each is not None)

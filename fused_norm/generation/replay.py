@@ -44,7 +44,7 @@ class CompiledStep:
     """Goes through Dynamo, whose guards notice a changed model, until that has led to a graph."""
 
     def __init__(self, function: Callable[..., None], backend: Backend | str, *arguments: Any) -> None:
-        self._run = functools.partial(torch.compile(function, backend=_capturing(backend), fullgraph=True), *arguments)
+        self._run = functools.partial(_compiled(function, backend), *arguments)
         self._graphs: list[torch.cuda.CUDAGraph] = []
 
     def __call__(self) -> None:
@@ -60,8 +60,8 @@ class CompiledStep:
 
 
 @functools.cache
-def _capturing(backend: Backend | str) -> Backend:
-    """The same one each time, or Dynamo would compile again."""
+def _compiled(function: Callable[..., None], backend: Backend | str) -> Callable[..., None]:
+    """With the same wrapper of the backend each time, or Dynamo would compile again."""
     inner = dynamo.lookup_backend(backend)
 
     @functools.wraps(inner)
@@ -70,7 +70,7 @@ def _capturing(backend: Backend | str) -> Backend:
         compiled = inner(gm, example_inputs)
         return _Capturing(compiled) if can_be_captured else compiled
 
-    return compile_graph
+    return torch.compile(function, backend=compile_graph, fullgraph=True)
 
 
 class _Capturing:

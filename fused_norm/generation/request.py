@@ -84,18 +84,16 @@ class Request:
         has_own_steps = any(getattr(own, "__func__", None) is not usual for own, usual in methods)
         if has_own_steps or getattr(self.inputs.get("position_ids"), "ndim", 0) != 2:
             return "the model prepares its own inputs for each step"
-        can_compile = model._can_compile_fullgraph and getattr(
-            getattr(model, "hf_quantizer", None), "is_compileable", True
-        )
+        quantizer = getattr(model, "hf_quantizer", None)
+        can_compile = model._can_compile_fullgraph and (quantizer is None or quantizer.is_compileable)
         if not can_compile or text._attn_implementation not in ("sdpa", "eager"):
             return "the model, its quantizer or its attention does not compile into one graph"
         if any(type(layer) not in _PLAIN_LAYERS for layer in StaticCache(config=text, max_cache_len=1).layers):
             return "the model's cache holds more than keys and values"
-        if not all(
-            getattr(hook, "__module__", "").startswith("transformers.") for hook in dynamo.forward_hooks(modules)
-        ):
+        owners = (getattr(hook, "__module__", None) or "" for hook in dynamo.forward_hooks(modules))
+        if not all(owner.startswith("transformers.") for owner in owners):
             return "the model has forward hooks, which a replayed step would skip"
-        places = {(each.device, hasattr(each, "device_mesh")) for each in model.parameters()}
+        places = {(each.device, hasattr(each, "device_mesh")) for each in dynamo.parameters_of(modules)}
         if places != {(model.device, False)} or self.synced_gpus:
             return "the model lies on several devices"
         return None

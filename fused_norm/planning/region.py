@@ -234,7 +234,8 @@ class Region:
         values = (node for node in computed if self.is_whole(node))
         found = (self._traffic.neighbours(node, computed, self._stage, bool(self._products)) for node in values)
         following = {each for neighbours in found for each in neighbours}
-        return sorted(each for each in following if not _only_moves(each))
+        is_padding = nodes.pads_rows if isinstance(self.anchor, Products) else lambda _: False
+        return sorted(each for each in following if not (_only_moves(each) or is_padding(each)))
 
     def _push(self, reader: Node) -> bool:
         """Takes in a norm that starts at `reader`, or else `reader` with the reshapes that lead to it."""

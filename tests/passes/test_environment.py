@@ -1,6 +1,5 @@
 """Inductor's other modes and its cache, and the packages that we must install beside."""
 
-
 import pytest
 import torch
 from helpers import (

@@ -65,6 +65,14 @@ def test_rows_that_inductor_padded_stay_fusible():
     assert fused_norm.explain(padded_block, *args).sites[0].reason is None
 
 
+def test_an_activation_stays_fusible_where_inductor_padded_the_gemm_after_it():
+    def block(*args):
+        out, h = mlp_block(*args)
+        return F.linear(F.pad(out, (0, 0, 0, 6)), args[-1].T)[:-6], h
+
+    assert "activation" in site_of(block, 2).absorbed
+
+
 def test_the_fitted_rule_is_not_trusted_on_another_number_of_sms(monkeypatch):
     monkeypatch.setitem(CHIPS, "sm_90", replace(CHIPS["sm_90"], multiprocessors=78))
     site = site_of(mlp_block, 8192)

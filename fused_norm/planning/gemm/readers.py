@@ -20,6 +20,7 @@ from fused_norm.patterns.nodes import (
     pads_rows,
     path,
     readers,
+    readers_through_views,
     strip,
     value,
 )
@@ -146,7 +147,9 @@ def _with_epilogue(linear: Linear, kinds: dict[Linear, Any], context: Context) -
         return None
     if len(halves) == 2 and parts.copies_of(launch.program, 2):
         return None  # a half that is kept would have to be a view of the whole
-    return None if context.checks_profit and launch.check_neighbours() else launch
+    # A padding for the next GEMM is either dropped with that GEMM, or a copy that is no dearer than the activation.
+    paddings = [each for result in region.results for each in readers_through_views(result) if pads_rows(each)]
+    return None if context.checks_profit and launch.check_neighbours(paddings) else launch
 
 
 def _shaped(result: Node) -> Node:
