@@ -52,7 +52,7 @@ class _Progress(NamedTuple):
     goes_on: Tensor  # on its way to the host
     arrival: torch.cuda.Event | None
     length: int
-    random_state: Tensor
+    random_states: tuple[Tensor, Tensor]  # before its draw, and after
 
 
 class DevicePicker:
@@ -91,13 +91,14 @@ class DevicePicker:
             if self._length == max(_least_length(processor), self._request.prompt.shape[1]):
                 banned.zero_()
         with TURN:
+            before = self._random.get_state()
             self._replayed.run(self._advance)
-            random_state = self._random.get_state()
+            random_states = before, self._random.get_state()
         self._length += 1
         if self._pad is not None:
             goes_on = self._goes_on.to("cpu", non_blocking=True, copy=True)
             arrival = torch.cuda.current_stream().record_event() if self._goes_on.is_cuda else None
-            self._progress.append(_Progress(goes_on, arrival, self._length, random_state))
+            self._progress.append(_Progress(goes_on, arrival, self._length, random_states))
 
     def has_ended(self) -> bool:
         """At a limit it waits for the last token too, since no surplus step may look up a position past the model's."""
@@ -118,8 +119,9 @@ class DevicePicker:
         """Gives back the surplus token's random numbers, unless another thread has drawn since."""
         self._length = progress.length
         with TURN:
-            if self._progress and torch.equal(self._random.get_state(), self._progress[-1].random_state):
-                self._random.set_state(progress.random_state)
+            for before, after in (surplus.random_states for surplus in self._progress):
+                if torch.equal(self._random.get_state(), after):
+                    self._random.set_state(before)
 
     def _advance(self) -> None:
         picked, token = self._pick(), self._decoder.token

@@ -96,6 +96,8 @@ class _Capturing:
         try:
             if self._latest is None or self._latest[0] != key:
                 self._latest = key, *_captured(lambda: self._compiled(*inputs))
+        except torch.OutOfMemoryError:
+            raise
         except RuntimeError as error:  # such as an op that copies to the host
             log.warning("fused_norm.generate runs this model's step without a CUDA graph (%s)", summarize(error))
             self._has_failed = True
@@ -114,7 +116,7 @@ def _identity(argument: Any) -> Any:
 def _captured(work: Callable[[], Any]) -> tuple[torch.cuda.CUDAGraph, Any]:
     """With what `work` returned. `torch.cuda.graph` would wait for the GPU and empty the allocator's cache."""
     graph, replaying = torch.cuda.CUDAGraph(), torch.cuda.current_stream()
-    stream, earlier = _captures.get(replaying) or (torch.cuda.Stream(), None)
+    stream, earlier = _captures.pop(replaying, None) or (torch.cuda.Stream(), None)  # a failure may spoil them
     with torch.cuda.stream(stream):
         graph.capture_begin(earlier.pool() if earlier else None, capture_error_mode="thread_local")
         try:

@@ -114,9 +114,9 @@ def _run_reference(spec: AttentionSpec, operands: Operands, scalars: Scalars) ->
     if operands.mask:
         bias, first, end = (each if each.ndim > 1 else each.view(-1, 1, 1, 1) for each in operands.mask)
         places = torch.arange(keys.shape[2], device=keys.device)
-        scores = torch.where(bias < REPLACES_SCORE, bias, scores + bias).masked_fill(
-            (places < first) | (places >= end), -math.inf
-        )
+        is_unread = ((places < first) | (places >= end)) & (not spec.copies)
+        scores = torch.where(bias < REPLACES_SCORE, bias, scores + bias).masked_fill(is_unread, -math.inf)
+        values = values.masked_fill(is_unread.mT, 0.0)
     is_empty = scores.isneginf().all(-1, keepdim=True)
     operands.out.copy_(scores.softmax(-1).masked_fill(is_empty, math.nan if scalars.empty_is_nan else 0.0) @ values)
 

@@ -4,9 +4,11 @@ import subprocess
 import sys
 
 import torch
+from decoders import language_model
 from helpers import DEVICE, ROOT, decoder, error, save_a_tiny_model, tokens
 
 import fused_norm
+from fused_norm.generation import replay
 
 
 def test_generate_with_a_static_cache_does_not_recompile():
@@ -40,3 +42,25 @@ def test_the_fine_tuning_example_starts_under_torchrun(tmp_path):
     first_loss, last_loss, distance, _ = map(float, row[1:])
     assert last_loss < first_loss and distance < 0.02 and "backward" in done.stdout
     assert (tmp_path / "losses.svg").read_text().count("<polyline") == 3
+
+
+def test_a_repeated_call_of_our_loop_captures_only_its_picker(monkeypatch):
+    model, ids, captures = language_model("llama"), tokens(2, 5, device=DEVICE), []
+    monkeypatch.setattr(replay, "_captured", lambda work, capture=replay._captured: captures.append(1) or capture(work))
+    counts = []
+    for _ in range(5):
+        captures.clear()
+        model.generate(ids, max_new_tokens=6, custom_generate=fused_norm.generate, backend="eager")
+        counts.append(len(captures))
+    assert (counts[0], counts[-1]) == (2, 1)
+
+
+def test_a_step_that_cannot_be_captured_runs_without_a_graph(caplog):
+    def copying_to_the_host(gm, inputs):
+        return lambda *args: (next(each for each in args if torch.is_tensor(each)).cpu(), gm(*args))[1]
+
+    model, results = language_model("llama", torch.float32), []
+    for loop in ({"custom_generate": fused_norm.generate, "backend": copying_to_the_host}, {}):
+        torch.manual_seed(1)
+        results.append(model.generate(tokens(2, 5, device=DEVICE), max_new_tokens=8, do_sample=True, **loop))
+    assert torch.equal(*results) and "without a CUDA graph" in caplog.text

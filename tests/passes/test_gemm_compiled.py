@@ -47,7 +47,7 @@ def test_every_route_of_a_dynamic_graph(fn, monkeypatch):
     monkeypatch.setattr(torch, "addmm", counted(torch.addmm, library_calls))
     compiled = torch.compile(fn, backend="fused_norm", dynamic=True, options={"fx_graph_cache": False})
     with fused_norm.config.patch(emulate="sm_90"), fused_norm.record() as report:
-        for rows in (33, 100, 149, 150, 199, 200, 3, 9, 32):
+        for rows in (149, 33, 100, 150, 199, 200, 3, 9, 32):
             args = block_inputs(2, rows, device=DEVICE)
             library_calls.clear()
             assert_contract(compiled(*args), fn(*args), fn(*in_float64(args)))
