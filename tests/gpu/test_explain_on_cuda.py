@@ -40,7 +40,7 @@ def test_a_training_step_is_not_taken(fused):
 def test_a_kv_cache_is_left_as_it_was():
     model, ids = decoder("llama", use_cache=True, num_hidden_layers=1).cuda(), tokens(2, 8, device="cuda")
     kv = model(ids).past_key_values
-    assert len(fused_norm.explain(lambda: model(ids[:, :1], past_key_values=kv)).sites) == 3
+    assert len(fused_norm.explain(lambda: model(ids[:, :1], past_key_values=kv)).sites) == 4
     assert kv.get_seq_length() == 8
     assert model(ids[:, :1], past_key_values=kv).last_hidden_state.isfinite().all()
 

@@ -88,7 +88,8 @@ class Merge:
         self._outputs = Int32(shared.allocate(4 * PIECE * most_slots, ACCESS_BYTES).toint())
         self._statistics = Int32(shared.allocate(8 * most_slots, 8).toint())
         self._arrived = shared.allocate_array(Int64, 1, byte_alignment=8)
-        when(block.thread == 0, self._expect)
+        when(block.thread == 0, lambda: cute.arch.mbarrier_init(self._arrived, 1))
+        cute.arch.mbarrier_init_fence()
         cute.arch.cluster_arrive_relaxed()
 
     def run(self, partials: Sequence[Partials]) -> None:
@@ -96,17 +97,29 @@ class Merge:
         block = self._block
         cute.arch.cluster_wait()
         cute.arch.sync_threads()
-        repeat(block.thread, self._pieces, THREADS, partial(self._send, partials))
-        cute.arch.mbarrier_wait(self._arrived, 0)
+        either(self._bits == 0, partial(self._keep_all, partials), partial(self._exchange, partials))
         repeat(block.warp * WARP, self._slots, THREADS, lambda first: self._finish(first + block.lane))
 
-    def _expect(self) -> None:
-        cute.arch.mbarrier_init(self._arrived, 1)
-        cute.arch.mbarrier_arrive_and_expect_tx(self._arrived, self._slots * _SENT_BYTES)
-        cute.arch.mbarrier_init_fence()
+    def _keep_all(self, partials: Sequence[Partials]) -> None:
+        """`st.async` needs a cluster of two or more."""
+
+        def keep(piece: Int32) -> None:
+            _write(self._places(piece), self._share(partials, piece))
+
+        repeat(self._block.thread, self._pieces, THREADS, keep)
+        cute.arch.sync_threads()
+
+    def _exchange(self, partials: Sequence[Partials]) -> None:
+        thread, byte_count = self._block.thread, self._slots * _SENT_BYTES
+        when(thread == 0, lambda: cute.arch.mbarrier_arrive_and_expect_tx(self._arrived, byte_count))
+        repeat(thread, self._pieces, THREADS, partial(self._send, partials))
+        cute.arch.mbarrier_wait(self._arrived, 0)
+
+    def _share(self, partials: Sequence[Partials], piece: Int32) -> _Share:
+        return _merged([each.share(*_query_and_column(self._block, piece)) for each in partials])
 
     def _send(self, partials: Sequence[Partials], piece: Int32) -> None:
-        outputs, *statistics = _merged([each.share(*_query_and_column(self._block, piece)) for each in partials])
+        outputs, *statistics = self._share(partials, piece)
         owner = piece & (self._block.splits - 1)
         places = self._places(piece - owner + self._block.split)
         for place, numbers in zip(places, (scalars_of(outputs), statistics), strict=True):
@@ -119,9 +132,7 @@ class Merge:
         share = _merged_over_lanes(_read(self._places(slot)), self._bits)
 
         def leave() -> None:
-            outputs, statistics = _places_of_part(block, piece, block.part)
-            store(outputs, share.outputs)
-            store(statistics, vector_of(share[1:]))
+            _write(_places_of_part(block, piece, block.part), share)
 
         is_owner = (slot < self._slots) & (slot & (block.splits - 1) == 0)
         when(is_owner, lambda: either(block.args.partials == 0, partial(_store, block, piece, share), leave))
@@ -142,6 +153,11 @@ def merge_parts(block: Block, first_piece: Int32) -> None:
 def _read(places: Sequence[cute.Tensor]) -> _Share:
     outputs, statistics = map(load, places)
     return _Share(outputs, *scalars_of(statistics))
+
+
+def _write(places: Sequence[cute.Tensor], share: _Share) -> None:
+    store(places[0], share.outputs)
+    store(places[1], vector_of(share[1:]))
 
 
 def _merged_over_lanes(share: _Share, bits: Int32 | int) -> _Share:
