@@ -117,11 +117,14 @@ def _captured(work: Callable[[], Any]) -> tuple[torch.cuda.CUDAGraph, Any]:
     """With what `work` returned. `torch.cuda.graph` would wait for the GPU and empty the allocator's cache."""
     graph, replaying = torch.cuda.CUDAGraph(), torch.cuda.current_stream()
     stream, earlier = _captures.pop(replaying, None) or (torch.cuda.Stream(), None)  # a failure may spoil them
+    # A capture starts by zeroing, on its own stream, the offset of the random numbers that all replays read.
+    stream.wait_stream(replaying)
     with torch.cuda.stream(stream):
         graph.capture_begin(earlier.pool() if earlier else None, capture_error_mode="thread_local")
         try:
             result = work()
         finally:
             graph.capture_end()
+            replaying.wait_stream(stream)
     _captures[replaying] = stream, graph
     return graph, result

@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+import time
 
 import torch
 from decoders import language_model
@@ -64,3 +65,17 @@ def test_a_step_that_cannot_be_captured_runs_without_a_graph(caplog):
         torch.manual_seed(1)
         results.append(model.generate(tokens(2, 5, device=DEVICE), max_new_tokens=8, do_sample=True, **loop))
     assert torch.equal(*results) and "without a CUDA graph" in caplog.text
+
+
+def test_a_capture_leaves_the_random_numbers_of_a_running_replay_alone():
+    drawn = torch.empty(1000, device=DEVICE)
+    torch.manual_seed(1)
+    expected = [drawn.exponential_().clone() for _ in range(2)][-1]
+    late_draw, _ = replay._captured(lambda: (torch.cuda._sleep(10**9), drawn.exponential_()))  # cycles
+    torch.manual_seed(1)
+    drawn.exponential_()
+    torch.cuda.synchronize()
+    late_draw.replay()
+    time.sleep(0.05)
+    replay._captured(drawn.zero_)
+    assert torch.equal(drawn, expected)
