@@ -59,6 +59,12 @@ class Request:
         return getattr(self._text_config, "max_position_embeddings", None) or sys.maxsize
 
     @property
+    def window(self) -> int | None:
+        """How many positions transformers' cache would keep, if all of its layers slide."""
+        layers = self.inputs[self.cache_name].layers
+        return max(each.get_max_length() for each in layers) if {each.is_sliding for each in layers} == {True} else None
+
+    @property
     def _text_config(self) -> Any:
         return self.model.config.get_text_config(decoder=True)
 

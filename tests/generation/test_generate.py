@@ -80,9 +80,11 @@ def test_one_token_compiles_nothing(model):
     assert torch.equal(ours, theirs) and graphs == 0
 
 
-@pytest.mark.parametrize("family", ["mistral", "gemma3_text"])
-def test_a_window_that_slides(family):
-    ours, theirs, graphs = both(language_model(family, torch.float32, sliding_window=9), prompt(), max_new_tokens=20)
+@pytest.mark.parametrize(("family", "length"), [("mistral", 7), ("gemma3_text", 7), ("llama", 7), ("llama", 14)])
+def test_a_window_that_slides(family, length):
+    """Llama has no mask for one, so its cache alone applies it."""
+    model = language_model(family, torch.float32, sliding_window=9)
+    ours, theirs, graphs = both(model, prompt(3, length), max_new_tokens=20)
     assert torch.equal(ours, theirs) and graphs == 1
 
 
@@ -187,9 +189,9 @@ def test_other_searches_are_refused_in_a_line(model, options, words):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("family", "batches"), some([("qwen3", [2]), ("llama", [1, 3, 70])]))
+@pytest.mark.parametrize(("family", "batches"), some([("qwen3", [2]), ("llama", [1, 3, 70]), ("mistral", [2])], 2))
 def test_through_our_kernels_it_picks_the_likeliest_tokens(family, batches):
-    model = language_model(family)
+    model = language_model(family, **{"sliding_window": 20} if family == "mistral" else {})
     for batch in batches:
         ids = tokens(batch, 9, device=DEVICE)
         with fused_norm.config.patch(emulate="sm_90"), fused_norm.record() as report:

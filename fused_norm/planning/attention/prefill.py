@@ -82,7 +82,7 @@ class RopeBeforeAttention(Rule):
         """The report lists this work there."""
         product = nodes.strip(self.new.heads[0].x, nodes.is_view)
         linear = Linear.ending_at(product)
-        return linear and norm_ending_at(nodes.strip(linear.a, nodes.keeps_rows))
+        return norm_ending_at(nodes.strip(linear.a, nodes.keeps_rows)) if linear else None
 
     @property
     def _results(self) -> list[Node]:
