@@ -54,7 +54,7 @@ class Decoder:
             except dynamo.CANNOT_COMPILE as error:
                 log.warning("fused_norm.generate runs this model's step uncompiled (%s)", summarize(error))
                 _uncompiled_models.add(model)
-        return _step(*self._arguments)
+        return _step(model, self._inputs, self.scores)
 
     def _make_room(self) -> None:
         """No layer slides: one that does counts in Python, which no replay would repeat. The mask has the window."""
@@ -66,16 +66,10 @@ class Decoder:
             layers[index].update(old.keys, old.values)
         mask = torch.ones(len(self.token), capacity, dtype=torch.bool, device=self.token.device)
         mask[:, :length] = inputs["attention_mask"]
-        cache, window = Cache(layers=layers), self.token.new_full((), request.window) if request.window else None
-        inputs |= {"attention_mask": mask, request.cache_name: cache}
-        self._arguments = request.model, inputs, self.scores, cache, window
-        self._compiled = CompiledStep(_step, self._backend, *self._arguments)
+        inputs |= {"attention_mask": mask, request.cache_name: Cache(layers=layers)}
+        self._compiled = CompiledStep(_step, self._backend, request.model, inputs, self.scores)
 
 
-def _step(model: Any, inputs: dict[str, Any], scores: Tensor, cache: Cache, window: Tensor | None) -> None:
-    if window is not None:  # some models leave it to their cache, and have no mask for it
-        mask = inputs["attention_mask"]
-        is_recent = torch.arange(mask.shape[1], device=mask.device) > cache.get_seq_length() - window
-        inputs = inputs | {"attention_mask": mask & is_recent}
+def _step(model: Any, inputs: dict[str, Any], scores: Tensor) -> None:
     scores.copy_(model(**inputs, use_cache=True, return_dict=True).logits[:, -1])
     inputs["position_ids"].add_(1)

@@ -18,6 +18,7 @@ _CACHE_NAMES = "cache", "past_key_values"  # transformers has renamed it
 _KNOWN_INPUTS = *_CACHE_NAMES, "attention_mask", "position_ids", "logits_to_keep", "use_cache"
 _STEP_METHODS = "prepare_inputs_for_generation", "_update_model_kwargs_for_generation"
 _PLAIN_LAYERS = cache_utils.StaticLayer, cache_utils.StaticSlidingWindowLayer
+_WINDOWED_MASKS = "create_sliding_window_causal_mask", "create_chunked_causal_mask"
 
 
 @dataclass(frozen=True)
@@ -59,12 +60,6 @@ class Request:
         return getattr(self._text_config, "max_position_embeddings", None) or sys.maxsize
 
     @property
-    def window(self) -> int | None:
-        """How many positions transformers' cache would keep, if all of its layers slide."""
-        layers = self.inputs[self.cache_name].layers
-        return max(each.get_max_length() for each in layers) if {each.is_sliding for each in layers} == {True} else None
-
-    @property
     def _text_config(self) -> Any:
         return self.model.config.get_text_config(decoder=True)
 
@@ -94,8 +89,11 @@ class Request:
         can_compile = model._can_compile_fullgraph and (quantizer is None or quantizer.is_compileable)
         if not can_compile or text._attn_implementation not in ("sdpa", "eager"):
             return "the model, its quantizer or its attention does not compile into one graph"
-        if any(type(layer) not in _PLAIN_LAYERS for layer in StaticCache(config=text, max_cache_len=1).layers):
+        layers = StaticCache(config=text, max_cache_len=self.max_length).layers  # which allocate at their first use
+        if any(type(layer) not in _PLAIN_LAYERS for layer in layers):
             return "the model's cache holds more than keys and values"
+        if any(layer.max_cache_len < self.max_length for layer in layers) and not _masks_a_window(modules):
+            return "the config has a window that only the cache applies, and the model has no mask for it"
         owners = (getattr(hook, "__module__", None) or "" for hook in dynamo.forward_hooks(modules))
         if not all(owner.startswith("transformers.") for owner in owners):
             return "the model has forward hooks, which a replayed step would skip"
@@ -103,6 +101,11 @@ class Request:
         if places != {(model.device, False)} or self.synced_gpus:
             return "the model lies on several devices"
         return None
+
+
+def _masks_a_window(modules: list[torch.nn.Module]) -> bool:
+    sources = map(inspect.getmodule, set(map(type, modules)))
+    return any(hasattr(source, name) for source in sources for name in _WINDOWED_MASKS)
 
 
 def _arguments_of_generate() -> dict[str, Any]:

@@ -80,12 +80,23 @@ def test_one_token_compiles_nothing(model):
     assert torch.equal(ours, theirs) and graphs == 0
 
 
-@pytest.mark.parametrize(("family", "length"), [("mistral", 7), ("gemma3_text", 7), ("llama", 7), ("llama", 14)])
-def test_a_window_that_slides(family, length):
-    """Llama has no mask for one, so its cache alone applies it."""
-    model = language_model(family, torch.float32, sliding_window=9)
-    ours, theirs, graphs = both(model, prompt(3, length), max_new_tokens=20)
+WINDOWS = {
+    "mistral": {"sliding_window": 9},
+    "gemma3_text": {"sliding_window": 9},
+    "llama4_text": {"attention_chunk_size": 6, "num_local_experts": 2, "intermediate_size_mlp": 128},
+}
+
+
+@pytest.mark.parametrize("family", WINDOWS)
+def test_a_window_that_slides(family):
+    ours, theirs, graphs = both(language_model(family, torch.float32, **WINDOWS[family]), prompt(), max_new_tokens=20)
     assert torch.equal(ours, theirs) and graphs == 1
+
+
+@pytest.mark.parametrize(("window", "options"), [(9, {}), (9, {"prefill_chunk_size": 4}), (25, {}), (26, {})])
+def test_a_window_that_only_the_cache_applies(window, options):
+    ours, theirs, graphs = both(language_model("llama", torch.float32, sliding_window=window), prompt(3, 14), **options)
+    assert torch.equal(ours, theirs) and graphs == (window >= ours.shape[1])
 
 
 def test_the_cache_and_the_tokens_grow(model, monkeypatch):
