@@ -1,10 +1,11 @@
 """CUDA graphs for the loop. They leave their results in tensors that they are given, and so can share memory."""
 
+import contextlib
 import contextvars
 import functools
 import logging
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -101,6 +102,7 @@ class _Capturing:
         except RuntimeError as error:  # such as an op that copies to the host
             log.warning("fused_norm.generate runs this model's step without a CUDA graph (%s)", summarize(error))
             self._has_failed = True
+            _captured(torch.empty(1, device="cuda").zero_)  # no number can be drawn until a capture has ended well
         return not self._has_failed
 
 
@@ -117,14 +119,22 @@ def _captured(work: Callable[[], Any]) -> tuple[torch.cuda.CUDAGraph, Any]:
     """With what `work` returned. `torch.cuda.graph` would wait for the GPU and empty the allocator's cache."""
     graph, replaying = torch.cuda.CUDAGraph(), torch.cuda.current_stream()
     stream, earlier = _captures.pop(replaying, None) or (torch.cuda.Stream(), None)  # a failure may spoil them
-    # A capture starts by zeroing, on its own stream, the offset of the random numbers that all replays read.
-    stream.wait_stream(replaying)
-    with torch.cuda.stream(stream):
+    with _in_turn_on(stream):
         graph.capture_begin(earlier.pool() if earlier else None, capture_error_mode="thread_local")
         try:
             result = work()
         finally:
             graph.capture_end()
-            replaying.wait_stream(stream)
     _captures[replaying] = stream, graph
     return graph, result
+
+
+@contextlib.contextmanager
+def _in_turn_on(stream: torch.cuda.Stream) -> Iterator[None]:
+    """In torch 2.11, a capture starts by zeroing the offset of the random numbers that all replays read."""
+    stream.wait_stream(torch.cuda.current_stream())
+    try:
+        with torch.cuda.stream(stream):
+            yield
+    finally:
+        torch.cuda.current_stream().wait_stream(stream)

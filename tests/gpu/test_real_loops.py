@@ -4,6 +4,7 @@ import subprocess
 import sys
 import time
 
+import pytest
 import torch
 from decoders import language_model
 from helpers import DEVICE, ROOT, decoder, error, save_a_tiny_model, tokens
@@ -56,12 +57,15 @@ def test_a_repeated_call_of_our_loop_captures_only_its_picker(monkeypatch):
     assert (counts[0], counts[-1]) == (2, 1)
 
 
-def test_a_step_that_cannot_be_captured_runs_without_a_graph(caplog):
-    def copying_to_the_host(gm, inputs):
-        return lambda *args: (next(each for each in args if torch.is_tensor(each)).cpu(), gm(*args))[1]
+@pytest.mark.parametrize(
+    "wait", [torch.Tensor.cpu, lambda _: torch.cuda.current_stream().synchronize()], ids=["refused", "invalidating"]
+)
+def test_a_step_that_cannot_be_captured_runs_without_a_graph(caplog, wait):
+    def waiting_for_the_gpu(gm, inputs):
+        return lambda *args: (wait(next(each for each in args if torch.is_tensor(each))), gm(*args))[1]
 
     model, results = language_model("llama", torch.float32), []
-    for loop in ({"custom_generate": fused_norm.generate, "backend": copying_to_the_host}, {}):
+    for loop in ({"custom_generate": fused_norm.generate, "backend": waiting_for_the_gpu}, {}):
         torch.manual_seed(1)
         results.append(model.generate(tokens(2, 5, device=DEVICE), max_new_tokens=8, do_sample=True, **loop))
     assert torch.equal(*results) and "without a CUDA graph" in caplog.text
