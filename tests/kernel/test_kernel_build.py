@@ -1,7 +1,9 @@
 """The kernels compile for sm_90a, and their configs fit the chip. No GPU is needed."""
 
 import functools
+import io
 import re
+import struct
 from dataclasses import replace
 
 import pytest
@@ -43,6 +45,7 @@ from fused_norm.patterns.terms import cast
 from fused_norm.program.library import activation
 
 HOPPER = CHIPS["sm_90"]
+FRAME_SIZE = b"\x04\x11\x08\x00"
 
 
 def stack_bytes(kernels):
@@ -50,8 +53,15 @@ def stack_bytes(kernels):
     kernels = list(kernels)
     assert first_build_problem(kernels) is None
     files = (cache.path_of(name, parameters, chip.arch).read_bytes() for name, parameters, chip in kernels)
-    frame_sizes = (size for code in files for size in re.findall(rb"\x04\x11\x08\x00....(....)", code, re.DOTALL))
-    return max(int.from_bytes(size, "little") for size in frame_sizes)
+    records = (each for code in files for each in struct.iter_unpack("<4sII", attributes_of(code)))
+    return max(size for kind, _, size in records if kind == FRAME_SIZE)
+
+
+def attributes_of(code):
+    """Of the cubin within an object file."""
+    from elftools.elf.elffile import ELFFile
+
+    return ELFFile(io.BytesIO(code[code.index(b"\x7fELF", 1) :])).get_section_by_name(".nv.info").data()
 
 
 @pytest.mark.parametrize("name", SPECS)
