@@ -202,7 +202,7 @@ def test_other_searches_are_refused_in_a_line(model, options, words):
 @pytest.mark.slow
 @pytest.mark.parametrize(("family", "batches"), some([("qwen3", [2]), ("llama", [1, 3, 70]), ("mistral", [2])], 2))
 def test_through_our_kernels_it_picks_the_likeliest_tokens(family, batches):
-    model = language_model(family, **{"sliding_window": 20} if family == "mistral" else {})
+    model = language_model(family, **WINDOWS.get(family, {}))
     for batch in batches:
         ids = tokens(batch, 9, device=DEVICE)
         with fused_norm.config.patch(emulate="sm_90"), fused_norm.record() as report:
