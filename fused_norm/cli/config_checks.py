@@ -17,7 +17,7 @@ _NUMBER = re.compile(
     r"(.*_)?(n|d|num|number|max|sizes?|dim|headdim|heads?|channels|rank|length|window|step|per|token_id|layer_ids"
     r"|eps|epsilon|theta|beta|factor|multiplier|m?scale|softcapping|dropout|rates?|range)(_.*)?"
 )
-_NOT_THE_MODELS = {"id2label", "label2id", "model_size", "quantization_config", "task_specific_params"}
+_NOT_THE_MODELS = {"id2label", "label2id", "model_size", "task_specific_params"}
 _NUMERAL = re.compile(r"\s*[-+]?\.?\d[\d.,_ ]*(e[-+]?\d+)?\s*", re.IGNORECASE)
 
 

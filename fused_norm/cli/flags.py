@@ -19,6 +19,7 @@ def add_workload(parser: argparse.ArgumentParser) -> None:
     add("--tokens", type=positive, metavar="N", help=f"in each (default: {USUAL_TOKENS}, if the model takes as many)")
     add("--dtype", choices=["bfloat16", "float16", "float32"], default="bfloat16", help="(default: bfloat16)")
     add("--training", action="store_true", help="a forward and a backward pass, in place of inference")
+    add("--unquantized", action="store_true", help="the same architecture, without the config's quantization")
 
 
 def add_chip(parser: argparse.ArgumentParser) -> None:

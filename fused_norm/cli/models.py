@@ -1,12 +1,9 @@
 """A transformers model from its config alone. No weights are read, and no code but transformers' own is run."""
 
-import contextlib
+import copy
 import json
-import logging
 import os
 import tempfile
-import warnings
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -14,36 +11,37 @@ import torch
 
 from fused_norm.cli.config_checks import check_derived_layers, check_fields
 from fused_norm.cli.errors import CommandError, failing_as
+from fused_norm.cli.quantization import Quantization, take_quantization
+from fused_norm.cli.terminal import quietly
 
 _USE_THE_API = "call fused_norm.explain on it from Python"
 
 
-def load_config(name: str) -> tuple[Any, list[Path]]:
-    """The config, and the files that were read. `name` is a folder, a config file, or a name on the Hub."""
-    with _quietly(), failing_as(f"cannot read the config of {name}"):
+def load_config(name: str) -> tuple[Any, list[Path], Quantization | None]:
+    """The plain model's config, the files read, and the quantization. `name` is a folder, a file, or on the Hub."""
+    with quietly(), failing_as(f"cannot read the config of {name}"):
         files = [_find(name, "config.json")]
         fields = _read(name, files[0])
         if versions := fields.get("configuration_files"):  # for different releases of transformers
             files.append(_find(name, _transformers().configuration_utils.get_configuration_file(versions)))
             fields = _read(name, files[1])
+        quantization = take_quantization(name, fields)
         check_fields(name, fields)
         _check_family(name, fields)
         config = _from_fields(name, fields)
         check_derived_layers(name, config)
         for each in config, config.get_text_config():
             each.use_cache = False
-    if "quantization_config" in fields:
-        warnings.warn(f"the quantization_config of {name} is ignored", stacklevel=1)
-    return config, files
+    return config, files, quantization
 
 
 def build_model(config: Any, dtype: torch.dtype, device: str) -> torch.nn.Module:
     """With the head that the config names, and seeded weights."""
-    transformers = _transformers()
+    transformers, config = _transformers(), copy.deepcopy(config)  # quantizing may untie the weights in the model's
     # A config may name a kernel on the Hub as either implementation, which transformers would download and run.
     options = {"dtype": dtype, "attn_implementation": None, "experts_implementation": None}
     torch.manual_seed(0)
-    with _quietly(), torch.device(device):
+    with quietly(), torch.device(device):
         if config.architectures:
             model = getattr(transformers, config.architectures[0])._from_config(config, **options)
         else:
@@ -127,15 +125,3 @@ def _transformers() -> Any:
     except ImportError as error:
         raise CommandError("reading a model needs transformers: pip install 'transformers>=5.17,<6'") from error
     return transformers
-
-
-@contextlib.contextmanager
-def _quietly() -> Iterator[None]:
-    """transformers, and the packages that it imports when it finds them, warn about things that we do not use."""
-    previous = logging.root.manager.disable
-    logging.disable(logging.WARNING)
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            yield
-    finally:
-        logging.disable(previous)

@@ -34,6 +34,18 @@ def relaying() -> Iterator[None]:
         logging.setLogRecordFactory(previous)
 
 
+@contextlib.contextmanager
+def quietly() -> Iterator[None]:
+    """transformers, and the packages that it imports when it finds them, warn about things that we do not use."""
+    previous = logging.root.manager.disable
+    logging.disable(logging.WARNING)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        logging.disable(previous)
+
+
 class _PrintableRecord(logging.LogRecord):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)

@@ -1,6 +1,7 @@
 """A model and the step that it runs."""
 
 import argparse
+import contextlib
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,6 +15,7 @@ from fused_norm.cli import terminal
 from fused_norm.cli.errors import CommandError, failing_as
 from fused_norm.cli.flags import USUAL_TOKENS
 from fused_norm.cli.models import build_model, load_config
+from fused_norm.cli.quantization import Quantization, torchao_as_on
 from fused_norm.dry_run import dry_run
 from fused_norm.passes.findings import Findings
 from fused_norm.report import Report
@@ -28,25 +30,47 @@ class Workload:
     tokens: int
     dtype: str
     training: bool
+    quantization: Quantization | None  # the checkpoint's
+    unquantized: bool
 
     @classmethod
     def from_arguments(cls, arguments: argparse.Namespace) -> Self:
         """Of `flags.add_workload`."""
-        config, files = load_config(arguments.model)
+        config, files, quantization = load_config(arguments.model)
         tokens = _tokens(arguments.tokens, getattr(config.get_text_config(), "max_position_embeddings", None))
-        return cls(arguments.model, config, files, arguments.batch, tokens, arguments.dtype, arguments.training)
+        step = arguments.batch, tokens, arguments.dtype, arguments.training
+        return cls(arguments.model, config, files, *step, quantization, arguments.unquantized)
+
+    def applied_quantization(self) -> Quantization | None:
+        """Raises `CannotQuantize` for one that is wanted and is known not to build."""
+        if self.quantization is None or self.unquantized:
+            return None
+        self.quantization.check()
+        return self.quantization
+
+    def describe_weights(self) -> str | None:
+        """For a quantized checkpoint."""
+        if self.quantization is None:
+            return None
+        if self.applied_quantization():
+            return "quantized with torchao"
+        return f"UNQUANTIZED (not the checkpoint's {self.quantization.method or 'quantized'} weights)"
 
     def describe(self, hardware: str) -> str:
         shape = f"{self.batch} x {self.tokens} token{'s' * (self.tokens != 1)}"
-        return f"{'training' if self.training else 'inference'}, {shape}, {self.dtype}, {hardware}"
+        parts = "training" if self.training else "inference", shape, self.dtype, self.describe_weights(), hardware
+        return ", ".join(filter(None, parts))
 
     def announce(self, hardware: str) -> None:
         terminal.show(f"{self.name}: {self.describe(hardware)}")
 
     def build(self, device: str) -> tuple[torch.nn.Module, dict[str, Tensor]]:
         """The model and its keyword arguments."""
+        quantization = self.applied_quantization()
         with failing_as(f"cannot build {self.name}"):
             model = build_model(self.config, getattr(torch, self.dtype), device).train(self.training)
+            if quantization:
+                quantization.apply(model)
             ids = torch.randint(self.config.get_text_config().vocab_size, (self.batch, self.tokens), device=device)
         return model, {"input_ids": ids} | (
             {"decoder_input_ids": ids.clone()} if self.config.is_encoder_decoder else {}
@@ -63,13 +87,15 @@ class Workload:
 
     def trace(self, chip: str, findings: Findings, dynamic: bool = False) -> Report:
         """With no weights and no GPU."""
-        model, inputs = self.build("meta")
-        with (
-            failing_as(f"cannot trace {self.name}"),
-            fused_norm.config.patch(emulate=chip),
-            torch.set_grad_enabled(self.training),
-        ):
-            return dry_run(model, (), inputs, findings, dynamic)
+        quantization = self.applied_quantization()
+        with torchao_as_on(chip) if quantization else contextlib.nullcontext():
+            model, inputs = self.build("meta")
+            with (
+                quantization.failing_to("trace") if quantization else failing_as(f"cannot trace {self.name}"),
+                fused_norm.config.patch(emulate=chip),
+                torch.set_grad_enabled(self.training),
+            ):
+                return dry_run(model, (), inputs, findings, dynamic)
 
 
 def _tokens(asked: int | None, positions: object) -> int:

@@ -9,8 +9,8 @@ LLAMA |= dict(hidden_size=128, intermediate_size=256, num_attention_heads=2, max
 
 
 def workload(folder, batch=2, tokens=8, training=False):
-    flags = SimpleNamespace(model=folder, batch=batch, tokens=tokens, dtype="bfloat16", training=training)
-    return Workload.from_arguments(flags)
+    step = dict(batch=batch, tokens=tokens, dtype="bfloat16", training=training)
+    return Workload.from_arguments(SimpleNamespace(model=folder, unquantized=False, **step))
 
 
 def assert_one_line(result, text):

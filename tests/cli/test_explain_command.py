@@ -29,18 +29,9 @@ class TestExplain:
         assert "not known to be faster on sm_100" in cli("explain", model(), "--chip", "sm_100").out
 
     def test_an_encoder_with_a_decoder(self, cli, tmp_path):
-        config = dict(
-            model_type="t5",
-            d_model=64,
-            d_ff=128,
-            num_layers=1,
-            num_heads=1,
-            quantization_config={"quant_method": "fp8"},
-        )
+        config = dict(model_type="t5", d_model=64, d_ff=128, num_layers=1, num_heads=1)
         (tmp_path / "config.json").write_text(json.dumps(config))
-        result = cli("explain", tmp_path, "--tokens", 8)
-        assert "decoder.final_layer_norm" in result.out
-        assert f"fused-norm: warning: the quantization_config of {tmp_path} is ignored\n" in result.err
+        assert "decoder.final_layer_norm" in cli("explain", tmp_path, "--tokens", 8).out
 
 
 class TestDestinations:

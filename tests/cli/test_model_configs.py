@@ -24,13 +24,13 @@ class TestConfig:
     @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-be"])
     def test_as_windows_saves_it(self, model, tmp_path, encoding):
         labels = {"id2label": {"0": "café"}}
-        expected, (path,) = load_config(model(**labels))
+        expected, (path,), _ = load_config(model(**labels))
         path.write_text(json.dumps(LLAMA | labels, indent=1, ensure_ascii=False), encoding=encoding, newline="\r\n")
         assert load_config(str(tmp_path))[0] == expected
 
     def test_transformers_still_interprets_the_fields(self, model):
         fields = dict(model_type="mistral", layer_types=["full_attention"], limit={"__float__": "Infinity"})
-        config, _ = load_config(model(**fields))
+        config, *_ = load_config(model(**fields))
         assert (type(config).__name__, config.limit) == ("MinistralConfig", float("inf"))
 
     def test_one_for_this_release_of_transformers(self, cli, model, tmp_path):
@@ -41,7 +41,7 @@ class TestConfig:
 
     def test_digits_that_are_text_and_sizes_that_are_not_layers(self, model):
         fields = dict(label2id={"n_0": "0", "layers": 5000}, id2label={"0": "0"}, version="1.0", model_size="7")
-        config, _ = load_config(model(**fields, vocab_size_per_layer=5000, block_size=4096, num_hidden_layers=1000))
+        config, *_ = load_config(model(**fields, vocab_size_per_layer=5000, block_size=4096, num_hidden_layers=1000))
         assert config.num_hidden_layers == 1000
 
     @pytest.mark.parametrize(

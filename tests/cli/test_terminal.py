@@ -31,6 +31,12 @@ class TestControlCharacters:
         for text in result.out, result.err, (folder / "page").read_text():
             self.assert_spelt(text)
 
+    def test_in_a_quantization_config(self, cli, block, model):
+        folder = model(quantization_config={"quant_method": self.RAW})
+        result = cli("explain", folder)
+        for text in result.out, result.err, cli("precompile", folder).err:
+            self.assert_spelt(text)
+
     def test_in_errors(self, cli, folder):
         self.assert_spelt(cli("explain", folder / "absent").err)
         self.assert_spelt(cli("doctor", self.RAW).err)
