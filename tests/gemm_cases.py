@@ -1,12 +1,16 @@
 """GEMM kernels that between them use every kind of operand, layout and tile shape."""
 
+from dataclasses import replace
+
 import torch
 
 from fused_norm.kernels.gemm.config import GemmConfig, GemmSpec
+from fused_norm.kernels.gemm.quantization import INT4, Quantization
 from fused_norm.program.builder import Builder
 from fused_norm.program.ir import Operand
 from fused_norm.program.library import activation, activation_backward, add_norm, copy
 from fused_norm.program.parts import deferred
+from fused_norm.program.recipe import AMAX, E4M3, E5M2, TENSOR_AMAX, Encoding, Recipe
 
 bf16, fp16, fp32 = torch.bfloat16, torch.float16, torch.float32
 
@@ -93,3 +97,55 @@ SKINNY_CASES |= {
     f"stacked {name}": (CASES[name][0], GemmConfig(64 * CASES[name][0].products, *tiling, is_stacked=True))
     for name, tiling in STACKED_TILINGS.items()
 }
+
+
+def on_the_way_in(quantization, rows, k, dtype="bfloat16", leaf=AMAX):
+    """With torchao's recipe."""
+    largest = 127.5 if quantization.a == "int8" else 448.0
+    scale = "cast", "float32", ("div", dtype, ("cast", dtype, leaf), largest)
+    encoding = Encoding(quantization.a, low=-128.0, high=127.0) if quantization.a == "int8" else Encoding(quantization.a)
+    recipe = Recipe(dtype, quantization.group or k, scale, True, encoding, ((scale, "rows" if leaf == AMAX else "scalar"),))
+    return replace(quantization, recipe=recipe, rows=rows)
+
+
+def int4(group=128):
+    return Quantization(INT4, "bfloat16", group=group)
+
+
+def gated(k, n, **options):
+    return GemmSpec(bf16, k, (n,), activation("silu", bf16, True), 2, **options)
+
+
+FP8, INT8 = Quantization(E4M3, a=E4M3), Quantization("int8", a="int8")
+BLOCKS = Quantization(E4M3, span=128, group=128, a=E4M3, promotes=True)
+QKV = 576, 200, 72
+QUANTIZED_CASES = {
+    "fp8 weights": (GemmSpec(bf16, 1040, (776,), stage_one(), bias=True, quantization=Quantization(E4M3)), GemmConfig(64, 3, 8)),
+    "e5m2 weights": (GemmSpec(fp16, 16, (8,), copy(fp16), quantization=Quantization(E5M2, "float16", span=0)), GemmConfig(64, 1, 32)),
+    "int8 weights": (gated(4096, 1000, partials=4, quantization=Quantization("int8", "bfloat16")), GemmConfig(128, 1, 16)),
+    "int8 weights in fp16": (GemmSpec(fp16, 576, QKV, copy(fp16), bias=True, quantization=Quantization("int8")), GemmConfig(64, 2, 64, True)),
+    "int8 weights, written out": (gated(1040, 1000, partials=4, quantization=Quantization("int8")), GemmConfig(256)),
+    "fp8 weights, written out": (GemmSpec(fp16, 48, QKV, copy(fp16), quantization=Quantization(E4M3, span=0)), GemmConfig(192)),
+    "int4": (GemmSpec(bf16, 8192, (512,), stage_one(), quantization=int4()), GemmConfig(64, 2, 8)),
+    "int4 by 32": (GemmSpec(bf16, 584, QKV, copy(bf16), partials=3, bias=True, quantization=int4(32)), GemmConfig(64, 2, 32)),
+    "int4 by 64": (gated(640, 328, quantization=int4(64)), GemmConfig(128, 4, 64, True)),
+    "int4 by 256": (gated(1280, 136, partials=13, quantization=int4(256)), GemmConfig(128, 3, 16)),
+    "int4, written out": (GemmSpec(bf16, 1160, QKV, copy(bf16), quantization=int4(32)), GemmConfig(192)),
+    "fp8": (GemmSpec(bf16, 2048, (1024,), stage_one(), quantization=FP8), GemmConfig(256)),
+    "fp8 gated": (gated(1040, 1000, quantization=FP8), GemmConfig(256)),
+    "fp8 qkv": (GemmSpec(fp16, 576, QKV, copy(fp16), bias=True, quantization=replace(FP8, a=E5M2, span=0)), GemmConfig(192)),
+    "fp8 promoted": (GemmSpec(bf16, 1040, (776,), stage_one(), quantization=replace(FP8, promotes=True)), GemmConfig(128)),
+    "int8": (GemmSpec(bf16, 1040, (776,), stage_one(), quantization=INT8), GemmConfig(192)),
+    "blocks": (gated(640, 328, bias=True, quantization=BLOCKS), GemmConfig(128)),
+    "blocks qkv": (GemmSpec(bf16, 384, QKV, copy(bf16), quantization=BLOCKS), GemmConfig(128)),
+    "skinny fp8": (GemmSpec(bf16, 1040, QKV, copy(bf16), bias=True, quantization=FP8), GemmConfig(64, 3, 32)),
+    "skinny int8": (gated(2048, 1000, quantization=INT8), GemmConfig(128, 2, 16)),
+    "stacked blocks": (gated(640, 328, quantization=BLOCKS), GemmConfig(128, 2, 64, True)),
+    "fp8 on the way in": (gated(4096, 1000, partials=64, quantization=on_the_way_in(FP8, 1, 4096)), GemmConfig(128, 1, 8)),
+    "int8 on the way in": (GemmSpec(bf16, 1040, (776,), stage_one(), quantization=on_the_way_in(INT8, 3, 1040)), GemmConfig(64, 4, 8)),
+    "one scale on the way in": (
+        GemmSpec(fp16, 592, QKV, copy(fp16), partials=3, bias=True, quantization=on_the_way_in(replace(FP8, span=0), 4, 592, "float16", TENSOR_AMAX)),
+        GemmConfig(64, 2, 8),
+    ),
+    "blocks on the way in": (gated(1408, 328, partials=5, quantization=on_the_way_in(BLOCKS, 2, 1408)), GemmConfig(128, 3, 8)),
+}  # fmt: skip

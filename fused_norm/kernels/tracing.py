@@ -22,6 +22,7 @@ ELEMENT_TYPES: dict[Any, Any] = {
     torch.float32: Float32,
 }
 _OPERAND_TYPES = {"int64": Int64, "int32": Int32, "bool": cutlass.Uint8}  # indices and masks
+CODE_TYPES = {"float8_e4m3fn": cutlass.Float8E4M3FN, "float8_e5m2": cutlass.Float8E5M2, "int8": cutlass.Int8}
 _PTX_CONSTRAINTS = {Float32: "f", Float64: "d", Int32: "r", Int64: "l"}
 
 

@@ -41,12 +41,12 @@ class Arguments(NamedTuple):
 
 
 def direct_launcher(
-    kernel: Kernel, operands: Sequence[Operand], outputs: int, vector: int, retry: Launcher
+    kernel: Kernel, operands: Sequence[Operand], outputs: int, vectors: Sequence[int], retry: Launcher
 ) -> Launcher:
     """Guards saw only the first call's offsets and strides, so a call that lacks whole vectors goes to `retry`."""
     names: list[list[str]] = []
     tests: list[str] = []
-    for number, operand in enumerate(operands):
+    for number, (operand, vector) in enumerate(zip(operands, vectors, strict=True)):
         names.append(strides := [f"stride{number}_{each}" for each in range(operand.stride_count)])
         if operand.has_columns:
             size = min(ACCESS_BYTES, vector * dtype_named(operand.dtype).itemsize)
@@ -88,10 +88,12 @@ def realigned(
     vector: int, operand: Operand, width: int, rows: int, period: int, tensor: Tensor, *strides: int
 ) -> Sequence[Any]:
     """An input with whole vectors. A copy keeps the kernel, and so the bits."""
+    if not operand.has_columns:
+        return tensor, *strides
     view = stored_rows(operand, width, rows, period, tensor, *strides)
     steps = view.data_ptr() // view.itemsize % min(vector, ACCESS_BYTES // view.itemsize)
     moving = strides[: view.ndim - 1]
-    if not operand.has_columns or not (steps or any(stride % vector for stride in moving)):
+    if not (steps or any(stride % vector for stride in moving)):
         return tensor, *strides
     dense = compat.contiguous_strides(view.shape)
     return view.new_empty(view.shape).copy_(view), *dense[:-1], *strides[len(moving) :]

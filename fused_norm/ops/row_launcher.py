@@ -67,7 +67,8 @@ def _kernel_launcher(kernel: Kernel) -> Launcher:
         copies = [realigned(config.vector, operand, spec.width, rows, period, *each) for operand, each in pairs]
         launch(copies, outputs, rows, period, *others)
 
-    launch = direct_launcher(kernel, spec.program.operands, len(spec.program.stores), config.vector, retry)
+    operands = spec.program.operands
+    launch = direct_launcher(kernel, operands, len(spec.program.stores), [config.vector] * len(operands), retry)
     return launch
 
 

@@ -18,7 +18,7 @@ from cutlass.memory import SmemAllocator
 
 from fused_norm.kernels.attention.arguments import Block
 from fused_norm.kernels.attention.config import MMA_N, PARTS, PIECE, SPLIT_BITS, STAGES, THREADS, AttentionSpec
-from fused_norm.kernels.attention.instructions import exp, larger
+from fused_norm.kernels.instructions import exp, larger
 from fused_norm.kernels.tracing import (
     ELEMENT_TYPES,
     either,

@@ -16,10 +16,10 @@ from cutlass import Float32, Int32
 
 from fused_norm.kernels.attention.arguments import Block
 from fused_norm.kernels.attention.config import MMA_N, REPLACES_SCORE, TILE
-from fused_norm.kernels.attention.instructions import exp, larger, load_matrices, multiply_add, transposed
 from fused_norm.kernels.attention.merge import Partials, shift_for
 from fused_norm.kernels.attention.staged_tokens import StagedTokens
 from fused_norm.kernels.attention.tiles import Tiles
+from fused_norm.kernels.instructions import exp, larger, load_matrices, multiply_add, transposed
 from fused_norm.kernels.tracing import ELEMENT_TYPES, in_memory, scalars_of, select, vector_of, when, widened
 from fused_norm.kernels.units import ACCESS_BYTES
 

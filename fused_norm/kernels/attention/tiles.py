@@ -10,8 +10,8 @@ from cutlass import Boolean, Int32, Int64
 
 from fused_norm.kernels.attention.arguments import Block
 from fused_norm.kernels.attention.config import SPLIT_BITS, STAGES, TILE, WARPS
-from fused_norm.kernels.attention.instructions import copy_or_clear
 from fused_norm.kernels.attention.staged_tokens import StagedTokens
+from fused_norm.kernels.instructions import copy_or_clear
 from fused_norm.kernels.tracing import in_memory, in_shared, load, select, store, store_if, when
 from fused_norm.kernels.units import ACCESS_BYTES, WARP
 

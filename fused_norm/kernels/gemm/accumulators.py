@@ -1,5 +1,6 @@
-"""What a GEMM applies to its sums before it rounds them: alpha, the rows' mean and scale, and the bias."""
+"""What a GEMM applies to its sums before it rounds them: alpha, any scales, the rows' mean, and the bias."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -7,14 +8,16 @@ import cutlass
 import cutlass.cute as cute
 from cutlass import Boolean, Float32, Int32, Int64
 
-from fused_norm.kernels.gemm.arguments import GemmArguments
+from fused_norm.kernels.gemm.arguments import GemmArguments, Input
 from fused_norm.kernels.gemm.config import CHUNK, VECTOR, GemmConfig, GemmSpec
 from fused_norm.kernels.gemm.tiles import Tile
 from fused_norm.kernels.tracing import (
     ELEMENT_TYPES,
+    Variable,
     in_memory,
     inverse_root,
     load,
+    operand_type,
     scalars_of,
     select,
     sum_over_lanes,
@@ -27,12 +30,18 @@ QUAD = 4  # lanes that share a row of accumulators
 LANES_PER_ROW = CHUNK // VECTOR  # that share a row of vectors
 
 
+def load_scale(scales: Input, dtype: str, first: Any, second: Any) -> Float32:
+    address, first_stride, second_stride = scales
+    return Float32(in_memory(address, operand_type(dtype), first * first_stride + second * second_stride, 1)[0])
+
+
 @dataclass(frozen=True)
 class Operands:
     spec: GemmSpec
     config: GemmConfig
     args: GemmArguments
     warp_row: Int32  # the first of this warp's rows within a tile
+    own_scales: cute.Pointer | None = None  # of the rows that it quantizes itself
 
     @property
     def dtype(self) -> Any:
@@ -67,6 +76,23 @@ class Operands:
 
     def bias(self, tile: Tile, product: int, skipped: int = 0) -> Int64:
         return tile.pick([address for address, *_ in self.args.biases[skipped + product :: self.spec.products]])
+
+    def of_tile(self, tile: Tile, inputs: Sequence[Input], product: int) -> list[Int64]:
+        """Of one input for each weight."""
+        return [tile.pick(choices) for choices in zip(*inputs[product :: self.spec.products], strict=True)]
+
+    def weight_scale(self, tile: Tile, product: int, column: Int32, k_tile: Any = 0) -> Float32:
+        quantization = self.spec.quantization
+        assert quantization is not None
+        scales = self.of_tile(tile, self.args.scales, product)
+        return load_scale(scales, quantization.scale_dtype, k_tile, column // (quantization.span or 1))
+
+    def a_scale(self, row: Int64, k_tile: Any = 0) -> Float32:
+        quantization = self.spec.quantization
+        assert quantization is not None
+        if self.own_scales is not None:
+            return cute.make_tensor(self.own_scales + (Int32(row) * self.spec.k_tiles + k_tile), 1)[0]
+        return load_scale(self.args.a_scales, quantization.a_scale_dtype, row, k_tile)
 
     def column_pairs(self, tile: Tile) -> list[tuple[int, Int32]]:
         """One for this lane in each chunk of accumulators: its product, and its number within that."""
@@ -123,6 +149,67 @@ class RowScale(AccumulatorPart):
 class Alpha(AccumulatorPart):
     def apply(self, values: cute.TensorSSA, block: int) -> cute.TensorSSA:
         return values * self.operands.args.alpha
+
+
+class CodeScales(AccumulatorPart):
+    """Of quantized rows and columns. The columns' lie in shared memory, as in `Centering`."""
+
+    def fetch_late(self) -> None:
+        operands, tile = self.operands, self.tile
+        upper, lower = map(operands.a_scale, operands.accumulator_rows(tile))
+        self._rows = [upper, upper, lower, lower]
+        self._pairs = [
+            [operands.weight_scale(tile, product, 2 * pair + each) for each in range(2)]
+            for product, pair in operands.column_pairs(tile)
+        ]
+
+    def share(self, scratch: cute.Pointer) -> None:
+        words, lane = cute.recast_ptr(scratch, dtype=Float32), cute.arch.lane_idx()
+        self._own, written = ((words + 2 * each).align(8) for each in (lane % QUAD, lane))
+        cute.arch.sync_warp()
+        for chunk, pair in enumerate(self._pairs):
+            cute.make_tensor(written + 2 * WARP * chunk, 2).store(vector_of(pair))
+        cute.arch.sync_warp()
+
+    def apply(self, values: cute.TensorSSA, block: int) -> cute.TensorSSA:
+        columns = scalars_of(load(cute.make_tensor(self._own + 2 * QUAD * block, 2)))
+        return values * vector_of(columns * 2) * vector_of(self._rows)
+
+
+class BlockScales:
+    """Those that change with each k-tile. They are loaded one k-tile ahead."""
+
+    def __init__(self, operands: Operands, tile: Tile, first: Int32, end: Int32) -> None:
+        self._operands, self._tile, self._last, self._k_tile = operands, tile, end - 1, Variable(first)
+        self._rows = operands.accumulator_rows(tile)
+        if operands.config.is_skinny:
+            upper = tile.row + 2 * (cute.arch.lane_idx() % QUAD)
+            rows = (upper + first + each for first in range(0, operands.config.tile_m, 8) for each in range(2))
+            self._rows = [Int64(cutlass.min(row, operands.args.rows - 1)) for row in rows]
+        self._ahead = cute.make_rmem_tensor(len(self._rows) + operands.spec.products, Float32)
+        self._load(first)
+
+    def take(self) -> list[Float32]:
+        """For each of this thread's accumulators."""
+        config, loaded = self._operands.config, scalars_of(self._ahead.load())
+        self._k_tile.set(following := cutlass.min(self._k_tile.get() + 1, self._last))
+        self._load(following)
+        rows, weights = loaded[: len(self._rows)], loaded[len(self._rows) :]
+        if config.is_skinny:
+            order = [first + each % 2 for first in range(0, len(rows), 2) for each in range(4)]
+        else:
+            order = [0, 0, 1, 1] * (config.output_n(self._operands.spec) // 8)
+        return [rows[row] * weight for weight in weights for row in order]
+
+    def _load(self, k_tile: Int32) -> None:
+        operands, tile = self._operands, self._tile
+        weights = (operands.weight_scale(tile, each, tile.column, k_tile) for each in range(operands.spec.products))
+        self._ahead.store(vector_of([*(operands.a_scale(row, k_tile) for row in self._rows), *weights]))
+
+
+def block_scales(operands: Operands, tile: Tile, first: Int32, end: Int32) -> BlockScales | None:
+    quantization = operands.spec.quantization
+    return BlockScales(operands, tile, first, end) if quantization and quantization.group else None
 
 
 class Bias(AccumulatorPart):
@@ -200,21 +287,32 @@ class Place:
     has_column: Boolean
 
 
-@dataclass(frozen=True)
 class FinishSums:
     """In place of the accumulator parts, where blocks split K and their sums meet as vectors."""
 
-    operands: Operands
+    def __init__(self, operands: Operands, place: Place) -> None:
+        """All its places have the same columns."""
+        self._operands, spec = operands, operands.spec
+        self._column_scales = [
+            [operands.weight_scale(place.tile, product, place.column + each) for each in range(VECTOR)]
+            for product in range(spec.products * spec.scales_sums)
+        ]
 
-    def fetch(self, place: Place) -> tuple[Any, list[cute.TensorSSA]]:
-        operands, spec, args = self.operands, self.operands.spec, self.operands.args
+    def fetch(self, place: Place) -> tuple[Any, ...]:
+        operands, spec, args = self._operands, self._operands.spec, self._operands.args
         offset = place.row * args.biases[0][1] + place.column if spec.addend else place.column
         addresses = [operands.bias(place.tile, product) for product in range(spec.products) if args.biases]
-        statistics = operands.load_statistics(place.row, LANES_PER_ROW) if spec.scales_rows else None
-        return statistics, [load(in_memory(address, operands.dtype, offset, VECTOR)) for address in addresses]
+        has_rstd = spec.scales_rows and not spec.quantizes_rows
+        statistics = operands.load_statistics(place.row, LANES_PER_ROW) if has_rstd else None
+        a_scale = operands.a_scale(place.row) if spec.scales_sums and not spec.decodes else None
+        return statistics, a_scale, [load(in_memory(address, operands.dtype, offset, VECTOR)) for address in addresses]
 
-    def apply(self, sides: list[cute.TensorSSA], fetched: tuple[Any, list[cute.TensorSSA]]) -> list[cute.TensorSSA]:
-        operands, (statistics, biases) = self.operands, fetched
+    def apply(self, sides: list[cute.TensorSSA], fetched: tuple[Any, ...]) -> list[cute.TensorSSA]:
+        operands, (statistics, a_scale, biases) = self._operands, fetched
+        if self._column_scales:
+            sides = [each * vector_of(scales) for each, scales in zip(sides, self._column_scales, strict=True)]
+        if a_scale is not None:
+            sides = [each * a_scale for each in sides]
         if statistics or operands.spec.has_alpha:
             scale = (
                 operands.rstd(statistics, LANES_PER_ROW) * operands.args.alpha if statistics else operands.args.alpha
@@ -228,6 +326,7 @@ class FinishSums:
 def accumulator_parts(operands: Operands, tile: Tile) -> list[AccumulatorPart]:
     spec = operands.spec
     wanted = {
+        CodeScales: spec.scales_sums,
         Centering: spec.centers,
         RowScale: spec.scales_rows and not spec.centers,
         Alpha: spec.has_alpha and not spec.scales_rows,

@@ -12,15 +12,17 @@ Input = Sequence[Int64]  # its address, then its strides in elements
 
 
 class GemmArguments(NamedTuple):
-    """The launch has them flat, in this order."""
+    """The launch has them flat, in this order. `Inputs` explains those from `a` to `loaded`."""
 
     rows: Int32
     period: Int32
     a: Input
     weights: Sequence[Input]
-    biases: Sequence[Input]  # or the addend
-    statistics: Input  # rstd, or partial sums of squares
-    loaded: Sequence[Input]  # by the epilogue
+    scales: Sequence[Input]
+    a_scales: Input
+    biases: Sequence[Input]
+    statistics: Input
+    loaded: Sequence[Input]
     outputs: Sequence[Int64]
     scalars: Sequence[Float32]
     alpha: Float32
@@ -43,6 +45,6 @@ def unpacked(spec: GemmSpec, arguments: Iterable[Any]) -> GemmArguments:
         return list(itertools.islice(remaining, count))
 
     rows, period = take(2)
-    a, weights, biases, statistics, loaded = spec.sorted_inputs([take(1 + each.stride_count) for each in spec.inputs])
+    inputs = spec.sorted_inputs([take(1 + each.stride_count) for each in spec.inputs])
     outputs, scalars = take(spec.output_count), take(spec.epilogue.scalar_count)
-    return GemmArguments(rows, period, a, weights, biases, statistics, loaded, outputs, scalars, *remaining)
+    return GemmArguments(rows, period, *inputs, outputs, scalars, *remaining)

@@ -2,13 +2,14 @@
 
 import itertools
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple, Self
 
 import torch
 
 from fused_norm.kernels.chips import Chip
-from fused_norm.kernels.units import FULL_ALIGNMENT, ceil_div
+from fused_norm.kernels.gemm.quantization import Quantization, scale_operand
+from fused_norm.kernels.units import ACCESS_BYTES, FULL_ALIGNMENT, ceil_div, round_up
 from fused_norm.program.ir import PARTIALS, Operand, Program
 from fused_norm.program.recipe import dtype_named, name_of
 
@@ -19,6 +20,7 @@ VECTOR = FULL_ALIGNMENT  # divides every width, address and row stride
 
 TILE_M = 128
 TILE_K = 64
+QUANTIZED_TILE_K = 128
 WARP_ROWS = 16
 MMA_WARPS = TILE_M // WARP_ROWS
 CHUNK = 64  # columns that the epilogue transposes at a time
@@ -28,10 +30,24 @@ MOST_STACKED_ROWS = 512
 _STACKED_ROWS = 64, 96, 128
 _MOST_BLOCKS = 132, 108  # at once. Clusters of more than two leave some SMs out
 PAIR_WORDS = 2 * CHUNK + 4  # two rows of fp32 sums in shared memory, padded to spread them over the banks
+PACKED_ROW_BYTES = 2 * QUANTIZED_TILE_K + ACCESS_BYTES  # of `a` beside quantized weights, padded likewise
 SPLITS = 1, 2, 3, 4, 6, 8
 _ENOUGH_BLOCKS = 96
+_RESERVED_BYTES = 1024  # of shared memory, by the system for each block
 _FEW_INSTRUCTIONS = 8  # for an element
 _MOST_PRESSURE_WHEN_WIDEST = 6  # any more, and the compiler spills
+
+
+class Inputs(NamedTuple):
+    """Of a launch, in this order."""
+
+    a: Any
+    weights: Sequence[Any]
+    scales: Sequence[Any]  # of quantized weights
+    a_scales: Any  # of its codes
+    biases: Sequence[Any]  # or the addend. Where it centers, the weights' sums follow
+    statistics: Any  # rstd, or partial sums of squares
+    loaded: Sequence[Any]  # by the epilogue
 
 
 @dataclass(frozen=True)
@@ -44,6 +60,8 @@ class GemmSpec:
     `centers` is given each row's rstd and mean, and in fp32 each weight's bias and the sums of its columns:
 
         round(rstd * (a @ weight - mean * sums) + bias)
+
+    Quantized operands stand for their values. A recipe is applied to round(rstd * a).
     """
 
     dtype: torch.dtype
@@ -60,6 +78,7 @@ class GemmSpec:
     addend: bool = False  # a matrix in the place of the bias
     centers: bool = False  # with none of the other options above
     output_stride: int = 0  # of the rows of its one store, where those lie in a `cat`
+    quantization: Quantization | None = None  # with weights that are K-major, and no alpha, addend or centering
 
     @property
     def scales_rows(self) -> bool:
@@ -70,8 +89,44 @@ class GemmSpec:
         return any(step.op == "moments" for step in self.epilogue.steps)
 
     @property
+    def tile_k(self) -> int:
+        return QUANTIZED_TILE_K if self.quantization else TILE_K
+
+    @property
     def k_tiles(self) -> int:
-        return ceil_div(self.k, TILE_K)
+        return ceil_div(self.k, self.tile_k)
+
+    @property
+    def decodes(self) -> bool:
+        """Only its weights are quantized, so they are multiplied in 16 bits."""
+        return bool(self.quantization and not self.quantization.a)
+
+    @property
+    def quantizes_rows(self) -> bool:
+        return bool(self.quantization and self.quantization.recipe)
+
+    @property
+    def promotes(self) -> bool:
+        return bool(self.quantization and self.quantization.promotes)
+
+    @property
+    def scales_sums(self) -> bool:
+        """Its quantization's scales are the same all along K."""
+        return bool(self.quantization and not self.quantization.group)
+
+    @property
+    def groups_per_tile(self) -> int:
+        """Whose scales lie in the ring."""
+        return ceil_div(self.tile_k, self.quantization.group) if self.quantization and self.quantization.is_int4 else 0
+
+    @property
+    def packed_chunk_bytes(self) -> int:
+        """Of one k-tile of 64 columns, with their scales."""
+        bits = self.quantization.bits if self.quantization else 16
+        return CHUNK * (self.tile_k * bits // 8 + 4 * self.groups_per_tile)
+
+    def dequantized(self) -> Self:
+        return replace(self, quantization=None)
 
     @property
     def weight_ns(self) -> list[int]:
@@ -84,25 +139,36 @@ class GemmSpec:
 
     @property
     def inputs(self) -> list[Operand]:
-        """Of a launch: a, the weights, their biases and then any sums, the statistics, and what the epilogue loads."""
-        matrix, count = Operand(name_of(self.dtype)), len(self.weight_ns)
+        """In the order of `Inputs`."""
+        matrix, count, quantization = Operand(name_of(self.dtype)), len(self.weight_ns), self.quantization
+        factors = [matrix] * (1 + count)
+        if quantization:
+            factors[1:] = [each for each in quantization.weight_operands() for _ in range(count)]
+        if quantization and quantization.a and quantization.takes_codes:
+            factors = [Operand(quantization.a), *factors[1:], scale_operand(quantization.a_scale_dtype)]
         biases = [matrix] if self.addend else [matrix._replace(rows="none")] * count * self.bias
         biases += [Operand("float32", "none")] * 2 * count * self.centers
         statistics = [Operand("float32", "none", has_columns=False)] * self.scales_rows
-        return [matrix, *[matrix] * count, *biases, *statistics, *self.loaded]
+        return [*factors, *biases, *statistics, *self.loaded]
 
     def input_sizes(self, m: int) -> list[tuple[int, int]]:
         """For each of `inputs`, how many rows it stands for, and how many columns."""
         weights = [(n, self.k) if self.k_major else (self.k, n) for n in self.weight_ns]
+        if quantization := self.quantization:
+            stored, scales = zip(*(packed_sizes(quantization, self.k, n) for n in self.weight_ns), strict=True)
+            weights = [*stored, *scales, *[(m, scales[0][0])] * quantization.takes_codes]
         biases = [(m, n) for n in self.weight_ns if self.bias or self.addend or self.centers] * (1 + self.centers)
         return [(m, self.k), *weights, *biases, *[(m, 1)] * self.scales_rows, *[(m, self.ns[0])] * len(self.loaded)]
 
-    def sorted_inputs(self, inputs: Sequence[Any]) -> tuple[Any, Sequence[Any], Sequence[Any], Any, Sequence[Any]]:
-        """Into those five kinds, from one thing for each of `inputs`."""
-        first_bias, first_loaded = 1 + len(self.weight_ns), len(inputs) - len(self.loaded)
-        biases = inputs[first_bias : first_loaded - self.scales_rows]
-        statistics = inputs[first_loaded - 1] if self.scales_rows else None
-        return inputs[0], inputs[1:first_bias], biases, statistics, inputs[first_loaded:]
+    def sorted_inputs(self, inputs: Sequence[Any]) -> Inputs:
+        """From one thing for each of `inputs`."""
+        rest, count, quantization = list(inputs), len(self.weight_ns), self.quantization
+        a, weights = rest.pop(0), [rest.pop(0) for _ in range(count)]
+        scales = [rest.pop(0) for _ in range(count) if quantization]
+        a_scales = rest.pop(0) if quantization and quantization.takes_codes else None
+        loaded = [rest.pop() for _ in self.loaded][::-1]
+        statistics = rest.pop() if self.scales_rows else None
+        return Inputs(a, weights, scales, a_scales, rest, statistics, loaded)
 
     @property
     def statistics_per_row(self) -> int:
@@ -127,6 +193,13 @@ class GemmSpec:
     def computes_on_loads(self) -> bool:
         """As an activation's backward does. Its steps then need many registers, and stall the tensor cores."""
         return self.registers_per_step > 0 and self.epilogue.instructions > _FEW_INSTRUCTIONS
+
+
+def packed_sizes(quantization: Quantization, k: int, n: int) -> list[tuple[int, int]]:
+    """Of what is read of a weight, and of its scales. INT4 is padded to whole k-tiles."""
+    depth = round_up(k, QUANTIZED_TILE_K) if quantization.is_int4 else k
+    spans = 2 * n if quantization.is_int4 else ceil_div(n, quantization.span or n)
+    return [(n // quantization.columns_per_row, depth), (ceil_div(depth, quantization.group or depth), spans)]
 
 
 @dataclass(frozen=True)
@@ -160,9 +233,19 @@ class GemmConfig:
         """That the kernel can reduce itself. They wait in registers."""
         return 256 if self.is_skinny and not self.is_stacked else 32
 
-    @property
-    def stage_bytes(self) -> int:
-        return 2 * TILE_K * (self.tile_m + self.tile_n)
+    def stage_bytes(self, spec: GemmSpec) -> int:
+        row_bytes = PACKED_ROW_BYTES if spec.decodes else 0 if spec.quantizes_rows else 2 * TILE_K
+        return self.tile_n // CHUNK * spec.packed_chunk_bytes + self.tile_m * row_bytes
+
+    def k_tiles_per_block(self, spec: GemmSpec) -> int:
+        """At most, of a skinny one."""
+        return ceil_div(spec.k_tiles, self.cluster)
+
+    def blocks_per_multiprocessor(self, spec: GemmSpec) -> int:
+        """One block's four warps are too few to decode as fast as memory delivers."""
+        if spec.decodes and self.tile_m * spec.products <= 64:
+            return int(__import__("os").environ.get("RES", 2))
+        return int(__import__("os").environ.get("RESB", 1)) if spec.quantization and not spec.decodes else 1
 
     @property
     def staged_chunks(self) -> int:
@@ -180,10 +263,11 @@ class GemmConfig:
     def stages(self, spec: GemmSpec, chip: Chip) -> int:
         if not self.is_skinny:
             barriers_and_padding, staging = 2048, 2 * TILE_M * CHUNK * self.staged_chunks
-            return (chip.shared_memory - staging - barriers_and_padding) // self.stage_bytes
-        barriers = 512
-        fitting = (chip.shared_memory - 4 * self.exchanged_words - barriers) // self.stage_bytes
-        return min(fitting, ceil_div(spec.k_tiles, self.cluster))
+            return (chip.shared_memory - staging - barriers_and_padding) // self.stage_bytes(spec)
+        room = (chip.shared_memory + _RESERVED_BYTES) // self.blocks_per_multiprocessor(spec) - _RESERVED_BYTES
+        barriers, k_tiles = 512, self.k_tiles_per_block(spec)
+        own_rows = self.tile_m * (k_tiles * spec.tile_k + 4 * spec.k_tiles + 16) * spec.quantizes_rows
+        return min((room - 4 * self.exchanged_words - barriers - own_rows) // self.stage_bytes(spec), k_tiles, 30)
 
     def output_n(self, spec: GemmSpec) -> int:
         """Of one tile."""
@@ -205,6 +289,7 @@ class GemmConfig:
 
 
 CONFIGS = GemmConfig(256), GemmConfig(192), GemmConfig(128, cluster=1)
+_PROMOTING = GemmConfig(128)  # has the registers for a second set of accumulators
 
 
 def configs_for(spec: GemmSpec, rows: int) -> list[GemmConfig]:
@@ -212,7 +297,7 @@ def configs_for(spec: GemmSpec, rows: int) -> list[GemmConfig]:
         return [skinny_config(spec, rows)]
     spills_when_widest = spec.computes_on_loads or _pressure(spec, CONFIGS[0]) > _MOST_PRESSURE_WHEN_WIDEST
     large = [config for config in CONFIGS[spills_when_widest:] if config.output_n(spec) % CHUNK == 0]
-    return [*large, *stacked_configs(spec, rows)]
+    return [*([_PROMOTING] if spec.promotes else large), *stacked_configs(spec, rows)]
 
 
 def _pressure(spec: GemmSpec, config: GemmConfig) -> int:
@@ -227,14 +312,17 @@ def skinny_config(spec: GemmSpec, rows: int) -> GemmConfig:
     """K is split no further than it takes to keep memory busy."""
     tile_m = next(each for each in SKINNY_ROWS if each >= rows)
     configs = [GemmConfig(CHUNK * spec.products, each, tile_m) for each in SPLITS if each <= spec.k_tiles]
-    return next((each for each in configs if each.skinny_blocks(spec) >= _ENOUGH_BLOCKS), configs[-1])
+    enough = _ENOUGH_BLOCKS * configs[0].blocks_per_multiprocessor(spec)
+    return next((each for each in configs if each.skinny_blocks(spec) >= enough), configs[-1])
 
 
 def stacked_configs(spec: GemmSpec, rows: int) -> list[GemmConfig]:
     """Those whose blocks all run at once. A gated tile has the registers for the lowest alone."""
     if rows > MOST_STACKED_ROWS or spec.centers or spec.defers_mean:
         return []
-    shapes = itertools.product(SPLITS, _STACKED_ROWS if spec.products == 1 else _STACKED_ROWS[:1])
+    if spec.decodes:  # the large tiles would have to write the weights out first
+        return [replace(skinny_config(spec, SKINNY_ROWS[-1]), is_stacked=True)]
+    shapes = itertools.product(SPLITS, _STACKED_ROWS[: 1 if spec.products > 1 or spec.quantization else None])
     configs = (GemmConfig(CHUNK * spec.products, *shape, is_stacked=True) for shape in shapes)
     return [
         each

@@ -8,14 +8,14 @@ from cutlass import Boolean, Int32, Int64
 from cutlass.memory import SmemAllocator
 
 from fused_norm.kernels.chips import Chip
-from fused_norm.kernels.gemm.accumulators import Operands, accumulator_parts
+from fused_norm.kernels.gemm.accumulators import Operands, accumulator_parts, block_scales
 from fused_norm.kernels.gemm.arguments import GemmArguments, example_arguments, unpacked
 from fused_norm.kernels.gemm.config import CHUNK, MMA_WARPS, TILE_M, WARP_ROWS, GemmConfig, GemmSpec
 from fused_norm.kernels.gemm.drain import Drain, HeldTile
 from fused_norm.kernels.gemm.mainloop import Loader, Multiplier, Ring, Source, describe_sources
 from fused_norm.kernels.gemm.tiles import Schedule, Tile
 from fused_norm.kernels.overlap import can_overlap, let_next_start, wait_for_previous
-from fused_norm.kernels.tracing import Variable, either, when
+from fused_norm.kernels.tracing import ELEMENT_TYPES, Variable, either, when
 from fused_norm.kernels.units import WARP
 from fused_norm.program.recipe import dtype_named
 
@@ -55,10 +55,11 @@ class Gemm:
     def _run(self, args: GemmArguments, sources: tuple[Source, ...]) -> None:
         shared = SmemAllocator()
         ring = Ring(self.spec, self.config, self.config.stages(self.spec, self.chip), shared)
-        staging = shared.allocate_array(ring.dtype, TILE_M * CHUNK * self.config.staged_chunks, byte_alignment=128)
+        staged = TILE_M * CHUNK * self.config.staged_chunks
+        staging = shared.allocate_array(ELEMENT_TYPES[self.spec.dtype], staged, byte_alignment=128)
         schedule = Schedule(self.spec, self.config, args.rows)
         warp = cute.arch.make_warp_uniform(cute.arch.warp_idx())
-        ring.initialise()
+        ring.barriers.initialise(for_the_cluster=self.config.sharers > 1)
 
         def load() -> None:
             cute.arch.setmaxregister_decrease(_LOADER_REGISTERS)
@@ -110,9 +111,9 @@ class Gemm:
 
         def compute_tile(index: Int32) -> None:
             drain = Drain(held, schedule.tile(held_index.get()), held_rows.get(), lookahead)
-            parts = accumulator_parts(held.operands, schedule.tile(index))
-            multiplier.multiply(self.spec.k_tiles, drain.chores(parts))
-            held.take(multiplier.accumulators, parts)
+            parts = accumulator_parts(held.operands, tile := schedule.tile(index))
+            scales = block_scales(held.operands, tile, Int32(0), Int32(self.spec.k_tiles))
+            held.take(multiplier.multiply(self.spec.k_tiles, scales, drain.chores(parts)), parts)
             held_index.set(index)
             held_rows.set(rows)
 

@@ -4,9 +4,9 @@ Each cluster has 64 columns of one output, and its blocks split K. As a kernel d
 start wherever there is room, and fill their rings with weights before their input is ready.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import cutlass
 import cutlass.cute as cute
@@ -14,16 +14,29 @@ from cutlass import Int32
 from cutlass.memory import SmemAllocator
 
 from fused_norm.kernels.chips import Chip
-from fused_norm.kernels.gemm.accumulators import LANES_PER_ROW, FinishSums, Operands
+from fused_norm.kernels.gemm.accumulators import LANES_PER_ROW, FinishSums, Operands, block_scales
 from fused_norm.kernels.gemm.arguments import GemmArguments, example_arguments, unpacked
 from fused_norm.kernels.gemm.config import VECTOR, GemmConfig, GemmSpec
+from fused_norm.kernels.gemm.decoding import DecodingMultiplier, PackedLoader, PackedRing
 from fused_norm.kernels.gemm.epilogue import Epilogue
 from fused_norm.kernels.gemm.exchange import Exchange
 from fused_norm.kernels.gemm.mainloop import Loader, Multiplier, Ring, Source, describe_sources
+from fused_norm.kernels.gemm.quantized_rows import QuantizedRows, allocate_scales
 from fused_norm.kernels.gemm.tiles import Tile
 from fused_norm.kernels.overlap import can_overlap, let_next_start, wait_for_previous
 from fused_norm.kernels.tracing import either, repeat, when
 from fused_norm.kernels.units import WARP
+
+
+class _Share(NamedTuple):
+    """A block's part of the work."""
+
+    tile: Tile
+    rows: Int32
+    rank: Int32  # in its cluster
+    first: Int32  # k-tile
+    end: Int32
+    warp: Int32
 
 
 class SkinnyGemm:
@@ -36,13 +49,13 @@ class SkinnyGemm:
 
     @cute.jit
     def __call__(self, *arguments: Any) -> None:
-        config, args = self.config, unpacked(self.spec, arguments[:-1])
+        spec, config, args = self.spec, self.config, unpacked(self.spec, arguments[:-1])
         row_tiles = (args.rows + config.tile_m - 1) // config.tile_m if config.is_stacked else 1
-        self.kernel(arguments[:-1], describe_sources(self.spec, config, args)).launch(
-            grid=[config.skinny_blocks(self.spec), row_tiles, 1],
-            block=[(config.mma_warps + 1) * WARP, 1, 1],
+        self.kernel(arguments[:-1], self._sources(args)).launch(
+            grid=[config.skinny_blocks(spec), row_tiles, 1],
+            block=[(config.mma_warps + 1 + spec.decodes) * WARP, 1, 1],
             cluster=[config.cluster, 1, 1] if config.cluster > 1 else None,
-            min_blocks_per_mp=1,
+            min_blocks_per_mp=config.blocks_per_multiprocessor(spec),
             preferred_smem_carveout=100,
             stream=arguments[-1],
             use_pdl=can_overlap(),
@@ -52,19 +65,29 @@ class SkinnyGemm:
     def kernel(self, arguments: tuple[Any, ...], sources: tuple[Source, ...]) -> None:
         self._run(unpacked(self.spec, arguments), sources)
 
+    def _sources(self, args: GemmArguments) -> tuple[Source, ...]:
+        return () if self.spec.decodes else describe_sources(self.spec, self.config, args)
+
     def _run(self, args: GemmArguments, sources: tuple[Source, ...]) -> None:
-        spec, config, shared = self.spec, self.config, SmemAllocator()
+        spec, config = self.spec, self.config
         column_tile, rank = cute.arch.block_idx()[0] // config.cluster, cute.arch.block_idx()[0] % config.cluster
         first_row = cute.arch.block_idx()[1] * config.tile_m if config.is_stacked else Int32(0)
         tile, rows = Tile.at(spec, config, first_row, column_tile), cutlass.min(args.rows - first_row, config.tile_m)
         first, end = (each * spec.k_tiles // config.cluster for each in (rank, rank + 1))
-        warp = cute.arch.make_warp_uniform(cute.arch.warp_idx())
+        share = _Share(tile, rows, rank, first, end, cute.arch.make_warp_uniform(cute.arch.warp_idx()))
+        self._decode(args, share) if spec.decodes else self._multiply(args, sources, share)
+
+    def _multiply(self, args: GemmArguments, sources: tuple[Source, ...], share: _Share) -> None:
+        """By TMA and WGMMA."""
+        spec, config, shared, (tile, rows, rank, first, end, warp) = self.spec, self.config, SmemAllocator(), share
         ring = Ring(spec, config, config.stages(spec, self.chip), shared)
         loader, exchange = Loader(ring, sources, 0), Exchange(config, rows, rank, shared)
-        ring.initialise()
+        own_scales = allocate_scales(spec, config, shared) if spec.quantizes_rows else None
+        operands = Operands(spec, config, args, Int32(0), own_scales)
+        ring.barriers.initialise()
 
         def stream(weights: Sequence[Source]) -> None:
-            early = cutlass.min(end - first, ring.stages)
+            early = cutlass.min(end - first, ring.barriers.stages)
             when(args.weights_are_settled == 0, wait_for_previous)
             repeat(first, first + early, 1, partial(loader.request_weights, weights, tile))
             exchange.wait_for_peers()
@@ -74,22 +97,51 @@ class SkinnyGemm:
             let_next_start()  # no sooner, or memory would idle between the two kernels
 
         def compute() -> None:
-            self._compute(Operands(spec, config, args, Int32(0)), tile, Multiplier(ring, warp), end - first, exchange)
+            multiplier = Multiplier(ring, warp)
+            own = QuantizedRows(operands, Int32(ring.a.iterator.toint()), first, end) if spec.quantizes_rows else None
+            scales = partial(block_scales, operands, tile, first, end)
+            self._compute(operands, tile, exchange, lambda: multiplier.multiply(end - first, scales()), own)
 
         either(warp < config.mma_warps, compute, lambda: loader.with_weights(tile, stream))
 
+    def _decode(self, args: GemmArguments, share: _Share) -> None:
+        """By `cp.async` and `mma.sync`."""
+        spec, config, shared, (tile, rows, rank, first, end, warp) = self.spec, self.config, SmemAllocator(), share
+        operands = Operands(spec, config, args, Int32(0))
+        ring = PackedRing(operands, tile, config.stages(spec, self.chip), shared)
+        loader, exchange = PackedLoader(ring, first, end), Exchange(config, rows, rank, shared)
+        ring.barriers.initialise()
+
+        def stream() -> None:
+            exchange.wait_for_peers()
+            when((args.weights_are_settled == 0) | (warp > config.mma_warps), wait_for_previous)
+            either(warp == config.mma_warps, loader.load_weights, lambda: (loader.load_rows(rows), let_next_start()))
+            cute.arch.cp_async_commit_group()
+            cute.arch.cp_async_wait_group(0)
+
+        def compute() -> None:
+            self._compute(operands, tile, exchange, partial(DecodingMultiplier(ring, warp).multiply, end - first))
+
+        either(warp < config.mma_warps, compute, stream)
+
     def _compute(
-        self, operands: Operands, tile: Tile, multiplier: Multiplier, k_tiles: Int32, exchange: Exchange
+        self,
+        operands: Operands,
+        tile: Tile,
+        exchange: Exchange,
+        multiply: Callable[[], cute.Tensor],
+        own_rows: QuantizedRows | None = None,
     ) -> None:
-        finish, epilogue = FinishSums(operands), Epilogue(operands)
         column, end = tile.column + cute.arch.lane_idx() % LANES_PER_ROW * VECTOR, tile.row + exchange.rows
         places = [operands.place(tile, step, tile.row + exchange.row(step), column, end) for step in exchange.steps]
-        epilogue.warm(places[0])
+        (epilogue := Epilogue(operands)).warm(places[0])
         exchange.wait_for_peers()
         wait_for_previous()
+        if own_rows:
+            own_rows.store()
+        finish = FinishSums(operands, places[0])
         fetched = [(finish.fetch(place), epilogue.fetch(place)) for place in places]
-        multiplier.multiply(k_tiles)
-        exchange.send(multiplier.accumulators)
+        exchange.send(multiply())
         for step, (place, (for_sums, for_epilogue)) in enumerate(zip(places, fetched, strict=True)):
             epilogue.run(finish.apply(exchange.sums(step), for_sums), place, for_epilogue)
 

@@ -6,19 +6,19 @@ from typing import Any, NamedTuple
 
 import cutlass
 import cutlass.cute as cute
-from cutlass import Boolean, Float32, Float64, Int32, Int64
+from cutlass import Float32, Float64, Int32, Int64
 
 from fused_norm.kernels.rows import scale_terms
 from fused_norm.kernels.rows.encodings import encode
 from fused_norm.kernels.rows.reduce import RowReducer
 from fused_norm.kernels.rows.scales import ScaleWriter
+from fused_norm.kernels.rows.scaling import Factor, with_scaling
 from fused_norm.kernels.rows.tile import HeldRow, RowTile
-from fused_norm.kernels.tracing import either, in_memory, largest, over_lanes, ptx, scalars_of, select, vector_of
+from fused_norm.kernels.tracing import in_memory, largest, over_lanes, scalars_of, select, vector_of
 from fused_norm.kernels.units import WARP
 from fused_norm.program.recipe import AMAX, MOST_MAXIMA, TENSOR_AMAX, Recipe, Term
 
 _STEPS_AT_ONCE = 4
-_ORDINARY = 2.0**60  # within this of 1, no step of the quick division overflows or loses bits
 
 
 class QuantizerArguments(NamedTuple):
@@ -31,11 +31,6 @@ class QuantizerArguments(NamedTuple):
     maxima_count: Int64
     first_input: Int64
     second_input: Int64
-
-
-class _Factor(NamedTuple):
-    multiplier: Float32  # for a divisor its reciprocal, or NaN where that will not do
-    divisor: Float32 | None
 
 
 def hold_rounded(recipe: Recipe, tile: RowTile, row: HeldRow) -> list[Float32]:
@@ -83,14 +78,14 @@ class RowQuantizer:
             return argument.bitcast(Float64)
         return scale_terms.held_type(dtype)(in_memory(argument, scale_terms.stored_type(dtype), 0, 1)[0])
 
-    def _row_factor(self, amaxes: Sequence[Float32], reducer: RowReducer) -> _Factor:
+    def _row_factor(self, amaxes: Sequence[Float32], reducer: RowReducer) -> Factor:
         known = dict(self._leaves)
         if AMAX in self._recipe.leaves():
             known[AMAX] = reducer.largest(reduce(largest, amaxes))
         self._scales.store(known, 0, self._tile.vector_index(0) == 0)
-        return self._factor(known)
+        return Factor.of(self._recipe, known)
 
-    def _group_factors(self, steps: range, amaxes: Sequence[Float32], lanes: int) -> dict[int, _Factor]:
+    def _group_factors(self, steps: range, amaxes: Sequence[Float32], lanes: int) -> dict[int, Factor]:
         """A group's lanes would all compute the same scale, so each takes another step's and they exchange them."""
         tile, place = self._tile, self._tile.lane % lanes
         amax, *others = (over_lanes(largest, amaxes[step], lanes) for step in steps)
@@ -99,59 +94,33 @@ class RowQuantizer:
         known = self._leaves | {AMAX: amax}
         group = tile.vector_index(steps[0] + place) // lanes
         self._scales.store(known, group, (place < len(steps)) & (group < tile.width // self._recipe.group))
-        multiplier, divisor = self._factor(known)
+        multiplier, divisor = Factor.of(self._recipe, known)
         if not others:
-            return {steps[0]: _Factor(multiplier, divisor)}
+            return {steps[0]: Factor(multiplier, divisor)}
 
         def from_place(value: Float32, index: int) -> Float32:
             return cute.arch.shuffle_sync(value, tile.lane - place + index)
 
         return {
-            step: _Factor(from_place(multiplier, index), None if divisor is None else from_place(divisor, index))
+            step: Factor(from_place(multiplier, index), None if divisor is None else from_place(divisor, index))
             for index, step in enumerate(steps)
         }
 
-    def _factor(self, known: dict[Term, Any]) -> _Factor:
-        term = self._recipe.factor
-        factor = Float32(scale_terms.evaluate(term, known) if isinstance(term, tuple) else term)
-        if not self._recipe.divides:
-            return _Factor(factor, None)
-        if (reciprocal := scale_terms.host_reciprocal(term, known)) is not None:
-            return _Factor(Float32(reciprocal), None)
-        is_ordinary = (factor > 1 / _ORDINARY) & (factor < _ORDINARY)
-        return _Factor(select(is_ordinary, 1.0 / factor, Float32(float("nan"))), factor)
-
-    def _store_codes(self, row: HeldRow, factors: dict[int, _Factor], amaxes: Sequence[Float32]) -> None:
+    def _store_codes(self, row: HeldRow, factors: dict[int, Factor], amaxes: Sequence[Float32]) -> None:
         encoding = self._recipe.encoding
 
         def store(is_ordinary: bool) -> None:
             for step, factor in factors.items():
-                scaled = [_scaled(value, factor, is_ordinary) for value in scalars_of(row[step])]
+                scaled = [factor.apply(value, is_ordinary) for value in scalars_of(row[step])]
                 self._store_words(step, encode(encoding, scaled, not is_ordinary, self._converts_e2m1))
 
-        if encoding.name != "e2m1" and all(factor.divisor is None for factor in factors.values()):
-            store(is_ordinary=True)
-        else:
-            in_range = (cute.math.absf(amaxes[step] * each.multiplier) < _ORDINARY for step, each in factors.items())
-            either(reduce(Boolean.__and__, in_range), lambda: store(True), lambda: store(False))
+        with_scaling(self._recipe, [(amaxes[step], factor) for step, factor in factors.items()], store)
 
     def _store_words(self, step: int, words: list[Int32]) -> None:
         tile, bits = self._tile, self._recipe.encoding.bits
         unit = {8: cutlass.Uint8, 16: cutlass.Uint16}.get(tile.config.vector * bits, Int32)
         row_start = in_memory(self._args.codes + tile.row * (tile.width * bits // 8), unit, 0, 1).iterator
         tile.store(row_start, step, vector_of(words))
-
-
-def _scaled(value: Float32, factor: _Factor, is_ordinary: bool) -> Float32:
-    if factor.divisor is not None and not is_ordinary:
-        return value / factor.divisor
-    product = ptx("mul.rn.f32 $0, $1, $2;", Float32, value, factor.multiplier)
-    if factor.divisor is None:
-        return product
-    # With a correctly rounded reciprocal, one correction gives the correctly rounded quotient.
-    # It is subtracted, not added, so that a zero keeps its sign.
-    correct = "neg.f32 t, $2; fma.rn.f32 t, $1, $3, t; neg.f32 t, t; fma.rn.f32 $0, t, $4, $1;"
-    return ptx(f"{{ .reg .f32 t; {correct} }}", Float32, product, value, factor.divisor, factor.multiplier)
 
 
 def _batches(steps: range, size: int) -> list[range]:

@@ -10,11 +10,15 @@ from torch import Tensor
 
 from fused_norm import compat
 from fused_norm.kernels.chips import Chip
-from fused_norm.kernels.gemm.config import VECTOR, GemmConfig, GemmSpec
+from fused_norm.kernels.gemm.config import VECTOR, GemmConfig, GemmSpec, packed_sizes
+from fused_norm.kernels.gemm.quantization import Quantization
+from fused_norm.kernels.units import ACCESS_BYTES
 from fused_norm.ops.building import Kernel
 from fused_norm.ops.direct import Launcher, direct_launcher, realigned
 from fused_norm.ops.gemm import reference
 from fused_norm.ops.target import multiprocessors
+from fused_norm.program.ir import Operand
+from fused_norm.program.recipe import FP8, dtype_named
 
 
 @dataclass(frozen=True)
@@ -26,50 +30,135 @@ class OurGemm:
     weights_are_settled: bool = False  # the kernel before this one does not write them, so they may load while it runs
 
     def kernels(self, chip: Chip) -> list[Kernel]:
+        if dequantize := self._dequantize:
+            return [*dequantize.kernels(chip), *OurGemm(self.spec.dequantized(), self.config).kernels(chip)]
         name = "gemm.skinny.SkinnyGemm" if self.config.is_skinny else "gemm.persistent.Gemm"
         return [Kernel(name, (self.spec, self.config, chip), chip)]
 
     def launcher(self, chip: Chip | None) -> Launcher:
         spec, is_settled = self.spec, int(self.weights_are_settled)
+        if dequantize := self._dequantize:
+            return dequantize.before(OurGemm(spec.dequantized(), self.config).launcher(chip), spec.weight_ns, chip)
         if chip is None:
             return functools.partial(reference.gemm, spec, self.config)
 
         def retry(inputs: Any, outputs: Any, rows: int, period: int, scalars: Any, blocks: int, _: int) -> None:
-            each = zip(spec.inputs, spec.input_sizes(rows), inputs, strict=True)
-            copies = [realigned(VECTOR, operand, width, count, period, *old) for operand, (count, width), old in each]
-            direct(copies, outputs, rows, period, scalars, blocks, 0)
+            direct(
+                _realigned(spec.inputs, spec.input_sizes(rows), period, inputs),
+                outputs,
+                rows,
+                period,
+                scalars,
+                blocks,
+                0,
+            )
 
         def launch(inputs: Any, outputs: Sequence[Tensor], rows: int, period: int, scalars: Any) -> None:
             direct(inputs, outputs, rows, period, scalars, multiprocessors(outputs[0].get_device()), is_settled)
 
-        direct = direct_launcher(self.kernels(chip)[0], spec.inputs, spec.output_count, VECTOR, retry)
+        direct = direct_launcher(self.kernels(chip)[0], spec.inputs, spec.output_count, _vectors(spec.inputs), retry)
+        return launch
+
+    @property
+    def _dequantize(self) -> "Dequantize | None":
+        """The large tiles do not decode."""
+        spec = self.spec
+        if spec.quantization and spec.decodes and not self.config.is_skinny:
+            return Dequantize(spec.quantization, spec.k, spec.dtype)
+        return None
+
+
+def _vectors(operands: Sequence[Operand]) -> list[int]:
+    return [max(VECTOR, ACCESS_BYTES // dtype_named(each.dtype).itemsize * (each.dtype != "bool")) for each in operands]
+
+
+def _realigned(operands: Sequence[Operand], sizes: Sequence[tuple[int, int]], period: int, inputs: Any) -> list[Any]:
+    each = zip(_vectors(operands), operands, sizes, inputs, strict=True)
+    return [realigned(vector, operand, width, count, period, *old) for vector, operand, (count, width), old in each]
+
+
+@dataclass(frozen=True)
+class Dequantize:
+    """Writes weights out in 16 bits, for one launch."""
+
+    quantization: Quantization
+    k: int
+    dtype: torch.dtype
+
+    def kernels(self, chip: Chip) -> list[Kernel]:
+        return [Kernel("gemm.dequantize.Dequantize", (self.quantization, self.k, self.dtype), chip)]
+
+    def before(self, gemm: Launcher, ns: Sequence[int], chip: Chip | None) -> Launcher:
+        """The inputs start with `a`, the weights and their scales."""
+        write, count = self.launcher(chip), len(ns)
+
+        def launch(inputs: Any, outputs: Sequence[Tensor], *arguments: Any) -> None:
+            a, weights = inputs[0], [outputs[0].new_empty((n, self.k), dtype=self.dtype) for n in ns]
+            for number, weight in enumerate(weights):
+                write([inputs[1 + number], inputs[1 + count + number]], [weight], len(weight), 1, ())
+            gemm([a, *((weight.T, self.k) for weight in weights), *inputs[1 + 2 * count :]], outputs, *arguments)
+
+        return launch
+
+    def launcher(self, chip: Chip | None) -> Launcher:
+        """Its inputs are a weight and its scales, and its rows are N."""
+        if chip is None:
+            return functools.partial(reference.dequantize, self.quantization, self.k)
+        operands = self.quantization.weight_operands()
+
+        def retry(inputs: Any, outputs: Any, n: int, period: int, scalars: Any) -> None:
+            launch(_realigned(operands, packed_sizes(self.quantization, self.k, n), 1, inputs), outputs, n, 1, ())
+
+        launch = direct_launcher(self.kernels(chip)[0], operands, 1, _vectors(operands), retry)
         return launch
 
 
 @dataclass(frozen=True)
 class LibraryGemm:
-    """Its inputs are a, the weight and perhaps a bias. Its scalars are alpha and beta."""
+    """Its inputs are a, the weight, any scales of the weight and of a, and perhaps a bias. Its scalars are alpha and
+    beta."""
 
     k: int
     n: int
+    dtype: torch.dtype | None = None  # where it is quantized
+    quantization: Quantization | None = None
+
+    @staticmethod
+    def takes(quantization: Quantization | None) -> bool:
+        """cuBLAS has no call that scales INT8, nor one for all releases that scales blocks."""
+        return not (quantization and quantization.a) or (quantization.a in FP8 and not quantization.group)
 
     def kernels(self, chip: Chip) -> list[Kernel]:
-        return []
+        return self._dequantize.kernels(chip) if self._dequantize else []
 
     def launcher(self, chip: Chip | None) -> Launcher:
-        k, n = self.k, self.n
+        if dequantize := self._dequantize:
+            return dequantize.before(self._plain, [self.n], chip)
+        return self._scaled if self.quantization else self._plain
 
-        def launch(inputs: Any, outputs: Sequence[Tensor], rows: int, period: int, scalars: Any) -> None:
-            ((a, stride), (weight, _), *bias), (alpha, beta) = inputs, scalars
-            a, out = a.as_strided((rows, k), (stride, 1)), outputs[0].as_strided((rows, n), (n, 1))
-            if bias:
-                torch.addmm(bias[0][0], a, weight, alpha=alpha, beta=beta, out=out)
-            elif alpha != 1:
-                torch.addmm(weight[0], a, weight, alpha=alpha, beta=0, out=out)  # reads nothing of its first operand
-            else:
-                torch.mm(a, weight, out=out)
+    def _plain(self, inputs: Any, outputs: Sequence[Tensor], rows: int, period: int, scalars: Any) -> None:
+        ((a, stride), (weight, _), *bias), (alpha, beta) = inputs, scalars
+        a, out = a.as_strided((rows, self.k), (stride, 1)), outputs[0].as_strided((rows, self.n), (self.n, 1))
+        if bias:
+            torch.addmm(bias[0][0], a, weight, alpha=alpha, beta=beta, out=out)
+        elif alpha != 1:
+            torch.addmm(weight[0], a, weight, alpha=alpha, beta=0, out=out)  # reads nothing of its first operand
+        else:
+            torch.mm(a, weight, out=out)
 
-        return launch
+    def _scaled(self, inputs: Any, outputs: Sequence[Tensor], rows: int, period: int, scalars: Any) -> None:
+        assert self.quantization is not None
+        (a, stride), (weight, _), (scales, *_), (a_scales, *_), *bias = inputs
+        a, out = a.as_strided((rows, self.k), (stride, 1)), outputs[0].as_strided((rows, self.n), (self.n, 1))
+        is_fast = not self.quantization.promotes
+        options = {"bias": bias[0][0] if bias else None, "out_dtype": self.dtype, "use_fast_accum": is_fast}
+        torch.ops.aten._scaled_mm.out(a, weight, a_scales, scales, **options, out=out)
+
+    @property
+    def _dequantize(self) -> Dequantize | None:
+        if self.dtype and self.quantization and not self.quantization.a:
+            return Dequantize(self.quantization, self.k, self.dtype)
+        return None
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,7 @@ from fused_norm.program.ir import Operand
 from fused_norm.program.recipe import dtype_named
 
 _LONGEST_PERIOD = 300
+_TYPICAL_CODES = {"int8": 128, "int4": 5}
 
 
 def sample_arguments(spec: GemmSpec, config: GemmConfig, rows: int, device: torch.device | str) -> Arguments:
@@ -21,18 +22,34 @@ def sample_arguments(spec: GemmSpec, config: GemmConfig, rows: int, device: torc
         groups = count // period
         leading = {"none": (), "each": (count,), "grouped": (groups,), "periodic": (period,), "split": (groups, period)}
         shape = *leading[operand.rows], width if operand.has_columns else 1
-        is_mask = operand.dtype == "bool"
-        dtype = spec.dtype if is_mask else dtype_named(operand.dtype)
-        tensor = torch.randn(shape, dtype=dtype, device=device, generator=generator)
-        tensor = tensor > 0 if is_mask else tensor
+        dtype = dtype_named(operand.dtype)
+        options: dict[str, Any] = {"device": device, "generator": generator}
+        if dtype.is_floating_point:
+            tensor = torch.randn(shape, dtype=spec.dtype if dtype.itemsize == 1 else dtype, **options).to(dtype)
+        elif dtype == torch.bool:
+            tensor = torch.randn(shape, **options) > 0
+        else:
+            tensor = torch.randint(torch.iinfo(dtype).min, torch.iinfo(dtype).max + 1, shape, dtype=dtype, **options)
         return [tensor, *tensor.stride()[:-1]]
 
-    inputs = [random(operand, *sizes) for operand, sizes in zip(spec.inputs, spec.input_sizes(rows), strict=True)]
-    _, weights, _, statistics, _ = spec.sorted_inputs(inputs)
-    for weight, _ in weights:
-        weight.mul_(spec.k**-0.5)
-    if statistics:
-        statistics[0] = random(Operand("float32"), rows, spec.statistics_per_row)[0].abs() + 0.1
+    def random_scales(operand: Operand, count: int, width: int) -> list[Any]:
+        tensor = random(Operand(operand.dtype), count, width)[0].abs() + 0.5
+        return [tensor, width * (count > 1), int(width > 1)]
+
+    kinds = list(zip(spec.inputs, spec.input_sizes(rows), strict=True))
+    first_loaded = len(kinds) - len(spec.loaded)
+    inputs = [
+        (random_scales if operand.stride_count == 2 and number < first_loaded else random)(operand, *sizes)
+        for number, (operand, sizes) in enumerate(kinds)
+    ]
+    given = spec.sorted_inputs(inputs)
+    typical = _TYPICAL_CODES.get(spec.quantization.weights, 1) if spec.quantization else 1
+    for factor, *_ in given.scales or given.weights:
+        factor.mul_(spec.k**-0.5 / typical)
+    if given.a_scales:
+        given.a_scales[0].div_(typical)
+    if given.statistics:
+        given.statistics[0] = random(Operand("float32"), rows, spec.statistics_per_row)[0].abs() + 0.1
 
     program = spec.epilogue
     outputs = [

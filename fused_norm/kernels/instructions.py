@@ -1,4 +1,4 @@
-"""The warp-wide instructions of the attention kernel. A word is two 16-bit numbers."""
+"""Instructions that the DSL has no short spelling for. A word is two 16-bit numbers."""
 
 from collections.abc import Sequence
 
@@ -8,14 +8,17 @@ from cutlass import Boolean, Float32, Int32, Int64
 from fused_norm.kernels.tracing import ptx, ptx_in_order, select
 from fused_norm.kernels.units import ACCESS_BYTES
 
-_NAMES = {torch.float16: "f16", torch.bfloat16: "bf16"}
+EVICT_FIRST = 0x12F0 << 48  # as `createpolicy` encodes it
+TYPE_NAMES = {torch.float16: "f16", torch.bfloat16: "bf16"}
 _LOG2_E = 1.4426950408889634
 
 
-def copy_or_clear(destination: Int32, source: Int64, is_read: Boolean) -> None:
+def copy_or_clear(destination: Int32, source: Int64, is_read: Boolean, is_read_once: bool = False) -> None:
     """One access, asynchronously from global to shared memory."""
     size = select(is_read, Int32(ACCESS_BYTES), Int32(0))
-    ptx_in_order(f"cp.async.cg.shared.global.L2::128B [$0], [$1], {ACCESS_BYTES}, $2;", (), destination, source, size)
+    hint, policy = (".L2::cache_hint", [Int64(EVICT_FIRST)]) if is_read_once else ("", [])
+    code = f"cp.async.cg.shared.global{hint}.L2::128B [$0], [$1], {ACCESS_BYTES}, $2{', $3' * is_read_once};"
+    ptx_in_order(code, (), destination, source, size, *policy)
 
 
 def load_matrices(row: Int32, count: int, transposed: bool = False) -> list[Int32]:
@@ -32,7 +35,7 @@ def transposed(word: Int32) -> Int32:
 def multiply_add(dtype: torch.dtype, a: Sequence[Int32], b: Sequence[Int32], c: Sequence[Float32]) -> list[Float32]:
     """16 x 16 times 16 x 8, plus `c`."""
     operands = "{$0, $1, $2, $3}, {$4, $5, $6, $7}, {$8, $9}, {$10, $11, $12, $13}"
-    code = f"mma.sync.aligned.m16n8k16.row.col.f32.{_NAMES[dtype]}.{_NAMES[dtype]}.f32 {operands};"
+    code = f"mma.sync.aligned.m16n8k16.row.col.f32.{TYPE_NAMES[dtype]}.{TYPE_NAMES[dtype]}.f32 {operands};"
     return ptx_in_order(code, [Float32] * 4, *a, *b, *c)
 
 
@@ -43,3 +46,8 @@ def exp(x: Float32) -> Float32:
 def larger(a: Float32, b: Float32) -> Float32:
     """Passes over a NaN, which reaches the sums anyway."""
     return ptx("max.f32 $0, $1, $2;", Float32, a, b)
+
+
+def larger_magnitudes(dtype: torch.dtype, a: Int32, b: Int32) -> Int32:
+    """In each half of a word, with either sign. NaN if either is."""
+    return ptx(f"max.NaN.xorsign.abs.{TYPE_NAMES[dtype]}x2 $0, $1, $2;", Int32, a, b)
