@@ -28,7 +28,7 @@ _PARTS = (
 )  # in their usual order
 _NO_NORMS = {
     "activation": "quantized activations",
-    "gemm": "GEMMs with an activation",
+    "gemm": "GEMMs with no norm",
     "attention": "attentions",
 }
 
@@ -44,7 +44,7 @@ _SITE: Schema = {
 
 @dataclass(kw_only=True)
 class Site:
-    """One norm, quantized activation, GEMM with an activation or attention of a few tokens, in a forward graph."""
+    """One norm, quantized activation, activated or quantized GEMM, or attention of a few tokens, in a graph."""
 
     kind: str  # "rms_norm", "layer_norm", "l2_norm", "statistic", "activation", "gemm", "attention" or "near_miss"
     fused: bool

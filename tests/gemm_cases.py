@@ -103,8 +103,12 @@ def on_the_way_in(quantization, rows, k, dtype="bfloat16", leaf=AMAX):
     """With torchao's recipe."""
     largest = 127.5 if quantization.a == "int8" else 448.0
     scale = "cast", "float32", ("div", dtype, ("cast", dtype, leaf), largest)
-    encoding = Encoding(quantization.a, low=-128.0, high=127.0) if quantization.a == "int8" else Encoding(quantization.a)
-    recipe = Recipe(dtype, quantization.group or k, scale, True, encoding, ((scale, "rows" if leaf == AMAX else "scalar"),))
+    encoding = (
+        Encoding(quantization.a, low=-128.0, high=127.0) if quantization.a == "int8" else Encoding(quantization.a)
+    )
+    recipe = Recipe(
+        dtype, quantization.group or k, scale, True, encoding, ((scale, "rows" if leaf == AMAX else "scalar"),)
+    )
     return replace(quantization, recipe=recipe, rows=rows)
 
 

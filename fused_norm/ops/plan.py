@@ -5,6 +5,8 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Protocol
 
+import torch
+
 from fused_norm.kernels.chips import Chip
 from fused_norm.ops.building import Kernel, usable_chip
 from fused_norm.ops.direct import Launcher, rendered
@@ -45,7 +47,7 @@ class Launch:
 @dataclass(frozen=True)
 class Route:
     launches: tuple[Launch, ...]
-    scratch: tuple[tuple[str, int], ...] = ()  # further buffers in the first input's dtype, with their widths
+    scratch: tuple[tuple[str, int, torch.dtype], ...] = ()  # further buffers, with their widths
 
 
 @dataclass(frozen=True)
@@ -81,13 +83,13 @@ def _route_launcher(plan: Plan, route: Route, chip: Chip | None) -> Launcher:
             return f"({each.buffer}[0][..., {each.start}:], *{each.buffer}[1:])" if each.start else each.buffer
         return f"({each.buffer}{f'[..., {each.start}:]' * bool(each.start)}, {each.stride or ''})"
 
-    lines = [f"{name} = inputs[0][0].new_empty((rows, {width}))" for name, width in route.scratch]
+    lines = [f"{name} = inputs[0][0].new_empty((rows, {width}), dtype={dtype})" for name, width, dtype in route.scratch]
     for number, launch in enumerate(route.launches):
         inputs, outputs, scalars = map(_listed, (map(read, launch.inputs), launch.outputs, launch.scalars))
         lines.append(f"launch{number}([{inputs}], [{outputs}], rows, period, [{scalars}])")
     names = {field: _listed(getattr(plan, field)) for field in ("inputs", "outputs", "scalars")}
     launchers = {f"launch{number}": launch.work.launcher(chip) for number, launch in enumerate(route.launches)}
-    return rendered(_ROUTE.format(lines="\n    ".join(lines), **names), **launchers)
+    return rendered(_ROUTE.format(lines="\n    ".join(lines), **names), torch=torch, **launchers)
 
 
 def _listed(things: Iterable[object]) -> str:

@@ -88,9 +88,9 @@ def _gemm(node: Node, whole: Launch) -> list[Launch]:
     sources = GemmCall(*node.args, **node.kwargs).plan_inputs  # type: ignore[arg-type]
     buffers = {name: read[buffer_of(each).name] for name, each in zip(plan.inputs, sources, strict=True)}  # type: ignore[arg-type]
     buffers |= dict(zip(plan.outputs, whole.writes, strict=True))
-    for name, width in route.scratch:
+    for name, width, dtype in route.scratch:
         shape = str(m), str(width)
-        buffers[name] = Buffer(f"{node.name}.{name}", name_of(call.a.dtype), shape, m * width * call.a.itemsize)
+        buffers[name] = Buffer(f"{node.name}.{name}", name_of(dtype), shape, m * width * dtype.itemsize)
     return [
         Launch(
             *_described(launch.work),
@@ -114,7 +114,8 @@ def _cat(node: Node, whole: Launch) -> list[Launch]:
 def _described(work: Work) -> tuple[Literal["library", "ours"], str, str]:
     if isinstance(work, OurGemm):
         spec = work.spec
-        steps = _counted(len(spec.weight_ns), "GEMM"), spec.scales_rows and "row scale", *_outline(spec.epilogue)
+        first = spec.quantizes_rows and "quantize", spec.decodes and "dequantize", _counted(len(spec.weight_ns), "GEMM")
+        steps = *first, spec.scales_rows and "row scale", *_outline(spec.epilogue)
         return "ours", "fused GEMM", _joined(*steps)
     if isinstance(work, RowPass):
         return "ours", "row kernel", _joined(*_outline(work.spec.program))

@@ -14,6 +14,7 @@ from fused_norm import compat, config
 from fused_norm.compat.settings import forbids_timing, unsupported_setting
 from fused_norm.kernels import cache
 from fused_norm.ops.building import build_problem_for
+from fused_norm.ops.gemm.stand_in import quantized_mm
 from fused_norm.ops.target import Target, dsl_problem, find_target, summarize
 from fused_norm.page.changes import Changes
 from fused_norm.passes import dump, failed_builds
@@ -31,15 +32,17 @@ from fused_norm.patterns.nodes import has_bytes, is_aside, is_op, operand, reade
 from fused_norm.patterns.norm import NearMiss, Norm, recognise, recognise_l2, recognise_statistic, root_power
 from fused_norm.patterns.pointwise import is_nonlinear
 from fused_norm.patterns.products import is_activated_product
+from fused_norm.patterns.quantized_product import quantized_product_at
 from fused_norm.patterns.sums import add_after
 from fused_norm.planning import ACTIVATION_RULES, L2_RULES, RULES, STATISTIC_RULES, editing
 from fused_norm.planning.attention import MaskSpans, fuse_attention
 from fused_norm.planning.choice import apply
 from fused_norm.planning.costs import Costs
-from fused_norm.planning.gemm.activation import fuse_activation
+from fused_norm.planning.gemm.activation import fuse_product
 from fused_norm.planning.gemm.linear import PRODUCTS
+from fused_norm.planning.gemm.stand_ins import restore_products, stand_in_for_products
 from fused_norm.planning.joins import join_in_place
-from fused_norm.planning.rule import Context, Outcome, Plans, taken_along, was_offered, with_backward, with_credits
+from fused_norm.planning.rule import Context, Outcome, Plans, taken_along, with_backward, with_credits
 from fused_norm.planning.traffic import Traffic
 from fused_norm.reasons import Cause
 from fused_norm.report import Report, Site
@@ -108,7 +111,7 @@ class FusionPass(compat.CustomGraphPass):
         wants_figures = dump.wants_files() or (self.findings and self.findings.wants_figures)
         changes = Changes(graph, self._module_of) if wants_figures else None
         veto = Cause.SETTING.of(unsupported_setting()) or veto
-        decisions = self._fuse_or_restore(graph, veto, changes) if any(anchors(graph)) else {}
+        decisions = self._fuse_or_restore(graph, veto, changes) if _has_sites(graph) else {}
         for anchor in anchors(graph):
             anchor.meta[_SEEN] = True
         sites = self._sites(decisions.values()) if changes or before is not None else []
@@ -163,19 +166,24 @@ class FusionPass(compat.CustomGraphPass):
                 return {}
 
     def _decide_all(self, graph: Graph, veto: str | None, changes: Changes | None = None) -> dict[str, Decision]:
+        declined = {} if veto else self._stand_in(graph)
         if not veto:
             self._prepare(graph)
         traffic = Traffic(graph)
         editing.count_mutations(graph)
         origins = {root: self.origins.number(root) for root in anchors(graph)}
+        origins |= {root: self.origins.number(root) for root in declined}
         attentions = dict.fromkeys(filter(is_attention, origins))
         outcomes, activated = self._decide_attentions(attentions, traffic, veto, changes), set[Node]()
         # One at a time, because a rewrite replaces nodes that the next norm reads.
         for root in _branches_last(root for root in origins if root not in attentions):
             if outcome := taken_along(root):
                 outcomes[root] = outcome
-            elif is_op(root, *PRODUCTS):
-                if not veto and (outcome := self._decide_product(root, traffic)):
+            elif is_op(root, *PRODUCTS) or root in declined:
+                outcome = None if veto or not _is_anchored_product(root) else self._decide_product(root, traffic)
+                if root in declined:
+                    outcome = (outcome or Outcome("gemm"))._replace(reason=declined[root])
+                if outcome:
                     outcomes[root] = outcome
                     if changes:
                         changes.credit(root)
@@ -193,6 +201,7 @@ class FusionPass(compat.CustomGraphPass):
         if not veto:
             join_in_place(graph)
             restore_sums(graph)
+            restore_products(graph)
         if not veto and attentions and not self.may_be_recomputed:
             advance_counters_together(graph)
         outcomes = {root: with_credits(outcome, root) for root, outcome in outcomes.items()}
@@ -213,6 +222,16 @@ class FusionPass(compat.CustomGraphPass):
                 if changes:
                     changes.credit(root)
         return outcomes
+
+    def _stand_in(self, graph: Graph) -> dict[Node, str]:
+        """For quantized products, in inference. Their main loops sum in different orders for different row counts."""
+        if self.may_be_recomputed or config.batch_invariant or "next_gemm" in self.settings_off:
+            return {}
+        if not any(map(quantized_product_at, graph.nodes)):
+            return {}
+        editing.count_mutations(graph)
+        traffic = Traffic(graph)
+        return stand_in_for_products(graph, lambda node: self.context(node, traffic))
 
     def _prepare(self, graph: Graph) -> None:
         """Only where norms and GEMMs can then be fused. A backward graph is traced for the layouts as they are."""
@@ -239,9 +258,9 @@ class FusionPass(compat.CustomGraphPass):
         return outcome
 
     def _decide_product(self, product: Node, traffic: Traffic) -> Outcome | None:
-        if not readers(product) or was_offered(product) or isinstance(context := self.context(product, traffic), str):
+        if not readers(product) or isinstance(context := self.context(product, traffic), str):
             return None
-        return fuse_activation(product, context)
+        return fuse_product(product, context)
 
     def context(self, node: Node, traffic: Traffic, may_measure: bool = True) -> Context | str:
         device, settings = value(node).device, compat.inductor_config
@@ -277,9 +296,17 @@ class FusionPass(compat.CustomGraphPass):
 
 
 def anchors(graph: Graph) -> Iterator[Node]:
-    """The roots of norms, products with an activation, attentions and, where anything is quantized, activations."""
-    tests = root_power, is_activated_product, is_attention, *[is_nonlinear] * has_bytes(graph)
+    """The roots of norms, attentions, activated or quantized products and, in a graph with codes, activations."""
+    tests = root_power, _is_anchored_product, is_attention, *[is_nonlinear] * has_bytes(graph)
     return (node for node in _undecided(graph) if any(test(node) for test in tests))
+
+
+def _is_anchored_product(node: Node) -> bool:
+    return is_op(node, quantized_mm) or is_activated_product(node)
+
+
+def _has_sites(graph: Graph) -> bool:
+    return any(anchors(graph)) or any(map(quantized_product_at, _undecided(graph)))
 
 
 def _undecided(graph: Graph) -> Iterator[Node]:

@@ -134,7 +134,7 @@ def _attention(call: AttentionCall, buffers: AttentionCall, outputs: Outputs) ->
 def _gemm(call: GemmCall, buffers: GemmCall, outputs: Outputs) -> tuple[Any, list[Any]]:
     if call.output_stride and not call.can_write("out0", outputs["out0"]):
         call = call._replace(output_stride=0)
-    plan = call.plan(_are_settled(buffers.weights, buffers.a))
+    plan = call.plan(_are_settled([*buffers.weights, *buffers.scales[: len(call.weights)]], buffers.a))
     return plan, call.launch_arguments(buffers, list(plan.outputs), expression, lambda *product: product)
 
 

@@ -26,7 +26,7 @@ class Activated(Norm):
         """`root` is a nonlinear step of it. Of SiLU and GELU, even a quantizer that cannot be read is reported."""
         if is_gate(root) and (found := activation_through(root)) and find_quantizer([found[1].output], dims=1):
             return cls._of(root, found[0], found[1].output, found[1].nodes)
-        x = strip(root, lambda node: len(node.all_input_nodes) == 1 and formula_of(node) is not None)
+        x = strip(root, _is_function_of_first)
         for steps in functions_of(x):
             if root in steps and _is_of_one_shape(steps) and _is_scaled_and_quantized(steps[-1]):
                 return cls._of(root, x, steps[-1], steps)
@@ -45,6 +45,10 @@ class Activated(Norm):
     @property
     def kind(self) -> str:
         return "activation"
+
+
+def _is_function_of_first(node: Node) -> bool:
+    return node.all_input_nodes == list(node.args[:1]) and formula_of(node) is not None
 
 
 def _is_of_one_shape(steps: list[Node]) -> bool:

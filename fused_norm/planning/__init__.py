@@ -16,7 +16,13 @@ L2_RULES: tuple[Plans, ...] = (
     with_gemms(rows_with_followers),
     with_gemms(rows_up_to),
 )
-RULES: tuple[Plans, ...] = (with_gemms(quantized_rows), NormRope.plans, GemmChain.plans, *L2_RULES)
+RULES: tuple[Plans, ...] = (
+    NextGemm.plans_for_codes,
+    with_gemms(quantized_rows),
+    NormRope.plans,
+    GemmChain.plans,
+    *L2_RULES,
+)
 # For an inverse root of a sum of squares that is part of no norm.
 STATISTIC_RULES: tuple[Plans, ...] = (ScaledStatistic.plans, GemmNorm.plans)
 ACTIVATION_RULES: tuple[Plans, ...] = (quantized_rows,)

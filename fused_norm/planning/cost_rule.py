@@ -6,7 +6,7 @@
 import math
 from collections.abc import Sequence
 
-from fused_norm.kernels.gemm.config import CONFIGS, TILE_K, TILE_M, GemmConfig, GemmSpec
+from fused_norm.kernels.gemm.config import CONFIGS, SKINNY_ROWS, TILE_M, GemmConfig, GemmSpec
 from fused_norm.program.recipe import dtype_named
 
 MULTIPROCESSORS = 132
@@ -16,6 +16,9 @@ _PASS = 0.848, 0.287  # a launch, a MB
 _SKINNY = 1.18, 0.0218, 0.288, 0.0304, 0.48, 0.0108  # named in `skinny_time`
 _STACKED = 2.15, 0.0056, 0.013, 0.3, 0.0074  # named in `stacked_time`; fitted on an H200, but for the megabyte
 _SKINNY_LIBRARY = 3.59, 0.328, 0.0156  # a launch, a MB of weights, that times rows / 64
+_DECODING = 2.5, 0.34, 0.15, 0.2  # named in `decoding_time`
+_INT4_LIBRARY = 3.0, 0.25, 0.05  # named in `stock_time`
+_SLOWER_LIBRARY = {False: 1.05, True: 1.5, "blocks": 2.0}
 _HIDDEN_INSTRUCTIONS = 3  # of the 4 that an SM can issue for each accumulator during one k-tile
 SHORTEST_PASS = 1.9  # Inductor's norm of one row
 _STALL = 1.2  # a million elements of an activation's backward: the most that two timed shapes exceeded the fit
@@ -27,9 +30,9 @@ def _kernel_terms(spec: GemmSpec, config: GemmConfig, rows: int) -> list[float]:
     row_tiles = math.ceil(rows / (TILE_M * config.cluster)) * config.cluster
     waves = row_tiles * sum(config.column_tiles(spec)) / MULTIPROCESSORS
     to_hide_epilogue = max(2 * _epilogue_bytes(spec), spec.epilogue.instructions / _HIDDEN_INSTRUCTIONS) / spec.products
-    k_tiles = max(math.ceil(spec.k / TILE_K), to_hide_epilogue) * config.tile_n / 256
+    k_tiles = max(spec.k_tiles, to_hide_epilogue) * config.tile_n / 256
     last_epilogue = config.output_n(spec) * _epilogue_bytes(spec) / 512
-    load = [waves * k_tiles if config == each else 0.0 for each in CONFIGS]
+    load = [waves * k_tiles if config.tile_n == each.tile_n else 0.0 for each in CONFIGS]
     return [1.0, last_epilogue, _megabytes(spec, rows), math.ceil(waves) * k_tiles, *load]
 
 
@@ -49,23 +52,61 @@ def library_time(rows: int, k: int, width: int, coefficients: Sequence[float] = 
 def skinny_time(spec: GemmSpec, config: GemmConfig, rows: int, coefficients: Sequence[float] = _SKINNY) -> float:
     """Memory limits it, or with few blocks the rate at which one SM loads."""
     launch, per_row, per_megabyte, with_rows, ramp, per_kilobyte = coefficients
-    megabytes = 2e-6 * spec.k * sum(spec.ns) * spec.products
+    megabytes = _weight_megabytes(spec, sum(spec.weight_ns))
     memory = megabytes * (per_megabyte + with_rows * rows / 64) + ramp * megabytes**0.5
-    one_block = per_kilobyte * 2e-3 * spec.k / config.cluster * (config.tile_n + rows)
+    one_block = per_kilobyte * 1e-3 * _depth_bytes(spec) / config.cluster * (config.tile_n + rows)
     return launch + per_row * config.tile_m + (memory**3 + one_block**3) ** (1 / 3)
 
 
 def stacked_time(spec: GemmSpec, config: GemmConfig, coefficients: Sequence[float] = _STACKED) -> float:
     """Its blocks all run at once, so it is the same for any rows."""
     launch, per_row, per_row_exchanged, per_megabyte, per_kilobyte = coefficients
-    memory = per_megabyte * 2e-6 * spec.k * sum(spec.ns) * spec.products
-    one_block = per_kilobyte * 2e-3 * spec.k / config.cluster * (config.tile_n + config.tile_m)
+    memory = per_megabyte * _weight_megabytes(spec, sum(spec.weight_ns))
+    one_block = per_kilobyte * 1e-3 * _depth_bytes(spec) / config.cluster * (config.tile_n + config.tile_m)
     epilogue = (per_row + per_row_exchanged * (config.cluster > 1)) * config.tile_m * spec.products
     return launch + epilogue + (memory**3 + one_block**3) ** (1 / 3)
 
 
 def skinny_library_time(rows: int, k: int, width: int, coefficients: Sequence[float] = _SKINNY_LIBRARY) -> float:
     return coefficients[0] + 2e-6 * k * width * (coefficients[1] + coefficients[2] * rows / 64)
+
+
+def decoding_time(spec: GemmSpec, config: GemmConfig, rows: int, coefficients: Sequence[float] = _DECODING) -> float:
+    """Memory limits it, or the work on each weight, which every row of tiles repeats."""
+    launch, per_megabyte, per_million, with_rows = coefficients
+    millions = 1e-6 * spec.k * sum(spec.weight_ns) * math.ceil(rows / config.tile_m)
+    idle = max(1, MULTIPROCESSORS / (config.skinny_blocks(spec) * math.ceil(rows / config.tile_m)))
+    work = millions * idle * (per_million + with_rows * config.tile_m / 64)
+    return launch + ((per_megabyte * _weight_megabytes(spec, sum(spec.weight_ns))) ** 3 + work**3) ** (1 / 3)
+
+
+def dequantizing_time(spec: GemmSpec, width: int) -> float:
+    return pass_time(1e6 * _weight_megabytes(spec, width) + 2 * spec.k * width)
+
+
+def stock_time(spec: GemmSpec, rows: int, width: int) -> float:
+    """Of one product, with the passes that its quantization takes."""
+    plain, quantization = skinny_library_time if rows <= SKINNY_ROWS[-1] else library_time, spec.quantization
+    if not quantization:
+        return plain(rows, spec.k, width)
+    if quantization.is_int4:
+        launch, per_million, with_rows = _INT4_LIBRARY
+        return launch + 1e-6 * spec.k * width * (per_million + with_rows * rows)
+    if spec.decodes:
+        return dequantizing_time(spec, width) + plain(rows, spec.k, width)
+    time = (
+        plain(rows, spec.k // 2, width) * _SLOWER_LIBRARY["blocks" if quantization.group else quantization.a == "int8"]
+    )
+    return time + SHORTEST_PASS * spec.quantizes_rows
+
+
+def _depth_bytes(spec: GemmSpec) -> float:
+    """Of a column of its weights."""
+    return spec.k * (spec.quantization.bits / 8 if spec.quantization else 2)
+
+
+def _weight_megabytes(spec: GemmSpec, width: int) -> float:
+    return 1e-6 * _depth_bytes(spec) * width
 
 
 def pass_time(moved_bytes: float, coefficients: Sequence[float] = _PASS) -> float:
@@ -80,5 +121,5 @@ def _epilogue_bytes(spec: GemmSpec) -> int:
 
 
 def _megabytes(spec: GemmSpec, rows: int) -> float:
-    inputs = spec.dtype.itemsize * spec.k * (rows + sum(spec.ns) * spec.products)
+    inputs = _depth_bytes(spec) * (rows + sum(spec.ns) * spec.products)
     return (inputs + rows * sum(spec.ns) * _epilogue_bytes(spec)) / 1e6

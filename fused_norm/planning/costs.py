@@ -11,6 +11,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from fused_norm.kernels.gemm.config import MOST_ROWS, SKINNY_ROWS, TILE_M, GemmConfig, GemmSpec, configs_for
 from fused_norm.kernels.rows.config import moved_item_sizes
+from fused_norm.ops.gemm.launchers import LibraryGemm
 from fused_norm.ops.gemm.routes import GemmProblem
 from fused_norm.ops.gemm.tilings import Tiling, Tilings, only
 from fused_norm.ops.shapes import Size, hint, symbols
@@ -62,11 +63,15 @@ class Costs:
         return config, self.gain(stage, config, rows)
 
     def stock(self, stage: Stage, rows: int) -> float:
-        time = cost_rule.skinny_library_time if rows <= SKINNY_ROWS[-1] else cost_rule.library_time
-        products = sum(time(rows, stage.spec.k, width) for width in stage.library_widths)
+        products = sum(cost_rule.stock_time(stage.spec, rows, width) for width in stage.library_widths)
         return products + _pass_time(stage.stock_pass, rows)
 
     def kernel(self, spec: GemmSpec, config: GemmConfig, rows: int) -> float:
+        if spec.decodes:
+            if config.is_skinny:
+                return cost_rule.decoding_time(spec, config, rows)
+            written = sum(cost_rule.dequantizing_time(spec, n) for n in spec.weight_ns)
+            return written + self.kernel(spec.dequantized(), config, rows)
         if config.is_stacked:
             return cost_rule.stacked_time(spec, config) * 1.03
         if config.is_skinny:
@@ -112,6 +117,7 @@ def choose(stages: Sequence[Stage], rows: Size, costs: Costs, forced: bool, batc
         best = [costs.best(stage, tiled_for(rows)) for stage in stages]
         return Choice(tuple(only(config) for config, _ in best), sum(gain for _, gain in best))
 
+    forced = forced or not all(LibraryGemm.takes(stage.spec.quantization) for stage in stages)
     starts = 0, *(count + 1 for count in _DYNAMIC_SKINNY_ROWS)
     taken: dict[int, Configs | None] = {}
     gains = [_gain(stages, configs, tiled_for(rows))]  # stock can be timed only at the sizes of this call

@@ -279,7 +279,8 @@ class Region:
 
     def _ends(self) -> Iterator[tuple[Node, ...]]:
         """The values after the anchor that have its shape."""
-        yield self.anchor.outputs
+        if not self._products:
+            yield self.anchor.outputs
         yield from (norm.outputs for norm in self.distinct_norms if norm.root > self.anchor.root)
         for node in self.members:
             if node not in self.leading and not _is_form(node) and same_shape(value(node).shape, self.shape):

@@ -10,6 +10,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 from torch.fx import Graph, Node
 
 from fused_norm import compat
+from fused_norm.ops.gemm.stand_in import quantized_mm
 from fused_norm.ops.norm_backward import norm_backward
 from fused_norm.ops.rows import rows as rows_op
 from fused_norm.patterns.nodes import (
@@ -50,6 +51,7 @@ class Traffic:
         for node in graph.nodes:
             self.stage(node)
         self.has_bytes = has_bytes(graph)
+        self.has_quantized_products = bool(graph.find_nodes(op="call_function", target=quantized_mm))
 
     def stage(self, node: Node) -> int:
         if node not in self._stages:

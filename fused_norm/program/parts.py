@@ -73,14 +73,18 @@ def first_norm(whole: Program) -> int | None:
     return next((norm for norm in whole.norms if whole.follows(norm, _loads_of_first(whole))), None)
 
 
-def around_first_norm(whole: Program, dtype: str) -> tuple[Part, Part] | None:
-    """A pointwise part that takes the first operand as far as a norm, and the rest, if that can do without it.
+def around_first_reduction(whole: Program, dtype: str) -> tuple[Part, Part] | None:
+    """A pointwise part that takes the first operand as far as a norm, or with none as far as the quantizer, and the
+    rest, if that can do without the operand.
 
-    The norm's input passes between them in `dtype`. Unless the whole has that store, it comes after its last.
+    The input of either passes between them in `dtype`. Unless the whole has that store, it comes after its last.
     """
-    if (norm := first_norm(whole)) is None:
+    if (norm := first_norm(whole)) is not None:
+        handed = Store(whole.steps[norm].arguments[0], dtype)
+    elif whole.quantize and not whole.norms:
+        handed = Store(whole.quantize.step, dtype)
+    else:
         return None
-    handed = Store(whole.steps[norm].arguments[0], dtype)
     whole = replace(whole, stores=tuple(dict.fromkeys((*whole.stores, handed))))
     early: list[int] = []
     late: list[int] = []

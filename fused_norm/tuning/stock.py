@@ -9,8 +9,10 @@ from torch.fx import Graph, GraphModule, Node
 
 from fused_norm import compat
 from fused_norm.kernels.units import FULL_ALIGNMENT
+from fused_norm.ops.gemm.stand_in import quantized_mm
 from fused_norm.ops.shapes import hint
 from fused_norm.patterns.nodes import read_outside, value
+from fused_norm.planning.gemm.stand_ins import copy_original
 
 _seeds = itertools.count()  # the global generator is the user's
 
@@ -32,7 +34,11 @@ def extract(nodes: Collection[Node]) -> tuple[GraphModule, list[torch.Tensor]]:
         else:
             copies[source] = getattr(getattr(value(source), "node", None), "hint", value(source))
     for node in sorted(set(nodes)):
-        copies[node] = graph.create_node(node.op, node.target, *torch.fx.map_arg((node.args, node.kwargs), copies.get))
+        if node.target is quantized_mm:
+            copies[node] = copy_original(node, graph, copies.get)
+        else:
+            arguments = torch.fx.map_arg((node.args, node.kwargs), copies.get)
+            copies[node] = graph.create_node(node.op, node.target, *arguments)
     graph.output([copies[node] for node in read_outside(sorted(nodes), nodes)])
     return GraphModule(torch.nn.Module(), graph), inputs
 

@@ -33,6 +33,8 @@ PAIR_WORDS = 2 * CHUNK + 4  # two rows of fp32 sums in shared memory, padded to 
 PACKED_ROW_BYTES = 2 * QUANTIZED_TILE_K + ACCESS_BYTES  # of `a` beside quantized weights, padded likewise
 SPLITS = 1, 2, 3, 4, 6, 8
 _ENOUGH_BLOCKS = 96
+_MOST_STAGES = 32
+_DEEPEST_OWN_ROWS, _MOST_OWN_ELEMENTS = 16384, 32768
 _RESERVED_BYTES = 1024  # of shared memory, by the system for each block
 _FEW_INSTRUCTIONS = 8  # for an element
 _MOST_PRESSURE_WHEN_WIDEST = 6  # any more, and the compiler spills
@@ -265,9 +267,11 @@ class GemmConfig:
             barriers_and_padding, staging = 2048, 2 * TILE_M * CHUNK * self.staged_chunks
             return (chip.shared_memory - staging - barriers_and_padding) // self.stage_bytes(spec)
         room = (chip.shared_memory + _RESERVED_BYTES) // self.blocks_per_multiprocessor(spec) - _RESERVED_BYTES
-        barriers, k_tiles = 512, self.k_tiles_per_block(spec)
+        barriers, k_tiles = 16 * _MOST_STAGES, self.k_tiles_per_block(spec)
         own_rows = self.tile_m * (k_tiles * spec.tile_k + 4 * spec.k_tiles + 16) * spec.quantizes_rows
-        return min((room - 4 * self.exchanged_words - barriers - own_rows) // self.stage_bytes(spec), k_tiles, 30)
+        return min(
+            (room - 4 * self.exchanged_words - barriers - own_rows) // self.stage_bytes(spec), k_tiles, _MOST_STAGES
+        )
 
     def output_n(self, spec: GemmSpec) -> int:
         """Of one tile."""
@@ -305,7 +309,15 @@ def _pressure(spec: GemmSpec, config: GemmConfig) -> int:
     loads = sum({"none": 1, "each": 2}.get(operand.rows, 3) for operand in spec.loaded)
     is_ragged = any(n % config.output_n(spec) for n in spec.ns)
     stores = len(spec.epilogue.whole_stores) + spec.partials_per_tile**2
-    return loads + stores + spec.bias + 3 * spec.addend + spec.scales_rows + is_ragged
+    return (
+        loads
+        + stores
+        + spec.bias
+        + 3 * spec.addend
+        + spec.scales_rows
+        + is_ragged
+        + 2 * bool(spec.quantization and not spec.decodes)
+    )
 
 
 def skinny_config(spec: GemmSpec, rows: int) -> GemmConfig:
@@ -330,3 +342,8 @@ def stacked_configs(spec: GemmSpec, rows: int) -> list[GemmConfig]:
         if each.cluster <= spec.k_tiles
         and each.skinny_blocks(spec) * ceil_div(rows, each.tile_m) <= _MOST_BLOCKS[each.cluster > 2]
     ]
+
+
+def quantizes_on_the_way_in(rows: int, k: int) -> bool:
+    """Every block does it again, so with more than this a launch of its own is quicker."""
+    return 0 < rows <= SKINNY_ROWS[0] and k <= _DEEPEST_OWN_ROWS and rows * k <= _MOST_OWN_ELEMENTS

@@ -2,7 +2,7 @@
 
 import ast
 import functools
-from dataclasses import astuple, dataclass
+from dataclasses import astuple, dataclass, replace
 from typing import Self
 
 from fused_norm.program.ir import Operand
@@ -44,8 +44,8 @@ class Quantization:
     @classmethod
     @functools.cache
     def from_text(cls, text: str) -> Self:
-        *fields, recipe, rows = ast.literal_eval(text)
-        return cls(*fields, recipe and Recipe.from_text(repr(recipe)), rows)  # type: ignore[call-arg,misc,arg-type]
+        own = cls(*ast.literal_eval(text))
+        return replace(own, recipe=own.recipe and Recipe.from_text(repr(own.recipe)))
 
     @property
     def is_int4(self) -> bool:

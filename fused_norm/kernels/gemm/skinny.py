@@ -112,10 +112,15 @@ class SkinnyGemm:
         loader, exchange = PackedLoader(ring, first, end), Exchange(config, rows, rank, shared)
         ring.barriers.initialise()
 
+        def stream_rows() -> None:
+            wait_for_previous()
+            loader.load_rows(rows)
+            let_next_start()
+
         def stream() -> None:
             exchange.wait_for_peers()
-            when((args.weights_are_settled == 0) | (warp > config.mma_warps), wait_for_previous)
-            either(warp == config.mma_warps, loader.load_weights, lambda: (loader.load_rows(rows), let_next_start()))
+            when(args.weights_are_settled == 0, wait_for_previous)
+            either(warp == config.mma_warps, loader.load_weights, stream_rows)
             cute.arch.cp_async_commit_group()
             cute.arch.cp_async_wait_group(0)
 

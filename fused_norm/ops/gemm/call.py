@@ -7,16 +7,18 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from fused_norm.kernels.gemm.quantization import Quantization
 from fused_norm.ops.definition import define, times
 from fused_norm.ops.gemm.routes import GemmProblem, Statistics
 from fused_norm.ops.gemm.tilings import from_numbers
 from fused_norm.ops.plan import Plan, plan_launcher
 from fused_norm.ops.rows import RowsCall
-from fused_norm.ops.shapes import hint, k_major, row_stride
+from fused_norm.ops.shapes import equal, hint, k_major, row_stride
 from fused_norm.program.ir import Program
 from fused_norm.program.recipe import name_of
 
-NO_VALUES: dict[str, Any] = {"scalars": (), "factors": (), "recipe_inputs": ()}  # a schema has no such defaults
+# A schema has no such defaults.
+NO_VALUES: dict[str, Any] = {"scalars": (), "factors": (), "recipe_inputs": (), "scales": ()}
 
 
 class GemmCall(NamedTuple):
@@ -35,6 +37,7 @@ class GemmCall(NamedTuple):
     scalars: Sequence[float]
     factors: Sequence[Tensor | None]
     recipe_inputs: Sequence[Tensor]
+    scales: Sequence[Tensor]  # of each quantized weight, then of any codes in `a`
     products: int = 1
     alpha: float = 1.0
     beta: float = 1.0
@@ -50,12 +53,18 @@ class GemmCall(NamedTuple):
     eps_factor: Tensor | None = None
     eps_is_floor: bool = False
     centers: bool = False  # `rstd` has each row's mean beside it, and after the biases come the weights' sums
+    quantization: str | None = None
+    result_dtype: torch.dtype | None = None  # where `a` is codes
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.result_dtype or self.a.dtype
 
     def problem(self) -> GemmProblem:
         return GemmProblem(
-            self.a.dtype,
-            hint(self.weights[0].shape[0]),
-            tuple(hint(weight.shape[1]) for weight in self.weights),
+            self.dtype,
+            hint(self.a.shape[-1]),
+            self._weight_ns,
             k_major(self.weights[0]),
             Program.from_text(self.text),
             from_numbers(self.tilings),
@@ -71,13 +80,14 @@ class GemmCall(NamedTuple):
             self._statistics,
             self.eps_is_floor,
             self.output_stride,
+            self._quantization,
         )
 
     @property
     def plan_inputs(self) -> list[Tensor]:
         """In the order of the plan's names."""
         given = (each for each in (self.h, self.partials if self.rstd is None else self.rstd) if each is not None)
-        return [self.a, *self.weights, *self.biases, *given, *self.inputs, *self.recipe_inputs]
+        return [self.a, *self.weights, *self.scales, *self.biases, *given, *self.inputs, *self.recipe_inputs]
 
     def plan(self, weights_are_settled: bool = False) -> Plan:
         return self.problem().plan(weights_are_settled)
@@ -106,11 +116,17 @@ class GemmCall(NamedTuple):
         def with_stride(buffer: Any, matrix: Tensor) -> list[Any]:
             return [buffer, size(row_stride(matrix, range(matrix.ndim - 1)))]
 
+        def with_scale_strides(buffer: Any, scales: Tensor) -> list[Any]:
+            if self._quantization and self._quantization.is_int4:
+                return [buffer, size(scales.shape[1])]
+            return [buffer, *(size(0 if equal(scales.shape[dim], 1) else scales.stride(dim)) for dim in range(2))]
+
         biases = zip(buffers.biases, self.biases, strict=True)
         statistics = buffers.partials if self.rstd is None else buffers.rstd
         inputs = [
             with_stride(buffers.a, self.a),
             *([buffer, size(each.stride(axis))] for buffer, each in zip(buffers.weights, self.weights, strict=True)),
+            *map(with_scale_strides, buffers.scales, self.scales),
             *([buffer] if bias.ndim == 1 else with_stride(buffer, bias) for buffer, bias in biases),
             *([] if self.h is None else [with_stride(buffers.h, self.h)]),
             *([] if statistics is None else [[statistics]]),
@@ -120,6 +136,15 @@ class GemmCall(NamedTuple):
         return [inputs, outputs, rows, period, [*scalars, scalar(self.eps, buffers.eps_factor)]]
 
     @property
+    def _quantization(self) -> Quantization | None:
+        return Quantization.from_text(self.quantization) if self.quantization else None
+
+    @property
+    def _weight_ns(self) -> tuple[int, ...]:
+        columns = self._quantization.columns_per_row if self._quantization else 1
+        return tuple(hint(weight.shape[1]) * columns for weight in self.weights)
+
+    @property
     def _statistics(self) -> Statistics | None:
         if self.rstd is not None:
             return "centering" if self.centers else "rstd"
@@ -127,8 +152,7 @@ class GemmCall(NamedTuple):
 
     def _rows_call(self) -> RowsCall:
         """The program alone. Only the shape of its products counts."""
-        n = self.merged[0] if self.merged else hint(self.weights[0].shape[1])
-        product = self.a.new_empty((*self.a.shape[:-1], n))
+        product = self.a.new_empty((*self.a.shape[:-1], (self.merged or self._weight_ns)[0]), dtype=self.dtype)
         inputs = [*[product] * self.products, *self.inputs]
         return RowsCall(inputs, self.text, self.scalars, self.factors, self.recipe_inputs)
 

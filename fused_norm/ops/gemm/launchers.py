@@ -18,6 +18,7 @@ from fused_norm.ops.direct import Launcher, direct_launcher, realigned
 from fused_norm.ops.gemm import reference
 from fused_norm.ops.target import multiprocessors
 from fused_norm.program.ir import Operand
+from fused_norm.program.library import copy
 from fused_norm.program.recipe import FP8, dtype_named
 
 
@@ -120,8 +121,8 @@ class LibraryGemm:
 
     k: int
     n: int
-    dtype: torch.dtype | None = None  # where it is quantized
-    quantization: Quantization | None = None
+    dtype: torch.dtype
+    quantization: Quantization | None
 
     @staticmethod
     def takes(quantization: Quantization | None) -> bool:
@@ -134,6 +135,9 @@ class LibraryGemm:
     def launcher(self, chip: Chip | None) -> Launcher:
         if dequantize := self._dequantize:
             return dequantize.before(self._plain, [self.n], chip)
+        if not self.takes(self.quantization):  # only at row counts that our tiles cannot number
+            spec = GemmSpec(self.dtype, self.k, (self.n,), copy(self.dtype), quantization=self.quantization)
+            return functools.partial(reference.plain_gemm, spec)
         return self._scaled if self.quantization else self._plain
 
     def _plain(self, inputs: Any, outputs: Sequence[Tensor], rows: int, period: int, scalars: Any) -> None:
@@ -156,7 +160,7 @@ class LibraryGemm:
 
     @property
     def _dequantize(self) -> Dequantize | None:
-        if self.dtype and self.quantization and not self.quantization.a:
+        if self.quantization and not self.quantization.a:
             return Dequantize(self.quantization, self.k, self.dtype)
         return None
 

@@ -3,17 +3,19 @@
 | Route | Launches |
 |---|---|
 | cuBLAS | one for each weight, and the row kernel with the whole program |
-| ours | the GEMM with the program as its epilogue, as far as a norm; then the row kernel with the rest |
+| ours | the GEMM with the program as its epilogue, as far as a norm or a quantizer; then the row kernel with the rest |
 | ours, deferring | the GEMM with all of it but the norm's statistics; then the final reduce, where that is needed |
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 import torch
 
 from fused_norm.kernels.gemm.config import GemmConfig, GemmSpec
+from fused_norm.kernels.gemm.quantization import Quantization
 from fused_norm.kernels.rows.config import RowSpec
 from fused_norm.ops.gemm.launchers import FinalReduce, LibraryGemm, OurGemm
 from fused_norm.ops.gemm.tilings import Tilings
@@ -42,12 +44,15 @@ class GemmProblem:
     beta: float
     merged: tuple[int, ...]
     recipe_inputs: int
-    h_dtype: str | None  # in which the input of the program's first norm passes from our GEMM to the row kernel
+    h_dtype: (
+        str | None
+    )  # in which the input of the first norm, or of the quantizer, passes from our GEMM to the row kernel
     defers: bool  # leaves that norm's statistics to the next GEMM
     has_h: bool  # which our GEMM reads in a's place
     statistics: Statistics | None  # which scale its rows
     eps_is_floor: bool
     output_stride: int  # only where our GEMM is the one route
+    quantization: Quantization | None
 
     @property
     def ns(self) -> tuple[int, ...]:
@@ -60,9 +65,8 @@ class GemmProblem:
     @cached_property
     def spec(self) -> GemmSpec:
         """Without the number of partials that it reads, which depends on the route."""
-        plain = GemmSpec(
-            self.dtype, self.k, self.ns, self._parts[0].program, self.products, output_stride=self.output_stride
-        )
+        options: dict[str, Any] = {"output_stride": self.output_stride, "quantization": self.quantization}
+        plain = GemmSpec(self.dtype, self.k, self.ns, self._parts[0].program, self.products, **options)
         if self.statistics == "centering":
             return replace(plain, centers=True)
         return replace(
@@ -139,7 +143,7 @@ class GemmProblem:
         )
         inputs = [
             "a",
-            *(read.buffer for read in (*self._each_weight("weight"), *self._each_weight("bias"))),
+            *(read.buffer for read in (*self._weights, *self._scales, *self._a_scales, *self._biases)),
             *["a_h"] * self.has_h,
             *["statistics"] * bool(self.statistics),
             *(self._operand(number).buffer for number in range(self.products, len(self.program.operands))),
@@ -161,7 +165,7 @@ class GemmProblem:
         if self.defers:
             found = (epilogue := parts.deferred(program)) and (epilogue,)
         elif self.h_dtype:
-            found = parts.around_first_norm(program, self.h_dtype)
+            found = parts.around_first_reduction(program, self.h_dtype)
         else:
             found = (parts.part(program, range(len(program.stores))),)
         assert found, "the pass checks that the program can be cut"
@@ -169,10 +173,14 @@ class GemmProblem:
 
     def _ours(self, gemm: OurGemm) -> Route:
         epilogue, *rest = self._parts
-        matrices = self._each_weight("weight"), self._each_weight("bias")
+        quantization = self.quantization
+        packed = quantization.columns_per_row if quantization else 1
         inputs = (
             Read("a_h" if self.has_h else "a"),
-            *(read for reads in matrices for read in self._for_each_product(reads)),
+            *self._for_each_product(self._weights, lambda column: column // packed),
+            *(self._for_each_product(self._scales, quantization.scale_column) if quantization else ()),
+            *self._a_scales,
+            *self._for_each_product(self._biases),
             *[Read("statistics")] * bool(self.statistics),
             *map(self._operand, epilogue.operands[self.products :]),
         )
@@ -194,17 +202,18 @@ class GemmProblem:
         return config.column_tiles(self.spec)[0] * self.spec.partials_per_tile
 
     def _library(self) -> Route:
-        targets, weights, biases = self._library_targets, self._each_weight("weight"), self._each_weight("bias")
-        launches = [
-            Launch(LibraryGemm(self.k, n), (Read("a"), weight, *biases[i : i + 1]), (target,), (self.alpha, self.beta))
-            for i, (n, weight, target) in enumerate(zip(self.weight_ns, weights, targets, strict=True))
-        ]
+        targets, launches = self._library_targets, []
+        for number, (n, target) in enumerate(zip(self.weight_ns, targets, strict=True)):
+            weight, scales, bias = (each[number : number + 1] for each in (self._weights, self._scales, self._biases))
+            work = LibraryGemm(self.k, n, self.dtype, self.quantization)
+            reads = Read("a"), *weight, *scales, *self._a_scales, *bias
+            launches.append(Launch(work, reads, (target,), (self.alpha, self.beta)))
         if rest := self.after_library:
             products = self._for_each_product([Read(target, self.weight_ns[0]) for target in targets])
             from_products = [products[number] for number in rest.operands if number < self.products]
             launches.append(self._rows(rest._replace(operands=rest.operands[len(from_products) :]), from_products))
         scratch = ((target, n) for target, n in zip(targets, self.weight_ns, strict=True) if "product" in target)
-        return Route(tuple(launches), tuple(scratch))
+        return Route(tuple(launches), tuple((*each, self.dtype) for each in scratch))
 
     @property
     def _library_targets(self) -> list[str]:
@@ -212,8 +221,8 @@ class GemmProblem:
         if len(self.ns) > 1:
             return list(self.further_outputs)
         program, copies = self.program, parts.copies_of(self.program, self.products)
-        spare = ["h"] * ("h" in self.further_outputs and self.h_dtype == name_of(self.dtype))
-        if not (program.norms or self.merged):
+        spare = ["h"] * ("h" in self.further_outputs and self.h_dtype == name_of(self.dtype) and not self.merged)
+        if not (program.norms or program.quantize or self.merged):
             fitting = (number for number, store in enumerate(program.stores) if store.dtype == name_of(self.dtype))
             spare = [self._store(number) for number in fitting if number not in copies.values()]
         return [
@@ -226,12 +235,27 @@ class GemmProblem:
         outputs = *map(self._store, part.stores), *self.own_outputs[len(self.program.stores) :]
         return Launch(RowPass(RowSpec(self.ns[0], part.program)), inputs, outputs, self._scalars)
 
-    def _each_weight(self, name: str) -> list[Read]:
-        each = 1 if name == "weight" else 2 if self.statistics == "centering" else bool(self.bias_dims)
-        return [Read(f"{name}{number}") for number in range(len(self.weight_ns) * each)]
+    def _each_weight(self, name: str, count: int) -> list[Read]:
+        return [Read(f"{name}{number}") for number in range(len(self.weight_ns) * count)]
 
-    def _for_each_product(self, reads: list[Read]) -> list[Read]:
-        return [replace(read, start=start) for read in reads for start in self.merged[1:] or [0]]
+    @property
+    def _weights(self) -> list[Read]:
+        return self._each_weight("weight", 1)
+
+    @property
+    def _scales(self) -> list[Read]:
+        return self._each_weight("weight_scales", bool(self.quantization))
+
+    @property
+    def _a_scales(self) -> list[Read]:
+        return [Read("a_scales")] if self.quantization and self.quantization.takes_codes else []
+
+    @property
+    def _biases(self) -> list[Read]:
+        return self._each_weight("bias", 2 if self.statistics == "centering" else bool(self.bias_dims))
+
+    def _for_each_product(self, reads: list[Read], place_of: Callable[[int], int] = int) -> list[Read]:
+        return [replace(read, start=place_of(column)) for read in reads for column in self.merged[1:] or [0]]
 
     def _operand(self, number: int) -> Read:
         return Read(f"input{number - self.products}")

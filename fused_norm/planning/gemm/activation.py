@@ -1,4 +1,4 @@
-"""A GEMM with an activation, and no norm before it."""
+"""A GEMM with no norm before it, which has an activation or is quantized."""
 
 from dataclasses import dataclass
 from typing import ClassVar
@@ -7,9 +7,10 @@ from torch.fx import Node
 
 from fused_norm.patterns.nodes import keeps_rows, strip
 from fused_norm.planning.gemm.after_norm import NextGemm
+from fused_norm.planning.gemm.fused import FusedGemm
 from fused_norm.planning.gemm.linear import Linear
 from fused_norm.planning.gemm.readers import Readers
-from fused_norm.planning.rule import Context, Outcome, note_offered
+from fused_norm.planning.rule import Context, Outcome, note_offered, was_offered
 
 
 @dataclass(frozen=True)
@@ -17,16 +18,18 @@ class _GemmActivation(NextGemm):
     called: ClassVar[str] = "its GEMM"
 
 
-def fuse_activation(product: Node, context: Context) -> Outcome | None:
-    """`None` where no epilogue computes all that follows it."""
-    if (linear := Linear.starting_at(product)) is None:
+def fuse_product(product: Node, context: Context) -> Outcome | None:
+    """`None` where a product in 16 bits has no epilogue that computes all that follows it."""
+    if (linear := Linear.starting_at(product)) is None or (was_offered(product) and not linear.quantization):
         return None
-    launches = Readers.of([strip(linear.a, keeps_rows)], context).launches
-    if not (launch := next((each for each in launches if linear in each.linears and each.activates), None)):
-        return None
-    note_offered(each.steps[0] for each in launch.linears)
-    plan = _GemmActivation(context, Readers((launch,)))
-    if reason := context.problem_with(plan):
-        return Outcome("gemm", reason=reason)
-    plan.rewrite()
-    return Outcome("gemm", fused=True, absorbed=["activation", "gemm"])
+    found = Readers.of([strip(linear.a, keeps_rows)], context).launches
+    launches = [each for each in found if linear in each.linears and (each.activates or linear.quantization)]
+    launches += [FusedGemm(context, (linear,))] * bool(linear.quantization)
+    outcome = None
+    for launch in launches:
+        note_offered(each.steps[0] for each in launch.linears)
+        plan = _GemmActivation(context, Readers((launch,)))
+        if not (reason := context.problem_with(plan)):
+            return Outcome("gemm", fused=True, absorbed=sorted({"gemm", *plan.rewrite()} - {"next_gemm"}))
+        outcome = outcome or Outcome("gemm", reason=reason)
+    return outcome

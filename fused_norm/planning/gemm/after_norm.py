@@ -14,6 +14,7 @@ from fused_norm.patterns.norm import Norm
 from fused_norm.planning.costs import Choice
 from fused_norm.planning.gemm.fused import FusedGemm
 from fused_norm.planning.gemm.readers import Readers, absorbed_by, check_launch
+from fused_norm.planning.region import Region
 from fused_norm.planning.row_plans import rows_with_followers
 from fused_norm.planning.rule import Context, Rule, note_offered
 
@@ -38,6 +39,14 @@ class NextGemm(Rule):
         if widest := next(rows_with_followers(norm.still_read(), context, is_quick=True), None):
             for result in [node for node in widest.region.following_results if node not in norm.outputs]:
                 yield from cls._reading([result], context)
+
+    @classmethod
+    def plans_for_codes(cls, norm: Norm, context: Context) -> Iterator[Self]:
+        """For what a quantizer makes of its output."""
+        if norm.dims == 1 and context.traffic.has_quantized_products:
+            region = Region(norm, context.traffic, [norm.input])
+            if region.grow_forward(to_quantizer=True) and region.quantizer:
+                yield from cls._reading(region.quantizer.replaced["codes"], context)
 
     @classmethod
     def _reading(cls, forms: Sequence[Node], context: Context) -> Iterator[Self]:
@@ -76,7 +85,8 @@ class NextGemm(Rule):
     def _may_gain(self, launch: FusedGemm) -> bool:
         """A plain product alone has nothing to fuse. With few rows, it loads its weights while the norm runs."""
         is_skinny = not symbols(launch.m) and hint(launch.m) <= SKINNY_ROWS[-1]
-        return bool(launch.rows) or len(launch.linears) > 1 or is_skinny or self.context.batch_invariant
+        is_alone = len(launch.linears) == 1 and not (launch.rows or launch.linears[0].quantization)
+        return not is_alone or is_skinny or self.context.batch_invariant
 
     @cached_property
     def _verdicts(self) -> list[tuple[FusedGemm, Choice | str]]:

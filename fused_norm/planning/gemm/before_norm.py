@@ -93,7 +93,7 @@ class GemmNorm(Rule):
             if self.rows.region.anchor.centered:
                 return Cause.DEPENDENCY("its statistics, or a step after it, are needed beside its output")
             return Cause.NUMERICS("its bias, or a step after it, does not commute with the next GEMM")
-        if parts.first_norm(program) is None or not parts.around_first_norm(program, name_of(self._h_dtype)):
+        if parts.first_norm(program) is None or not parts.around_first_reduction(program, name_of(self._h_dtype)):
             return Cause.DEPENDENCY("its GEMM's output is needed after the norm too")
         if context.may_be_recomputed and program.steps[self._h_step].op not in ("load", "round"):
             return Cause.RECOMPUTATION(

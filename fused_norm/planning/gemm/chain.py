@@ -169,9 +169,11 @@ class GemmChain(Rule):
 
     def _check_dtypes(self) -> str | None:
         region, program = self.producer.rows.region, self.producer.gemm.program
-        results, dtype = _normalised(region), value(self.producer.linear.a).dtype
+        results, dtype = _normalised(region), self.producer.linear.dtype
         if any(value(y).dtype != dtype for y in results):
             return Cause.DTYPE("the GEMMs before and after it have different dtypes")
+        if self._norm.centered and any(linear.quantization for linear in self.readers.linears):
+            return Cause.DTYPE("a LayerNorm's weight cannot be folded into quantized weights")
         has_factor = not any(store.step in program.norms for store in program.stores)
         if dtype == torch.float16 and (has_factor or value(region.anchor.input).dtype != dtype):
             return Cause.NUMERICS("in float16, a value that is not yet divided by the norm could overflow")

@@ -15,7 +15,7 @@ from fused_norm.ops.gemm.call import NO_VALUES, GemmCall, gemm
 from fused_norm.ops.gemm.routes import GemmProblem
 from fused_norm.ops.gemm.tilings import ANY_TILINGS, Tilings, to_numbers
 from fused_norm.ops.shapes import equal, hint, row_stride, same_shape
-from fused_norm.patterns.nodes import ancestors, aten, holds_data, keeps_rows, operand, strip, value
+from fused_norm.patterns.nodes import ancestors, aten, holds_data, is_view, keeps_rows, operand, strip, value
 from fused_norm.planning import checkpoints, editing
 from fused_norm.planning.costs import Stage
 from fused_norm.planning.gemm.folding import Folding
@@ -60,7 +60,7 @@ class FusedGemm:
 
     @property
     def program(self) -> Program:
-        return self.rows.source.program if self.rows else library.copy(value(self.linears[0].a).dtype)
+        return self.rows.source.program if self.rows else library.copy(self.linears[0].dtype)
 
     @property
     def activates(self) -> bool:
@@ -127,12 +127,14 @@ class FusedGemm:
 
     def take_over(self, outputs: dict[str, Node]) -> None:
         first = next(iter(outputs.values()))
+        stood_for = [node for each in self.linears if each.quantization for node in each.steps[0].all_input_nodes]
+        stood_for = [node for node in stood_for if is_view(node)]
         with first.graph.inserting_before(max(outputs.values()).next):
             if self.rows:
                 self.rows.take_over(outputs, self.nodes)
             for linear, output in zip(() if self.rows else self.linears, outputs.values(), strict=False):
                 editing.substitute([linear.result], output, reshapes=True)
-        editing.erase_unused([*self.nodes, *(linear.a for linear in self.linears)])
+        editing.erase_unused([*self.nodes, *(linear.a for linear in self.linears), *stood_for])
 
     @property
     def _computed_apart(self) -> list[Node]:
@@ -159,9 +161,13 @@ class FusedGemm:
 
     @cached_property
     def _options(self) -> dict[str, Any]:
-        alpha, beta = self.linears[0].coefficients
-        options = {"text": self.program.to_text(), "alpha": alpha, "beta": beta, **dict(self.options)}
-        options |= self.rows.launch_values | {"products": len(self.rows.products)} if self.rows else NO_VALUES
+        alpha, beta = (first := self.linears[0]).coefficients
+        options = {"text": self.program.to_text(), "alpha": alpha, "beta": beta, **dict(self.options), **NO_VALUES}
+        options |= self.rows.launch_values | {"products": len(self.rows.products)} if self.rows else {}
+        if quantization := first.quantization:
+            options["scales"] = (*(each.scales[0] for each in self.linears), *first.scales[1:])
+            options["quantization"] = quantization.to_text()
+            options["result_dtype"] = first.dtype if quantization.takes_codes else None
         options["output_stride"] = self._joins[0].row_stride if self._joins else 0
         return without_defaults(GemmCall, options)
 

@@ -8,6 +8,9 @@ from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import guard_int
 
 from fused_norm.kernels.gemm.config import GEMM_DTYPES, MOST_ROWS, VECTOR
+from fused_norm.kernels.gemm.quantization import Quantization
+from fused_norm.kernels.units import ACCESS_BYTES
+from fused_norm.ops.gemm.stand_in import QuantizedMm, quantized_mm
 from fused_norm.ops.shapes import alignment, equal, hint, k_major, same_shape, symbols
 from fused_norm.patterns.nodes import (
     aten,
@@ -25,7 +28,7 @@ from fused_norm.planning import cost_rule
 from fused_norm.planning.rule import DYNAMIC_WIDTH, Context
 from fused_norm.reasons import Cause
 
-PRODUCTS = aten.mm.default, aten.addmm.default
+PRODUCTS = aten.mm.default, aten.addmm.default, quantized_mm
 
 
 @dataclass(frozen=True)
@@ -39,6 +42,16 @@ class Linear:
     beta: float
     steps: tuple[Node, ...]  # from the product to the result; each but the last is read only by the next
     padding: Node | None = None  # of `a`, with rows that the second step cuts off again
+    quantization: Quantization | None = None
+    scales: tuple[Node, ...] = ()  # the weight's, then those of any codes in `a`
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return value(self.steps[0]).dtype
+
+    @property
+    def n(self) -> Any:
+        return value(self.steps[0]).shape[1]
 
     @property
     def nodes(self) -> list[Node]:
@@ -55,7 +68,7 @@ class Linear:
 
     @property
     def operands(self) -> list[Node]:
-        return [node for node in (self.a, self.weight, self.bias) if node]
+        return [node for node in (self.a, self.weight, *self.scales, self.bias) if node]
 
     @classmethod
     def ending_at(cls, node: Any) -> Self | None:
@@ -66,6 +79,10 @@ class Linear:
             if not alpha or beta is None:  # cuBLAS skips a term whose coefficient is zero, NaNs and all
                 return None
             return cls(operand(node, 1), operand(node, 2), operand(node, 0) if beta else None, alpha, beta, (node,))
+        if is_op(node, quantized_mm):
+            call = QuantizedMm(*node.args)  # type: ignore[arg-type]
+            quantization = Quantization.from_text(call.quantization)
+            return cls(call.a, call.weight, call.bias, 1.0, 1.0, (node,), None, quantization, tuple(call.scales))
         if is_op(node, aten.slice.Tensor):
             return cls._unpadded(node)
         if is_op(node, aten.add.Tensor) and not node.kwargs:
@@ -87,7 +104,12 @@ class Linear:
     def _unpadded(cls, cut: Node) -> Self | None:
         product = operand(cut)
         padded = cls.ending_at(product) if is_op(product, *PRODUCTS) and sole_reader(product) is cut else None
-        if not padded or not pads_rows(padded.a) or (padded.bias and value(padded.bias).ndim != 1):
+        if (
+            not padded
+            or padded.quantization
+            or not pads_rows(padded.a)
+            or (padded.bias and value(padded.bias).ndim != 1)
+        ):
             return None
         a, kept = operand(padded.a), value(cut)
         if not same_shape(kept.shape, (value(a).shape[0], value(product).shape[1])):
@@ -109,15 +131,15 @@ class Linear:
         return inner and replace(inner, steps=(*inner.steps, *between[1:]))
 
     def check(self, context: Context, called: str = "its GEMM") -> str | None:
-        reason = self._check_sizes(context) or self._check_layout() or self._check_chip(context)
+        reason = self._check_sizes(context) or self._check_codes() or self._check_layout() or self._check_chip(context)
         return reason and reason.format(gemm=called)
 
     def _check_sizes(self, context: Context) -> str | None:
         a, weight = value(self.a), value(self.weight)
-        if a.dtype not in GEMM_DTYPES:
+        if self.dtype not in GEMM_DTYPES:
             return Cause.DTYPE(f"{{gemm}} is in {dtype_name(self.a)}, and ours takes float16 and bfloat16")
-        sizes = symbols(weight.numel())
-        if any(hint(size) is None for size in weight.shape) or sizes & context.dynamic_symbols:
+        sizes = symbols(weight.numel() * a.shape[1])
+        if any(hint(size) is None for size in (*weight.shape, a.shape[1])) or sizes & context.dynamic_symbols:
             return DYNAMIC_WIDTH
         if sizes & context.changing_symbols:
             return Cause.DYNAMIC_SIZE(
@@ -125,9 +147,20 @@ class Linear:
             )
         if 0 in (*map(hint, weight.shape), hint(a.shape[0])) or (hint(a.shape[0]) or 0) >= MOST_ROWS:
             return Cause.KERNEL_LIMIT(f"{{gemm}} is empty, or has {MOST_ROWS} rows or more")
-        if alignment(weight.shape) < VECTOR:
-            k, n = map(hint, weight.shape)
+        if alignment([a.shape[1], self.n]) < VECTOR:
+            k, n = hint(a.shape[1]), hint(self.n)
             return Cause.KERNEL_LIMIT(f"{{gemm}}'s weight is {n} x {k}, and TMA needs multiples of {VECTOR}")
+        return None
+
+    def _check_codes(self) -> str | None:
+        if not (quantization := self.quantization):
+            return None
+        if not k_major(value(self.weight)):
+            return Cause.LAYOUT("{gemm}'s quantized weight is not stored as nn.Linear stores one")
+        if not quantization.is_int4 and hint(value(self.a).shape[1]) % (multiple := quantization.group or ACCESS_BYTES):
+            return Cause.KERNEL_LIMIT(f"{{gemm}} has a K that is no multiple of {multiple}")
+        if self.bias and (value(self.bias).dtype != self.dtype or value(self.bias).ndim != 1):
+            return Cause.DTYPE("{gemm}'s bias is no vector of its result's dtype")
         return None
 
     def _check_layout(self) -> str | None:
@@ -156,7 +189,7 @@ class Linear:
         )
 
     def specialize(self) -> None:
-        for size in value(self.weight).shape:
+        for size in (*value(self.weight).shape, value(self.a).shape[1]):
             guard_int(size)
 
 
@@ -176,4 +209,6 @@ def _is_aligned(tensor: torch.Tensor, contiguous_axis: int) -> bool:
     axis = contiguous_axis % tensor.ndim
     steps = [tensor.stride(dim) for dim in range(tensor.ndim) if dim != axis and not equal(tensor.shape[dim], 1)]
     overlaps = any((hint(step) or 0) < hint(tensor.shape[axis]) for step in steps)
-    return equal(tensor.stride(axis), 1) and not overlaps and alignment([tensor.storage_offset(), *steps]) == VECTOR
+    vector = max(VECTOR, ACCESS_BYTES // tensor.itemsize)
+    is_whole = not any((hint(step) or 0) % vector for step in (tensor.storage_offset(), *steps))
+    return equal(tensor.stride(axis), 1) and not overlaps and is_whole

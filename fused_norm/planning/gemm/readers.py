@@ -32,6 +32,7 @@ from fused_norm.planning.region import Region
 from fused_norm.planning.row_fusion import RowFusion
 from fused_norm.planning.rule import Context
 from fused_norm.program import parts
+from fused_norm.program.recipe import dtype_named
 from fused_norm.reasons import Cause
 
 _SLICES = aten.slice.Tensor, *SPLITS
@@ -80,7 +81,9 @@ def check_launch(launch: FusedGemm, called: str = "the next GEMM") -> str | None
 
 
 def absorbed_by(launch: FusedGemm) -> set[str]:
-    return {"next_gemm", "activation"} if launch.activates else {"next_gemm"}
+    quantization = launch.linears[0].quantization
+    quantizes = launch.program.quantize or (quantization and quantization.recipe)
+    return {"next_gemm", *["activation"] * launch.activates, *["quant"] * bool(quantizes)}
 
 
 def _uses(sources: Sequence[Node]) -> Iterator[tuple[Node, Node]]:
@@ -113,14 +116,15 @@ def _grouped(linears: list[Linear], context: Context) -> Iterator[FusedGemm]:
 
 def _holds_little_early(linears: list[Linear]) -> bool:
     """A shared launch has all its outputs alive at once. Keys and values are anyway; several wide heads need not be."""
-    *narrower, _ = sorted(hint(value(linear.weight).shape[1]) or 0 for linear in linears)
-    return sum(narrower) <= 2 * (hint(value(linears[0].weight).shape[0]) or 0)
+    *narrower, _ = sorted(hint(linear.n) or 0 for linear in linears)
+    return sum(narrower) <= 2 * (hint(value(linears[0].a).shape[1]) or 0)
 
 
 def _kind(linear: Linear, context: Context) -> tuple[Any, ...]:
     """What products must have in common to share a launch. One that fails a guard stays apart."""
     weight, bias_rank = value(linear.weight), linear.bias and value(linear.bias).ndim
-    return hint(weight.shape[0]), k_major(weight), bias_rank, linear.coefficients, linear.check(context)
+    codes = linear.quantization, linear.dtype, linear.scales[1:]
+    return hint(weight.shape[0]), k_major(weight), bias_rank, linear.coefficients, codes, linear.check(context)
 
 
 def _with_epilogue(linear: Linear, kinds: dict[Linear, Any], context: Context) -> FusedGemm | None:
@@ -130,26 +134,40 @@ def _with_epilogue(linear: Linear, kinds: dict[Linear, Any], context: Context) -
     halves = _column_slices(_shaped(linear.result))
     by_result = {each.result: each for each in kinds}
     first, *_ = sources = list(halves) if len(halves) == 2 else [linear.result, *by_result]
-    region = Region(Products.of(linear.steps[0], _shaped(first), sources), context.traffic)
-    if not region.grow_forward() or not region.results:
+    region = _grown(Products.of(linear.steps[0], _shaped(first), sources), linear, context)
+    if not region or not (region.results or region.quantizer):
         return None
     products = tuple(dict.fromkeys(node for node in sources if node in region.operands))
     rows = RowFusion(context, region, products)
+    options: dict[str, Any] = {"h_dtype": dtype_named(region.quantizer.recipe.precision)} if region.quantizer else {}
     if len(halves) == 2:
-        launch = FusedGemm(context, (linear,), rows, (("merged", (hint(value(first).shape[-1]), *halves.values())),))
-    else:
-        launch = FusedGemm(context, tuple(map(by_result.__getitem__, products)), rows)
+        options["merged"] = (hint(value(first).shape[-1]), *halves.values())
+    linears = (linear,) if len(halves) == 2 else tuple(map(by_result.__getitem__, products))
+    launch = FusedGemm(context, linears, rows, tuple(options.items()))
+    if linear.quantization and any(start % (linear.quantization.span or 1) for start in halves.values()):
+        return None  # a tile has one block's scale
     are_alike = all(kinds[each] == kinds[linear] for each in launch.linears)
     widths = {hint(value(each).shape[-1]) for each in products}
     if not are_alike or len(widths) > 1 or len(products) > 2 or len(products) < len(halves) == 2:
         return None
     if launch.check_region() or editing.depends_on(launch.parameters, by_result):
         return None
+    if region.quantizer and not parts.around_first_reduction(launch.program, region.quantizer.recipe.precision):
+        return None
     if len(halves) == 2 and parts.copies_of(launch.program, 2):
         return None  # a half that is kept would have to be a view of the whole
     # A padding for the next GEMM is either dropped with that GEMM, or a copy that is no dearer than the activation.
     paddings = [each for result in region.results for each in readers_through_views(result) if pads_rows(each)]
     return None if context.checks_profit and launch.check_neighbours(paddings) else launch
+
+
+def _grown(anchor: Products, linear: Linear, context: Context) -> Region | None:
+    """In a quantized model it may end in a quantizer, which the row kernel then runs."""
+    may_quantize = linear.quantization and "activation_quant" not in context.switches_off
+    for to_quantizer in (False, True) if may_quantize else (False,):
+        if (region := Region(anchor, context.traffic)).grow_forward(to_quantizer):
+            return region
+    return None
 
 
 def _shaped(result: Node) -> Node:

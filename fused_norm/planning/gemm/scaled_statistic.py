@@ -30,7 +30,7 @@ class ScaledStatistic(GemmNorm):
     def plans(cls, norm: Norm, context: Context) -> Iterator[Self]:
         if halves := next(_with_scaled_input(norm, norm.input), None):
             dtype = value(halves.outputs[0]).dtype
-            yield from (plan for plan in super().plans(halves, context) if value(plan.linear.a).dtype == dtype)
+            yield from (plan for plan in super().plans(halves, context) if plan.linear.dtype == dtype)
 
     def check(self) -> str | None:
         if symbols(value(self.linear.a).shape[0]):
