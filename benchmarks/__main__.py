@@ -16,8 +16,8 @@ os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")  # the cases already
 import torch
 
 from benchmarks import plot
-from benchmarks.jobs import compile_time, decoders, families, forward, generation, perplexity, steps
-from benchmarks.kernels import attention, backward, chains, eager, host, other_norms, quant, rows
+from benchmarks.jobs import compile_time, decoders, families, forward, generation, perplexity, recipes, steps
+from benchmarks.kernels import attention, backward, chains, eager, host, other_norms, quant, quantized_gemm, rows
 from benchmarks.worker import measure
 
 CHECKPOINT = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -29,7 +29,6 @@ OVERRIDE_SHAPES = [(2048, 4096), (8192, 4096), (16384, 4096), (32768, 1024), (26
 MODEL_STEPS = {
     "training": ["llama-1b", "qwen3-0.6b", "gemma3-1b"],
     "checkpointed-training": ["llama-1b", "qwen3-0.6b", "gemma3-1b"],
-    "fp8-prefill": ["llama-1b"],
     "prefill": ["llama-1b", "llama-8b", "qwen3-0.6b", "gemma3-1b"],
 }
 # Layers, batch, filled positions and the cache's length.
@@ -38,6 +37,12 @@ DECODING = [
     ("llama-1b", 16, 32, 512, 1024), ("llama-1b", 8, 128, 512, 1024), ("llama-1b", 8, 1, 32760, 32768),
     ("llama-1b", 8, 1, 512, 32768), ("llama-1b", 4, 1, 512, 1024, "tuned"),
 ]  # fmt: skip
+QUANTIZED_STEPS = [*((1, recipe) for recipe in recipes.NAMES), (32, "fp8"), (16, "int4-weights")]
+QUANTIZED_PROMPTS = [("llama-8b", 2, 4, 2048, "fp8"), *(("llama-1b", 4, 4, 2048, recipe) for recipe in recipes.NAMES)]
+# No weight of the checkpoint has whole blocks. The short texts take the main loops for few rows.
+QUANTIZED_TEXTS = [
+    (CHECKPOINT, *shape, recipe) for recipe in recipes.NAMES if recipe != "fp8-block" for shape in ((4, 2048), (1, 64))
+]
 # Query heads, key heads, their width, batch, filled positions and the cache's length.
 ATTENTION = [
     *[(32, 8, 64, batch, 513, 1024) for batch in (1, 8, 32, 128)],
@@ -70,7 +75,13 @@ SUITES: dict[str, tuple[Callable[..., dict], list[tuple]]] = {
     "long-answer": (generation.error_over_eagers, [(CHECKPOINT, 512)]),
     "attention": (attention.beside_peers, ATTENTION),
     "invariance": (decoders.invariance_cost, [("llama-1b", "decode"), ("llama-1b", "prefill")]),
-    "perplexity": (perplexity.beside_stock, [(CHECKPOINT,)]),
+    "perplexity": (perplexity.beside_stock, [(CHECKPOINT, 4, 2048), *QUANTIZED_TEXTS]),
+    "quantized-decode": (
+        steps.decode,
+        [("llama-8b", 8, batch, 512, 1024, recipe) for batch, recipe in QUANTIZED_STEPS],
+    ),
+    "quantized-prompts": (steps.prompt, QUANTIZED_PROMPTS),
+    "quantized-gemm": (quantized_gemm.beside_peers, [(name,) for name in quantized_gemm.FORMATS]),
     "chains": (chains.beside_quack, [*LARGE_CHAINS, (16, 4096, 4096, 6144)]),
     "chain-sweep": (chains.sweep, [(*chain, shapes) for shapes in ("static", "dynamic") for chain in CHAIN_SWEEP]),
     "peers": (rows.beside_peers, PEER_SHAPES),
@@ -111,8 +122,8 @@ def main() -> int:
     cases = [(suite, each) for suite in SUITES if suite in (args.suites or SUITES) for each in SUITES[suite][1]]
     cases = [(suite, each) for suite, each in cases if args.only in _name(each)]
     with ThreadPoolExecutor(args.jobs) as pool:
-        results = list(pool.map(run, [case for case in cases if not _runs_alone(*case)]))
-    results += [run(case) for case in cases if _runs_alone(*case)]
+        results = list(pool.map(run, [case for case in cases if case[0] not in ALONE]))
+    results += [run(case) for case in cases if case[0] in ALONE]
     for suite in SUITES:
         _print_table(suite, [result for result in results if result["suite"] == suite])
     machine = f"{torch.cuda.get_device_name()}, torch {torch.__version__}"
@@ -120,11 +131,6 @@ def main() -> int:
     if args.plot:
         args.plot.write_text(plot.speed_ups(results, machine))
     return any("error" in result for result in results)
-
-
-def _runs_alone(suite: str, arguments: tuple) -> bool:
-    """torchao has Inductor tune for minutes, during which the cases that wait for the GPU would time out."""
-    return suite in ALONE or "fp8-prefill" in arguments
 
 
 def _name(arguments: tuple) -> str:

@@ -128,6 +128,8 @@ QUANTIZED_CASES = {
     "e5m2 weights": (GemmSpec(fp16, 16, (8,), copy(fp16), quantization=Quantization(E5M2, "float16", span=0)), GemmConfig(64, 1, 32)),
     "int8 weights": (gated(4096, 1000, partials=4, quantization=Quantization("int8", "bfloat16")), GemmConfig(128, 1, 16)),
     "int8 weights in fp16": (GemmSpec(fp16, 576, QKV, copy(fp16), bias=True, quantization=Quantization("int8")), GemmConfig(64, 2, 64, True)),
+    "fp8 weights, stacked": (GemmSpec(bf16, 2048, (200,), stage_one(), quantization=Quantization(E4M3)), GemmConfig(64, 1, 128, True)),
+    "int8 weights, gated": (gated(2064, 200, partials=64, quantization=Quantization("int8")), GemmConfig(128, 1, 32)),
     "int8 weights, written out": (gated(1040, 1000, partials=4, quantization=Quantization("int8")), GemmConfig(256)),
     "fp8 weights, written out": (GemmSpec(fp16, 48, QKV, copy(fp16), quantization=Quantization(E4M3, span=0)), GemmConfig(192)),
     "int4": (GemmSpec(bf16, 8192, (512,), stage_one(), quantization=int4()), GemmConfig(64, 2, 8)),

@@ -25,7 +25,6 @@ STEPS = {
     "prefill": (4, (4, 2048)),
     "training": (4, (4, 2048)),
     "checkpointed-training": (4, (4, 2048)),
-    "fp8-prefill": (2, (4, 2048)),
     "decode": (12, (8, 1)),
 }
 VOCABULARY = 4096
@@ -55,13 +54,9 @@ def whole_model(architecture: str, step: str) -> dict:
     prepare(architecture)
     layers, shape = STEPS[step]
     trains = step.endswith("training")
-    if step == "fp8-prefill":
-        from torchao.quantization import Float8DynamicActivationFloat8WeightConfig, PerRow, quantize_
 
     with card.exclusive(), fused_norm.record() as report:
         model = build(architecture, layers, "cuda")
-        if step == "fp8-prefill":
-            quantize_(model, Float8DynamicActivationFloat8WeightConfig(granularity=PerRow()))
         if step == "checkpointed-training":
             model.gradient_checkpointing_enable({"use_reentrant": False})
         tokens = torch.randint(VOCABULARY, shape, device="cuda")

@@ -9,19 +9,22 @@ import transformers
 
 import fused_norm
 from benchmarks import card
+from benchmarks.jobs import recipes
 from benchmarks.kernels.rows import both_backends
 from fused_norm.cli.timing import microseconds
 
-BATCHES, SHAPE = 4, (4, 2048)
+TOKENS, MOST_BATCHES = 32768, 256
 
 
 @torch.no_grad()
-def beside_stock(checkpoint: str) -> dict:
+def beside_stock(checkpoint: str, batch: int, length: int, recipe: str = "") -> dict:
     torch._inductor.config.compile_threads = 4
     text = " ".join(" ".join(topics.values()).split())
     tokens = transformers.AutoTokenizer.from_pretrained(checkpoint)(text, return_tensors="pt").input_ids[0]
-    batches = tokens[: BATCHES * SHAPE[0] * SHAPE[1]].view(BATCHES, *SHAPE).cuda()
+    batches = tokens[:TOKENS].view(-1, batch, length)[:MOST_BATCHES].cuda()
     model = transformers.AutoModelForCausalLM.from_pretrained(checkpoint, dtype=torch.bfloat16).cuda().eval()
+    if recipe:
+        recipes.quantize(model.model.layers, recipe)
     contenders = {name: partial(each, use_cache=False) for name, each in both_backends(model).items()}
 
     def perplexity(run: partial) -> float:
@@ -31,7 +34,7 @@ def beside_stock(checkpoint: str) -> dict:
         return round(torch.stack(losses).mean().exp().item(), 4)
 
     with card.exclusive(), fused_norm.record() as report:
-        results = {name: perplexity(run) for name, run in (contenders | {"eager": model}).items()}
+        results = {name: perplexity(run) for name, run in (contenders | ({} if recipe else {"eager": model})).items()}
         times = microseconds(contenders, [(batches[0],)], calls=1)
     return results | {
         "ours/inductor": round(results["ours"] / results["inductor"], 5),

@@ -9,6 +9,7 @@ import transformers
 
 import fused_norm
 from benchmarks import card
+from benchmarks.jobs import recipes
 from benchmarks.jobs.decoders import build, prepare
 from fused_norm.cli.timing import microseconds, peak_bytes
 
@@ -17,18 +18,22 @@ _BYTES_A_MICROSECOND = 3e6  # which a copy reaches on an H100
 _TUNED = {"coordinate_descent_tuning": True}
 
 
-def language_model(architecture: str, layers: int) -> Any:
+def language_model(architecture: str, layers: int, recipe: str = "") -> Any:
+    """A recipe leaves the head in bf16."""
     config = build(architecture, layers, "meta").config
     config.update({"vocab_size": _VOCABULARIES[architecture], "use_cache": True, "pad_token_id": 0})
     with torch.device("cuda"):
-        return transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
+        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
+    if recipe:
+        recipes.quantize(model.model.layers, recipe)
+    return model
 
 
 def floor(model: Any, batch: int, filled: int) -> int:
     """Microseconds to read the layers, the head and the filled part of the cache once."""
     config, weights = model.config, (*model.model.layers.parameters(), model.lm_head.weight)
     cache = 4 * batch * filled * config.num_hidden_layers * config.num_key_value_heads * config.head_dim
-    return round((sum(each.nbytes for each in weights) + cache) / _BYTES_A_MICROSECOND)
+    return round((sum(map(recipes.stored_bytes, weights)) + cache) / _BYTES_A_MICROSECOND)
 
 
 def tokens(*shape: int) -> torch.Tensor:
@@ -36,11 +41,11 @@ def tokens(*shape: int) -> torch.Tensor:
 
 
 @torch.no_grad()
-def decode(architecture: str, layers: int, batch: int, filled: int, length: int, tuned: str = "") -> dict:
-    """`tuned` gives both sides coordinate descent."""
+def decode(architecture: str, layers: int, batch: int, filled: int, length: int, variant: str = "") -> dict:
+    """`variant` is a recipe, or "tuned" to give both sides coordinate descent."""
     prepare(architecture)
     with card.exclusive():
-        model = language_model(architecture, layers)
+        model = language_model(architecture, layers, variant.removeprefix("tuned"))
         cache = transformers.StaticCache(config=model.config, max_cache_len=length)
         for piece in tokens(batch, filled).split(4096, 1):
             model.model(piece, past_key_values=cache)
@@ -52,15 +57,15 @@ def decode(architecture: str, layers: int, batch: int, filled: int, length: int,
             return logits
 
         inputs = tokens(batch, 1), torch.full((1, 1), filled, device="cuda")
-        times = _beside_stock(step, inputs, calls=5, options=_TUNED if tuned else None)
+        times = _beside_stock(step, inputs, calls=5, options=_TUNED if variant == "tuned" else None)
     return times | {"floor": (least := floor(model, batch, filled)), "floor/ours": round(least / times["ours"], 3)}
 
 
 @torch.no_grad()
-def prompt(architecture: str, layers: int, batch: int, length: int) -> dict:
+def prompt(architecture: str, layers: int, batch: int, length: int, recipe: str = "") -> dict:
     prepare(architecture)
     with card.exclusive():
-        model = partial(language_model(architecture, layers), use_cache=False, logits_to_keep=1)
+        model = partial(language_model(architecture, layers, recipe), use_cache=False, logits_to_keep=1)
         return _beside_stock(lambda ids: model(ids).logits, (tokens(batch, length),), calls=2)
 
 

@@ -1,7 +1,7 @@
 """GEMM -> add -> RMSNorm -> GEMMs: beside QuACK on large shapes, and beside stock Inductor over many."""
 
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -109,7 +109,7 @@ def _plain_gemms(a: Tensor, weight: Tensor, a_index: int, weight_index: int) -> 
 
 
 def _quack_chains() -> Contenders:
-    _let_quack_hash_the_dsl()
+    let_quack_hash_the_dsl()
     from quack.gemm_config import GemmConfig
     from quack.gemm_interface import gemm_norm_act, gemm_rms
 
@@ -124,7 +124,8 @@ def _quack_chains() -> Contenders:
     }
 
 
-def _let_quack_hash_the_dsl() -> None:
+@cache
+def let_quack_hash_the_dsl() -> None:
     """QuACK 0.6.5's cache key fails on the helpers of newer DSLs. Their names will do; its kernels are unchanged."""
     from quack.gemm_runtime import identity
 

@@ -99,6 +99,7 @@ def _blockwise_fp8_gemm(node: Node) -> QuantizedProduct | str:
     if argument(node, 4, "block_size", BLOCK) != BLOCK or not fits or not {dtype_name(a), dtype_name(weight)} <= {*FP8}:
         return Cause.LAYOUT(f"its blocks are not {BLOCK} x {BLOCK} in FP8")
     quantization = Quantization(dtype_name(weight), span=BLOCK, group=BLOCK, a=dtype_name(a), promotes=True)
+    quantization = replace(quantization, has_library=False)
     return QuantizedProduct(quantization, value(node).dtype, node, a, weight, scales, a_scales, is_transposed=True)
 
 
@@ -125,7 +126,9 @@ def _int_mm(node: Node) -> QuantizedProduct | str:
     a, weight = operand(node), operand(node, 1)
     if {dtype_name(a), dtype_name(weight)} != {"int8"}:
         return Cause.DTYPE("our GEMM takes signed INT8")
-    found = _completed(QuantizedProduct(Quantization("int8", a="int8"), torch.int32, node, a, weight, None))
+    found = _completed(
+        QuantizedProduct(Quantization("int8", a="int8", has_library=False), torch.int32, node, a, weight, None)
+    )
     return found or Cause.QUANTIZER(
         "its sums are not just scaled for each row and column and rounded, as with a zero point"
     )

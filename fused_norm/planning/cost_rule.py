@@ -16,9 +16,10 @@ _PASS = 0.848, 0.287  # a launch, a MB
 _SKINNY = 1.18, 0.0218, 0.288, 0.0304, 0.48, 0.0108  # named in `skinny_time`
 _STACKED = 2.15, 0.0056, 0.013, 0.3, 0.0074  # named in `stacked_time`; fitted on an H200, but for the megabyte
 _SKINNY_LIBRARY = 3.59, 0.328, 0.0156  # a launch, a MB of weights, that times rows / 64
-_DECODING = 2.5, 0.34, 0.15, 0.2  # named in `decoding_time`
-_INT4_LIBRARY = 3.0, 0.25, 0.05  # named in `stock_time`
-_SLOWER_LIBRARY = {False: 1.05, True: 1.5, "blocks": 2.0}
+_DECODING = 1.5, 0.33, 0.12, 0.1, 0.02  # named in `decoding_time`
+_INT4_LIBRARY = 2.2, 0.2, 0.066  # named in `stock_time`
+_SCALING, _PROMOTING, _BLOCKS = 1.0, 1.05, 1.4  # k-tiles for each tile; and two factors on the time of each
+_INT8_LIBRARY, _BLOCK_LIBRARY, _TRITON_BLOCKS = 1.65, 1.2, 2.0  # over the time of `_scaled_mm` by rows
 _HIDDEN_INSTRUCTIONS = 3  # of the 4 that an SM can issue for each accumulator during one k-tile
 SHORTEST_PASS = 1.9  # Inductor's norm of one row
 _STALL = 1.2  # a million elements of an activation's backward: the most that two timed shapes exceeded the fit
@@ -30,10 +31,17 @@ def _kernel_terms(spec: GemmSpec, config: GemmConfig, rows: int) -> list[float]:
     row_tiles = math.ceil(rows / (TILE_M * config.cluster)) * config.cluster
     waves = row_tiles * sum(config.column_tiles(spec)) / MULTIPROCESSORS
     to_hide_epilogue = max(2 * _epilogue_bytes(spec), spec.epilogue.instructions / _HIDDEN_INSTRUCTIONS) / spec.products
-    k_tiles = max(spec.k_tiles, to_hide_epilogue) * config.tile_n / 256
+    k_tiles = max(_k_tiles(spec), to_hide_epilogue) * config.tile_n / 256
     last_epilogue = config.output_n(spec) * _epilogue_bytes(spec) / 512
     load = [waves * k_tiles if config.tile_n == each.tile_n else 0.0 for each in CONFIGS]
     return [1.0, last_epilogue, _megabytes(spec, rows), math.ceil(waves) * k_tiles, *load]
+
+
+def _k_tiles(spec: GemmSpec) -> float:
+    """With the time for which scales keep the tensor cores waiting."""
+    if not spec.quantization:
+        return spec.k_tiles
+    return spec.k_tiles * (_BLOCKS if spec.quantization.group else _PROMOTING if spec.promotes else 1) + _SCALING
 
 
 def kernel_time(spec: GemmSpec, config: GemmConfig, rows: int, coefficients: Sequence[float] = _KERNEL) -> float:
@@ -73,11 +81,14 @@ def skinny_library_time(rows: int, k: int, width: int, coefficients: Sequence[fl
 
 def decoding_time(spec: GemmSpec, config: GemmConfig, rows: int, coefficients: Sequence[float] = _DECODING) -> float:
     """Memory limits it, or the work on each weight, which every row of tiles repeats."""
-    launch, per_megabyte, per_million, with_rows = coefficients
-    millions = 1e-6 * spec.k * sum(spec.weight_ns) * math.ceil(rows / config.tile_m)
-    idle = max(1, MULTIPROCESSORS / (config.skinny_blocks(spec) * math.ceil(rows / config.tile_m)))
-    work = millions * idle * (per_million + with_rows * config.tile_m / 64)
-    return launch + ((per_megabyte * _weight_megabytes(spec, sum(spec.weight_ns))) ** 3 + work**3) ** (1 / 3)
+    launch, per_megabyte, per_million, with_rows, per_row = coefficients
+    row_tiles = math.ceil(rows / config.tile_m)
+    blocks = config.skinny_blocks(spec) * row_tiles
+    with_idle = math.ceil(blocks / MULTIPROCESSORS) * MULTIPROCESSORS / blocks
+    millions = 1e-6 * spec.k * sum(spec.weight_ns) * row_tiles * with_idle
+    work = millions * (per_million + with_rows * config.tile_m / 64)
+    memory = per_megabyte * _weight_megabytes(spec, sum(spec.weight_ns))
+    return launch + per_row * config.tile_m * spec.products + (memory**3 + work**3) ** (1 / 3)
 
 
 def dequantizing_time(spec: GemmSpec, width: int) -> float:
@@ -94,10 +105,9 @@ def stock_time(spec: GemmSpec, rows: int, width: int) -> float:
         return launch + 1e-6 * spec.k * width * (per_million + with_rows * rows)
     if spec.decodes:
         return dequantizing_time(spec, width) + plain(rows, spec.k, width)
-    time = (
-        plain(rows, spec.k // 2, width) * _SLOWER_LIBRARY["blocks" if quantization.group else quantization.a == "int8"]
-    )
-    return time + SHORTEST_PASS * spec.quantizes_rows
+    blocks = _BLOCK_LIBRARY if quantization.has_library else _TRITON_BLOCKS
+    factor = blocks if quantization.group else _INT8_LIBRARY if quantization.a == "int8" else 1
+    return plain(rows, spec.k // 2, width) * factor + SHORTEST_PASS * spec.quantizes_rows
 
 
 def _depth_bytes(spec: GemmSpec) -> float:

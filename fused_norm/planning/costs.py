@@ -11,7 +11,6 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from fused_norm.kernels.gemm.config import MOST_ROWS, SKINNY_ROWS, TILE_M, GemmConfig, GemmSpec, configs_for
 from fused_norm.kernels.rows.config import moved_item_sizes
-from fused_norm.ops.gemm.launchers import LibraryGemm
 from fused_norm.ops.gemm.routes import GemmProblem
 from fused_norm.ops.gemm.tilings import Tiling, Tilings, only
 from fused_norm.ops.shapes import Size, hint, symbols
@@ -117,7 +116,7 @@ def choose(stages: Sequence[Stage], rows: Size, costs: Costs, forced: bool, batc
         best = [costs.best(stage, tiled_for(rows)) for stage in stages]
         return Choice(tuple(only(config) for config, _ in best), sum(gain for _, gain in best))
 
-    forced = forced or not all(LibraryGemm.takes(stage.spec.quantization) for stage in stages)
+    forced = forced or any(each.spec.quantization and not each.spec.quantization.has_library for each in stages)
     starts = 0, *(count + 1 for count in _DYNAMIC_SKINNY_ROWS)
     taken: dict[int, Configs | None] = {}
     gains = [_gain(stages, configs, tiled_for(rows))]  # stock can be timed only at the sizes of this call

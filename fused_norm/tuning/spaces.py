@@ -13,7 +13,7 @@ from fused_norm.kernels.rows.backward_config import (
 )
 from fused_norm.kernels.rows.config import MOST_THREADS, RowConfig, RowSpec, choose_config, exceeded_limit
 from fused_norm.kernels.units import WARP, round_up
-from fused_norm.planning import cost_rule
+from fused_norm.planning.costs import Costs
 
 _MOST_HELD = 32  # elements of a row in one thread's registers
 _MOST_SKINNY_BLOCKS = 300
@@ -39,8 +39,9 @@ def backward_configs(spec: BackwardSpec, chip: Chip) -> list[BackwardConfig]:
 def gemm_configs(spec: GemmSpec, rows: int) -> list[GemmConfig]:
     usual = configs_for(spec, rows)
     if not usual[0].is_skinny:
-        stacked = sorted((each for each in usual if each.is_stacked), key=partial(cost_rule.stacked_time, spec))
-        return [*(each for each in usual if not each.is_stacked), GemmConfig(128), *stacked[:_LIKELIEST_STACKED]]
+        large = [each for each in usual if not each.is_stacked]
+        stacked = sorted((each for each in usual if each.is_stacked), key=partial(Costs().kernel, spec, rows=rows))
+        return list(dict.fromkeys([*large, GemmConfig(128), *stacked[:_LIKELIEST_STACKED]]))
     splits = (replace(usual[0], cluster=count) for count in SPLITS if count <= spec.k_tiles)
     return list(dict.fromkeys([*usual, *(each for each in splits if each.skinny_blocks(spec) <= _MOST_SKINNY_BLOCKS)]))
 

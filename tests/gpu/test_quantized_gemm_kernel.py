@@ -16,7 +16,8 @@ from fused_norm.ops.quant_reference import quantize
 from fused_norm.program.library import copy
 from fused_norm.program.recipe import E4M3, E5M2, dtype_named
 
-FEW_AND_MANY = pytest.mark.parametrize("config", [GemmConfig(64, 2, 64, True), GemmConfig(192)], ids=["few", "many"])
+LOOPS = {"mma.sync": GemmConfig(64, 2, 16, True), "wgmma": GemmConfig(64, 2, 64, True), "written out": GemmConfig(192)}
+EACH_LOOP = pytest.mark.parametrize("config", LOOPS.values(), ids=LOOPS)
 
 
 def product(spec, config, *inputs):
@@ -46,7 +47,7 @@ def test_against_the_reference(name):
             torch.testing.assert_close(ours.float(), theirs.float(), rtol=0.03, atol=0.2)
 
 
-@FEW_AND_MANY
+@EACH_LOOP
 @pytest.mark.parametrize("dtype", [bf16, fp16])
 @pytest.mark.parametrize("codes", [E4M3, E5M2, "int8"])
 def test_every_byte_is_decoded_exactly(codes, dtype, config):
@@ -58,7 +59,7 @@ def test_every_byte_is_decoded_exactly(codes, dtype, config):
     torch.testing.assert_close(out[2].float(), weight.float().diagonal() / 2, rtol=0, atol=0, equal_nan=True)
 
 
-@FEW_AND_MANY
+@EACH_LOOP
 @pytest.mark.parametrize("group", [32, 64, 128, 256])
 def test_int4_weights_have_the_bits_of_pytorchs(group, config):
     packed = torch.ops.aten._convert_weight_to_int4pack(torch.randint(256, (72, 512), device="cuda").byte(), 8)

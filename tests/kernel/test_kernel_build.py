@@ -8,7 +8,8 @@ from dataclasses import replace
 
 import pytest
 from attention_cases import ATTENTION_SPECS
-from gemm_cases import CASES, SKINNY_CASES
+from gemm_cases import CASES, QUANTIZED_CASES, SKINNY_CASES
+from helpers import some
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from kernel_cases import (
@@ -172,6 +173,13 @@ def test_the_gemm_compiles_to_tma_and_wgmma(name, tmp_path):
 def test_the_widest_tile_that_may_be_picked_does_not_spill(name):
     gemm, _ = CASES[name]
     assert stack_bytes(OurGemm(gemm, configs_for(gemm, 8192)[0]).kernels(HOPPER)) == 0
+
+
+@pytest.mark.parametrize("name", some(QUANTIZED_CASES, every=2))
+def test_a_quantized_gemm_that_may_be_picked_does_not_spill(name):
+    gemm, config = QUANTIZED_CASES[name]
+    config = config if config.is_skinny else configs_for(gemm, 8192)[0]
+    assert stack_bytes(OurGemm(gemm, config).kernels(HOPPER)) == 0
 
 
 def test_a_spill_is_seen():

@@ -114,6 +114,8 @@ class Operands:
 class AccumulatorPart:
     """Acts before the product is rounded, while the tensor cores wait. Its loads are chores of the main loop."""
 
+    steps_after_late_fetch = 4  # of the tile before
+
     def __init__(self, operands: Operands, tile: Tile) -> None:
         self.operands, self.tile = operands, tile
 
@@ -153,6 +155,8 @@ class Alpha(AccumulatorPart):
 
 class CodeScales(AccumulatorPart):
     """Of quantized rows and columns. The columns' lie in shared memory, as in `Centering`."""
+
+    steps_after_late_fetch = 2  # any sooner, and the widest tile spills
 
     def fetch_late(self) -> None:
         operands, tile = self.operands, self.tile

@@ -11,12 +11,12 @@ _MINUS_ONES = {torch.float16: 0xBC00BC00, torch.bfloat16: 0xBF80BF80}
 _AND_OR = 0xEA  # (a & b) | c, as `lop3` spells it
 
 
-def decoded_bytes(word: Int32, codes: str, dtype: torch.dtype) -> list[Int32]:
-    """Two words, in the bytes' order."""
-    return [(_int8_pair if codes == "int8" else _fp8_pair)(word, half, codes, dtype) for half in range(2)]
+def decoded_pair(word: Int32, half: int, codes: str, dtype: torch.dtype) -> Int32:
+    """The two bytes in that half."""
+    return _int8_pair(word, half, dtype) if codes == "int8" else _fp8_pair(word, half, codes, dtype)
 
 
-def _int8_pair(word: Int32, half: int, _: str, dtype: torch.dtype) -> Int32:
+def _int8_pair(word: Int32, half: int, dtype: torch.dtype) -> Int32:
     """Its seven low bits less its sign bit, each added to the same power of two by an `or`."""
     spread = ptx(f"prmt.b32 $0, $1, 0, {(0x4140, 0x4342)[half]};", Int32, word)
     low, sign = (_added_to_units(spread, mask, dtype) for mask in (0x007F007F, 0x00800080))

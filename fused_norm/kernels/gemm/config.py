@@ -9,7 +9,7 @@ import torch
 
 from fused_norm.kernels.chips import Chip
 from fused_norm.kernels.gemm.quantization import Quantization, scale_operand
-from fused_norm.kernels.units import ACCESS_BYTES, FULL_ALIGNMENT, ceil_div, round_up
+from fused_norm.kernels.units import FULL_ALIGNMENT, ceil_div, round_up
 from fused_norm.program.ir import PARTIALS, Operand, Program
 from fused_norm.program.recipe import dtype_named, name_of
 
@@ -30,11 +30,11 @@ MOST_STACKED_ROWS = 512
 _STACKED_ROWS = 64, 96, 128
 _MOST_BLOCKS = 132, 108  # at once. Clusters of more than two leave some SMs out
 PAIR_WORDS = 2 * CHUNK + 4  # two rows of fp32 sums in shared memory, padded to spread them over the banks
-PACKED_ROW_BYTES = 2 * QUANTIZED_TILE_K + ACCESS_BYTES  # of `a` beside quantized weights, padded likewise
 SPLITS = 1, 2, 3, 4, 6, 8
-_ENOUGH_BLOCKS = 96
+_ENOUGH_BLOCKS, _ENOUGH_DECODING_BLOCKS = 96, 128
 _MOST_STAGES = 32
-_DEEPEST_OWN_ROWS, _MOST_OWN_ELEMENTS = 16384, 32768
+_FEWEST_UNCROWDED_K_TILES = 32  # with fewer, the compiler runs an epilogue's steps into each other
+_MOST_OWN_ROWS, _DEEPEST_OWN_ROWS = 4, 16384
 _RESERVED_BYTES = 1024  # of shared memory, by the system for each block
 _FEW_INSTRUCTIONS = 8  # for an element
 _MOST_PRESSURE_WHEN_WIDEST = 6  # any more, and the compiler spills
@@ -231,12 +231,17 @@ class GemmConfig:
         return 4 if self.is_skinny else MMA_WARPS
 
     @property
+    def decodes_for_wgmma(self) -> bool:
+        """Where only the weights are quantized. With fewer rows, `mma.sync` keeps up with memory."""
+        return self.tile_m > 16
+
+    @property
     def most_partials(self) -> int:
         """That the kernel can reduce itself. They wait in registers."""
         return 256 if self.is_skinny and not self.is_stacked else 32
 
     def stage_bytes(self, spec: GemmSpec) -> int:
-        row_bytes = PACKED_ROW_BYTES if spec.decodes else 0 if spec.quantizes_rows else 2 * TILE_K
+        row_bytes = 2 * QUANTIZED_TILE_K if spec.decodes else 0 if spec.quantizes_rows else 2 * TILE_K
         return self.tile_n // CHUNK * spec.packed_chunk_bytes + self.tile_m * row_bytes
 
     def k_tiles_per_block(self, spec: GemmSpec) -> int:
@@ -245,9 +250,7 @@ class GemmConfig:
 
     def blocks_per_multiprocessor(self, spec: GemmSpec) -> int:
         """One block's four warps are too few to decode as fast as memory delivers."""
-        if spec.decodes and self.tile_m * spec.products <= 64:
-            return int(__import__("os").environ.get("RES", 2))
-        return int(__import__("os").environ.get("RESB", 1)) if spec.quantization and not spec.decodes else 1
+        return 2 if spec.decodes and self.tile_m * spec.products <= 64 else 1
 
     @property
     def staged_chunks(self) -> int:
@@ -309,41 +312,36 @@ def _pressure(spec: GemmSpec, config: GemmConfig) -> int:
     loads = sum({"none": 1, "each": 2}.get(operand.rows, 3) for operand in spec.loaded)
     is_ragged = any(n % config.output_n(spec) for n in spec.ns)
     stores = len(spec.epilogue.whole_stores) + spec.partials_per_tile**2
-    return (
-        loads
-        + stores
-        + spec.bias
-        + 3 * spec.addend
-        + spec.scales_rows
-        + is_ragged
-        + 2 * bool(spec.quantization and not spec.decodes)
-    )
+    scales = (3 + (spec.k_tiles < _FEWEST_UNCROWDED_K_TILES)) * bool(spec.quantization and not spec.decodes)
+    return loads + stores + spec.bias + 3 * spec.addend + spec.scales_rows + is_ragged + scales
 
 
 def skinny_config(spec: GemmSpec, rows: int) -> GemmConfig:
     """K is split no further than it takes to keep memory busy."""
     tile_m = next(each for each in SKINNY_ROWS if each >= rows)
     configs = [GemmConfig(CHUNK * spec.products, each, tile_m) for each in SPLITS if each <= spec.k_tiles]
-    enough = _ENOUGH_BLOCKS * configs[0].blocks_per_multiprocessor(spec)
+    enough = _ENOUGH_DECODING_BLOCKS if spec.decodes else _ENOUGH_BLOCKS
     return next((each for each in configs if each.skinny_blocks(spec) >= enough), configs[-1])
 
 
 def stacked_configs(spec: GemmSpec, rows: int) -> list[GemmConfig]:
-    """Those whose blocks all run at once. A gated tile has the registers for the lowest alone."""
+    """Those whose blocks all run at once, or that spare writing quantized weights out.
+
+    A gated tile has the registers for the lowest alone, and so has one with scales for its rows.
+    """
     if rows > MOST_STACKED_ROWS or spec.centers or spec.defers_mean:
         return []
-    if spec.decodes:  # the large tiles would have to write the weights out first
-        return [replace(skinny_config(spec, SKINNY_ROWS[-1]), is_stacked=True)]
-    shapes = itertools.product(SPLITS, _STACKED_ROWS[: 1 if spec.products > 1 or spec.quantization else None])
+    is_low = spec.products > 1 or (spec.quantization and not spec.decodes)
+    shapes = itertools.product(SPLITS, _STACKED_ROWS[:1] if is_low else _STACKED_ROWS)
     configs = (GemmConfig(CHUNK * spec.products, *shape, is_stacked=True) for shape in shapes)
-    return [
-        each
-        for each in configs
-        if each.cluster <= spec.k_tiles
-        and each.skinny_blocks(spec) * ceil_div(rows, each.tile_m) <= _MOST_BLOCKS[each.cluster > 2]
-    ]
+
+    def fits(config: GemmConfig) -> bool:
+        blocks = config.skinny_blocks(spec) * ceil_div(rows, config.tile_m)
+        return blocks <= _MOST_BLOCKS[config.cluster > 2] or (spec.decodes and config.cluster == 1)
+
+    return [each for each in configs if each.cluster <= spec.k_tiles and fits(each)]
 
 
 def quantizes_on_the_way_in(rows: int, k: int) -> bool:
-    """Every block does it again, so with more than this a launch of its own is quicker."""
-    return 0 < rows <= SKINNY_ROWS[0] and k <= _DEEPEST_OWN_ROWS and rows * k <= _MOST_OWN_ELEMENTS
+    """Every block does it again, so for more rows a launch of its own is as quick. Deeper ones crowd the ring."""
+    return 0 < rows <= _MOST_OWN_ROWS and k <= _DEEPEST_OWN_ROWS

@@ -8,7 +8,7 @@ import torch
 from cutlass import Float32, Int32, Int64
 
 from fused_norm.kernels.gemm.accumulators import QUAD, load_scale
-from fused_norm.kernels.gemm.codes import decoded_bytes, decoded_int4, scale_and_zero
+from fused_norm.kernels.gemm.codes import decoded_int4, decoded_pair, scale_and_zero
 from fused_norm.kernels.gemm.config import QUANTIZED_TILE_K, VECTOR
 from fused_norm.kernels.gemm.quantization import PACKED_COLUMNS, Quantization
 from fused_norm.kernels.overlap import can_overlap, let_next_start, wait_for_previous
@@ -61,7 +61,7 @@ class Dequantize:
     def _from_bytes(self, weight: tuple[Int64, ...], scales: tuple[Int64, ...], column: Int64, k: Int32) -> Any:
         quantization, (address, stride) = self.quantization, weight
         words = scalars_of(load(in_memory(address + column * stride + k, Int32, 0, 2)))
-        pairs = [pair for word in words for pair in decoded_bytes(word, quantization.weights, torch.float16)]
+        pairs = [decoded_pair(word, half, quantization.weights, torch.float16) for word in words for half in range(2)]
         values = vector_of(pairs).bitcast(ELEMENT_TYPES[torch.float16]).to(Float32)
         return values * load_scale(scales, quantization.scale_dtype, 0, column)
 

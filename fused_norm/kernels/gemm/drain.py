@@ -95,8 +95,9 @@ class Drain:
             self._step(index)
             for part in next_parts if index == _PREPARING_STEP else ():
                 part.prepare()
-            for part in next_parts if index == self._steps - _ROWS_PER_THREAD else ():
-                part.fetch_late()
+            for part in next_parts:
+                if index == self._steps - part.steps_after_late_fetch:
+                    part.fetch_late()
 
         return [start, *(partial(step, index) for index in range(self._steps))]
 

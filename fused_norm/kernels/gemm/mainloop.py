@@ -11,12 +11,21 @@ from cutlass.cute.nvgpu import OperandMajorMode, cpasync, warpgroup
 from cutlass.memory import SmemAllocator
 
 from fused_norm.kernels.gemm.accumulators import BlockScales
-from fused_norm.kernels.gemm.arguments import GemmArguments
+from fused_norm.kernels.gemm.arguments import GemmArguments, Input
 from fused_norm.kernels.gemm.barriers import Barriers, Cursor
 from fused_norm.kernels.gemm.config import GemmConfig, GemmSpec
 from fused_norm.kernels.gemm.tiles import Tile
 from fused_norm.kernels.instructions import EVICT_FIRST
-from fused_norm.kernels.tracing import CODE_TYPES, ELEMENT_TYPES, Variable, repeat, scalars_of, vector_of, when
+from fused_norm.kernels.tracing import (
+    CODE_TYPES,
+    ELEMENT_TYPES,
+    Variable,
+    ptx_in_order,
+    repeat,
+    scalars_of,
+    vector_of,
+    when,
+)
 from fused_norm.kernels.units import ACCESS_BYTES
 
 _MMA_M, _MMAS_PER_TILE = 64, 4
@@ -29,6 +38,22 @@ class Source(NamedTuple):
     atom: cute.CopyAtom
     coordinates: cute.Tensor
 
+    def copy(
+        self,
+        at: tuple,
+        destination: cute.Tensor,
+        barrier: cute.Pointer,
+        sharers: int = 1,
+        share: Any = 0,
+        **options: Any,
+    ) -> None:
+        """The tile with those numbers, or where blocks share it this block's part, to all of them."""
+        box = cute.local_tile(self.coordinates, (cute.size(destination, [0]), cute.size(destination, [1])), at)
+        whole = cute.group_modes(destination, 0, 2), cute.group_modes(box, 0, 2)
+        destination, box = cpasync.tma_partition(self.atom, share, cute.make_layout(sharers), *whole)
+        options |= {"mcast_mask": cutlass.Int16(2**sharers - 1)} if sharers > 1 else {}
+        cute.copy(self.atom, box, destination, tma_bar_ptr=barrier, **options)
+
 
 def _element_types(spec: GemmSpec) -> tuple[Any, Any]:
     """Of `a` and of the weights, as the tensor cores take them."""
@@ -39,25 +64,25 @@ def _element_types(spec: GemmSpec) -> tuple[Any, Any]:
 
 def describe_sources(spec: GemmSpec, config: GemmConfig, args: GemmArguments) -> tuple[Source, ...]:
     """On the host: the weights, then `a` unless the kernel quantizes that."""
-    a_type, weight_type = _element_types(spec)
-
-    def describe(
-        dtype: Any, address: Int64, length: Any, stride: Int64, box: int, k_major: bool, sharers: int
-    ) -> Source:
-        stride = cute.assume(stride, divby=8 * ACCESS_BYTES // dtype.width)
-        layout = cute.make_layout((length, spec.k), stride=(stride, 1) if k_major else (1, stride))
-        matrix = cute.make_tensor(cute.make_ptr(dtype, address, cutlass.AddressSpace.gmem, assumed_align=16), layout)
-        op = cpasync.CopyBulkTensorTileG2SMulticastOp() if sharers > 1 else cpasync.CopyBulkTensorTileG2SOp()
-        destination = cute.slice_(_staged_layout(dtype, (box, spec.tile_k, 1), k_major), (None, None, 0))
-        return Source(*cpasync.make_tiled_tma_atom(op, matrix, destination, (box, spec.tile_k), sharers))
-
-    weights = tuple(
-        describe(weight_type, address, width, stride, config.output_n(spec), spec.k_major, config.sharers)
-        for width, (address, stride) in zip(spec.weight_ns, args.weights, strict=True)
+    dtype = _element_types(spec)[1]
+    weights = (
+        _described(spec, dtype, weight, width, config.output_n(spec), spec.k_major, config.sharers)
+        for width, weight in zip(spec.weight_ns, args.weights, strict=True)
     )
-    if spec.quantizes_rows:
-        return weights
-    return *weights, describe(a_type, args.a[0], args.rows, args.a[1], config.tile_m, True, 1)
+    return (*weights,) if spec.quantizes_rows else (*weights, describe_rows(spec, config, args))
+
+
+def describe_rows(spec: GemmSpec, config: GemmConfig, args: GemmArguments) -> Source:
+    return _described(spec, _element_types(spec)[0], args.a, args.rows, config.tile_m, True, 1)
+
+
+def _described(spec: GemmSpec, dtype: Any, given: Input, length: Any, box: int, k_major: bool, sharers: int) -> Source:
+    address, stride = given[0], cute.assume(given[1], divby=8 * ACCESS_BYTES // dtype.width)
+    layout = cute.make_layout((length, spec.k), stride=(stride, 1) if k_major else (1, stride))
+    matrix = cute.make_tensor(cute.make_ptr(dtype, address, cutlass.AddressSpace.gmem, assumed_align=16), layout)
+    op = cpasync.CopyBulkTensorTileG2SMulticastOp() if sharers > 1 else cpasync.CopyBulkTensorTileG2SOp()
+    destination = cute.slice_(_staged_layout(dtype, (box, spec.tile_k, 1), k_major), (None, None, 0))
+    return Source(*cpasync.make_tiled_tma_atom(op, matrix, destination, (box, spec.tile_k), sharers))
 
 
 def _staged_layout(dtype: Any, shape: tuple[int, int, int], k_major: bool) -> cute.ComposedLayout:
@@ -66,19 +91,19 @@ def _staged_layout(dtype: Any, shape: tuple[int, int, int], k_major: bool) -> cu
     return cute.tile_to_shape(warpgroup.make_smem_layout_atom(kind, dtype), shape, (1, 0, 2))
 
 
+def allocate_tiles(shared: SmemAllocator, dtype: Any, shape: tuple[int, int, int], k_major: bool) -> cute.Tensor:
+    layout = _staged_layout(dtype, shape, k_major)
+    return shared.allocate_tensor(dtype, layout.outer, _SWIZZLE_SPAN, swizzle=layout.inner)
+
+
 class Ring:
     """The stages in shared memory. Rows that the kernel quantizes itself have a tile for each k-tile instead."""
 
     def __init__(self, spec: GemmSpec, config: GemmConfig, stages: int, shared: SmemAllocator) -> None:
-        def allocate(dtype: Any, length: int, count: int, k_major: bool) -> cute.Tensor:
-            layout = _staged_layout(dtype, (length, spec.tile_k, count), k_major)
-            return shared.allocate_tensor(dtype, layout.outer, _SWIZZLE_SPAN, swizzle=layout.inner)
-
         self.spec, self.config, (a_type, weight_type) = spec, config, _element_types(spec)
-        self.a = allocate(
-            a_type, config.tile_m, config.k_tiles_per_block(spec) if spec.quantizes_rows else stages, True
-        )
-        self.b = allocate(weight_type, config.tile_n, stages, spec.k_major)
+        a_tiles = config.k_tiles_per_block(spec) if spec.quantizes_rows else stages
+        self.a = allocate_tiles(shared, a_type, (config.tile_m, spec.tile_k, a_tiles), k_major=True)
+        self.b = allocate_tiles(shared, weight_type, (config.tile_n, spec.tile_k, stages), spec.k_major)
         self.barriers = Barriers(stages, 1, config.mma_warps * config.sharers, shared)
 
 
@@ -116,33 +141,24 @@ class Loader:
         with cute.arch.elect_one():
             cute.arch.mbarrier_arrive_and_expect_tx(ring.barriers.full + stage, config.stage_bytes(ring.spec))
         width = config.output_n(ring.spec)
+        share = self._block_in_cluster if config.sharers > 1 else 0
+        is_read_once = config.is_skinny and not config.is_stacked  # and so should not push anything out
+        options = {"cache_policy": Int64(EVICT_FIRST)} if is_read_once else {}
         for index, weight in enumerate(weights):
             destination = cute.local_tile(ring.b[None, None, stage], (width, ring.spec.tile_k), (index, 0))
-            self._copy(weight, (tile.column // width, k_tile), destination, stage, config.sharers)
+            at = tile.column // width, k_tile
+            weight.copy(at, destination, ring.barriers.full + stage, config.sharers, share, **options)
         return stage
 
     def request_rows(self, tile: Tile, k_tile: Int32, stage: Int32) -> None:
         ring, at = self._ring, (tile.row // self._ring.config.tile_m, k_tile)
         if not ring.spec.quantizes_rows:
-            self._copy(self._sources[-1], at, ring.a[None, None, stage], stage, 1, is_weight=False)
+            self._sources[-1].copy(at, ring.a[None, None, stage], ring.barriers.full + stage)
 
     def wait_until_free(self) -> None:
         """A block must not exit while another may still signal its barriers."""
         if self._ring.config.sharers > 1:
             repeat(0, self._ring.barriers.stages, 1, lambda _: self._cursor.take())
-
-    def _copy(
-        self, source: Source, at: tuple, destination: cute.Tensor, stage: Int32, sharers: int, is_weight: bool = True
-    ) -> None:
-        box = cute.local_tile(source.coordinates, (cute.size(destination, [0]), self._ring.spec.tile_k), at)
-        share = self._block_in_cluster if sharers > 1 else 0
-        whole = cute.group_modes(destination, 0, 2), cute.group_modes(box, 0, 2)
-        destination, box = cpasync.tma_partition(source.atom, share, cute.make_layout(sharers), *whole)
-        options: dict[str, Any] = {"mcast_mask": cutlass.Int16(2**sharers - 1)} if sharers > 1 else {}
-        config = self._ring.config
-        if config.is_skinny and not config.is_stacked and is_weight:
-            options["cache_policy"] = Int64(EVICT_FIRST)  # a weight is read once, and should not push anything out
-        cute.copy(source.atom, box, destination, tma_bar_ptr=self._ring.barriers.full + stage, **options)
 
 
 class Multiplier:
@@ -206,9 +222,9 @@ class Multiplier:
         factors = scales.take() if scales else [Float32(1.0)] * cute.size(self._sums)
         warpgroup.wait_group(0)
         self._release()
-        for index, factor in enumerate(factors):
-            own = Float32(self._accumulators[index])
-            self._sums[index] = own * factor if is_first else cute.math.fma(own, factor, self._sums[index])
+        for index, factor in enumerate(factors):  # in place, or the compiler would put them off and copy the terms
+            terms = Float32(self._accumulators[index]), factor, Float32(0.0) if is_first else self._sums[index]
+            (self._sums[index],) = ptx_in_order("fma.rn.f32 $0, $1, $2, $3;", [Float32], *terms)
 
     def _start(self, afresh: bool) -> Int32:
         """The products of the next stage, which is returned."""

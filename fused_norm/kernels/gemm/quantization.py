@@ -32,6 +32,7 @@ class Quantization:
     a: str | None = None  # the dtype of its codes
     a_scale_dtype: str = "float32"
     promotes: bool = False  # adds each k-tile's sums up in fp32, since the tensor cores' FP8 sums have 14 bits
+    has_library: bool = True  # one call of PyTorch's computes it, after weights alone have been written out
     recipe: Recipe | None = None
     rows: int = 0  # with a recipe, for which the kernel is built
 

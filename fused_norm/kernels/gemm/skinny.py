@@ -17,10 +17,11 @@ from fused_norm.kernels.chips import Chip
 from fused_norm.kernels.gemm.accumulators import LANES_PER_ROW, FinishSums, Operands, block_scales
 from fused_norm.kernels.gemm.arguments import GemmArguments, example_arguments, unpacked
 from fused_norm.kernels.gemm.config import VECTOR, GemmConfig, GemmSpec
-from fused_norm.kernels.gemm.decoding import DecodingMultiplier, PackedLoader, PackedRing
+from fused_norm.kernels.gemm.decoding import WarpgroupMultiplier, WarpMultiplier
 from fused_norm.kernels.gemm.epilogue import Epilogue
 from fused_norm.kernels.gemm.exchange import Exchange
-from fused_norm.kernels.gemm.mainloop import Loader, Multiplier, Ring, Source, describe_sources
+from fused_norm.kernels.gemm.mainloop import Loader, Multiplier, Ring, Source, describe_rows, describe_sources
+from fused_norm.kernels.gemm.packed_ring import PackedLoader, PackedRing
 from fused_norm.kernels.gemm.quantized_rows import QuantizedRows, allocate_scales
 from fused_norm.kernels.gemm.tiles import Tile
 from fused_norm.kernels.overlap import can_overlap, let_next_start, wait_for_previous
@@ -66,7 +67,9 @@ class SkinnyGemm:
         self._run(unpacked(self.spec, arguments), sources)
 
     def _sources(self, args: GemmArguments) -> tuple[Source, ...]:
-        return () if self.spec.decodes else describe_sources(self.spec, self.config, args)
+        if not self.spec.decodes:
+            return describe_sources(self.spec, self.config, args)
+        return (describe_rows(self.spec.dequantized(), self.config, args),) if self.config.decodes_for_wgmma else ()
 
     def _run(self, args: GemmArguments, sources: tuple[Source, ...]) -> None:
         spec, config = self.spec, self.config
@@ -75,7 +78,7 @@ class SkinnyGemm:
         tile, rows = Tile.at(spec, config, first_row, column_tile), cutlass.min(args.rows - first_row, config.tile_m)
         first, end = (each * spec.k_tiles // config.cluster for each in (rank, rank + 1))
         share = _Share(tile, rows, rank, first, end, cute.arch.make_warp_uniform(cute.arch.warp_idx()))
-        self._decode(args, share) if spec.decodes else self._multiply(args, sources, share)
+        (self._decode if spec.decodes else self._multiply)(args, sources, share)
 
     def _multiply(self, args: GemmArguments, sources: tuple[Source, ...], share: _Share) -> None:
         """By TMA and WGMMA."""
@@ -104,8 +107,8 @@ class SkinnyGemm:
 
         either(warp < config.mma_warps, compute, lambda: loader.with_weights(tile, stream))
 
-    def _decode(self, args: GemmArguments, share: _Share) -> None:
-        """By `cp.async` and `mma.sync`."""
+    def _decode(self, args: GemmArguments, sources: tuple[Source, ...], share: _Share) -> None:
+        """By `cp.async`, through registers."""
         spec, config, shared, (tile, rows, rank, first, end, warp) = self.spec, self.config, SmemAllocator(), share
         operands = Operands(spec, config, args, Int32(0))
         ring = PackedRing(operands, tile, config.stages(spec, self.chip), shared)
@@ -114,7 +117,7 @@ class SkinnyGemm:
 
         def stream_rows() -> None:
             wait_for_previous()
-            loader.load_rows(rows)
+            loader.load_rows_by_tma(*sources) if sources else loader.load_rows(rows)
             let_next_start()
 
         def stream() -> None:
@@ -125,7 +128,8 @@ class SkinnyGemm:
             cute.arch.cp_async_wait_group(0)
 
         def compute() -> None:
-            self._compute(operands, tile, exchange, partial(DecodingMultiplier(ring, warp).multiply, end - first))
+            multiplier = WarpgroupMultiplier if config.decodes_for_wgmma else WarpMultiplier
+            self._compute(operands, tile, exchange, partial(multiplier(ring, warp).multiply, end - first))
 
         either(warp < config.mma_warps, compute, stream)
 

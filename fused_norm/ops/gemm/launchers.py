@@ -19,7 +19,7 @@ from fused_norm.ops.gemm import reference
 from fused_norm.ops.target import multiprocessors
 from fused_norm.program.ir import Operand
 from fused_norm.program.library import copy
-from fused_norm.program.recipe import FP8, dtype_named
+from fused_norm.program.recipe import dtype_named
 
 
 @dataclass(frozen=True)
@@ -124,18 +124,13 @@ class LibraryGemm:
     dtype: torch.dtype
     quantization: Quantization | None
 
-    @staticmethod
-    def takes(quantization: Quantization | None) -> bool:
-        """cuBLAS has no call that scales INT8, nor one for all releases that scales blocks."""
-        return not (quantization and quantization.a) or (quantization.a in FP8 and not quantization.group)
-
     def kernels(self, chip: Chip) -> list[Kernel]:
         return self._dequantize.kernels(chip) if self._dequantize else []
 
     def launcher(self, chip: Chip | None) -> Launcher:
         if dequantize := self._dequantize:
             return dequantize.before(self._plain, [self.n], chip)
-        if not self.takes(self.quantization):  # only at row counts that our tiles cannot number
+        if self.quantization and not self.quantization.has_library:  # only at row counts that our tiles cannot number
             spec = GemmSpec(self.dtype, self.k, (self.n,), copy(self.dtype), quantization=self.quantization)
             return functools.partial(reference.plain_gemm, spec)
         return self._scaled if self.quantization else self._plain
