@@ -13,6 +13,7 @@ from torch.fx import GraphModule
 from fused_norm import compat, config
 from fused_norm.compat import dry_run as dry_run_compat
 from fused_norm.compat.dry_run import CompileArguments
+from fused_norm.compat.torchao import as_on_a_gpu
 from fused_norm.ops.target import summarize
 from fused_norm.passes import hook
 from fused_norm.passes.findings import Findings, wanted
@@ -39,7 +40,7 @@ def dry_run(
 ) -> Report:
     """`explain`, which also fills in `findings`."""
     # With every setting patched, what the model assigns to one ends with the patch.
-    with record() as report, config.patch(config.current(), emulate=config.emulate or "sm_90"):
+    with record() as report, config.patch(config.current(), emulate=config.emulate or "sm_90"), as_on_a_gpu():
         try:
             contextvars.copy_context().run(_trace, model, args, kwargs, findings, dynamic)
         except (RuntimeError, UsedUp) as error:

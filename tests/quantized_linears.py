@@ -2,10 +2,11 @@
 
 import copy
 import functools
+from unittest import mock
 
 import torch
 import torch.nn.functional as F
-from helpers import rand, rms
+from helpers import HAS_GPU, rand, rms
 
 aten, E4M3 = torch.ops.aten, torch.float8_e4m3fn
 _library = torch.library.Library("aten", "IMPL")
@@ -45,6 +46,11 @@ def blockwise_fp8_gemm():
     """torchao's op, or where that lacks Triton one of its name."""
     from torchao.kernel.blockwise_quantization import _get_triton_impls
 
+    if HAS_GPU:  # it would time 48 tilings for each shape
+        import triton
+
+        with mock.patch("triton.autotune", lambda configs, key, tune=triton.autotune: tune(configs[:1], key)):
+            _get_triton_impls()
     if not _get_triton_impls().available:
 
         @torch.library.custom_op("ao::blockwise_fp8_gemm", mutates_args=())

@@ -1,7 +1,9 @@
 """A pretrained model's perplexity on real prose: the Python language reference, which ships with the interpreter."""
 
+import copy
 from functools import partial
 from pydoc_data.topics import topics
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -13,7 +15,25 @@ from benchmarks.jobs import recipes
 from benchmarks.kernels.rows import both_backends
 from fused_norm.cli.timing import microseconds
 
-TOKENS, MOST_BATCHES = 32768, 256
+TOKENS, MOST_BATCHES = 32768, 128
+_GROUP = 3  # layers
+
+
+class _Group(torch.nn.ModuleList):
+    def forward(self, hidden: torch.Tensor, **others: Any) -> torch.Tensor:
+        for layer in self:
+            hidden = layer(hidden, **others)
+        return hidden
+
+
+def _in_groups(model: Any) -> dict[str, Any]:
+    """Compiled a few layers at a time, so that one short graph serves all."""
+    layers, copies = model.model.layers, {}
+    for name, backend in ("inductor", "inductor"), ("ours", fused_norm.fused_norm_backend):
+        groups = (_Group(layers[start : start + _GROUP]) for start in range(0, len(layers), _GROUP))
+        copies[name] = copy.deepcopy(model, {id(layers): layers})
+        copies[name].model.layers = torch.nn.ModuleList(torch.compile(each, backend=backend) for each in groups)
+    return copies
 
 
 @torch.no_grad()
@@ -25,7 +45,9 @@ def beside_stock(checkpoint: str, batch: int, length: int, recipe: str = "") -> 
     model = transformers.AutoModelForCausalLM.from_pretrained(checkpoint, dtype=torch.bfloat16).cuda().eval()
     if recipe:
         recipes.quantize(model.model.layers, recipe)
-    contenders = {name: partial(each, use_cache=False) for name, each in both_backends(model).items()}
+    contenders = {
+        name: partial(each, use_cache=False) for name, each in (_in_groups if recipe else both_backends)(model).items()
+    }
 
     def perplexity(run: partial) -> float:
         losses = [

@@ -4,7 +4,6 @@ import contextlib
 import copy
 import importlib.util
 import reprlib
-import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -14,7 +13,6 @@ import torch
 
 from fused_norm.cli.errors import CommandError
 from fused_norm.cli.terminal import quietly
-from fused_norm.kernels.chips import CHIPS
 from fused_norm.ops.target import summarize
 
 _KEY = "quantization_config"
@@ -116,17 +114,3 @@ def _beneath_dynamo(error: BaseException) -> BaseException:
     """torchao's own words."""
     inner = error.__cause__ or error.__context__
     return _beneath_dynamo(inner) if inner and type(error).__module__.startswith("torch._dynamo") else error
-
-
-@contextlib.contextmanager
-def torchao_as_on(chip: str) -> Iterator[None]:
-    """For a model without weights, where torchao would ask about this machine and not about the chip."""
-    answers: dict[tuple[str, str], Any] = {}
-    answers["torchao.kernel.intmm", "_cpu_is_vnni_supported"] = lambda: False  # else a shift that no GPU runs
-    if CHIPS[chip].converts_fp8:
-        answers["torchao.quantization.quant_api", "_check_hardware_support"] = lambda *_: None
-    with contextlib.ExitStack() as stack:
-        for (module, name), answer in answers.items():
-            if hasattr(sys.modules.get(module), name):
-                stack.enter_context(mock.patch.object(sys.modules[module], name, answer))
-        yield

@@ -15,8 +15,10 @@ from fused_norm.cli import terminal
 from fused_norm.cli.errors import CommandError, failing_as
 from fused_norm.cli.flags import USUAL_TOKENS
 from fused_norm.cli.models import build_model, load_config
-from fused_norm.cli.quantization import Quantization, torchao_as_on
+from fused_norm.cli.quantization import Quantization
+from fused_norm.compat.torchao import as_on_a_gpu
 from fused_norm.dry_run import dry_run
+from fused_norm.kernels.chips import CHIPS
 from fused_norm.passes.findings import Findings
 from fused_norm.report import Report
 
@@ -88,7 +90,7 @@ class Workload:
     def trace(self, chip: str, findings: Findings, dynamic: bool = False) -> Report:
         """With no weights and no GPU."""
         quantization = self.applied_quantization()
-        with torchao_as_on(chip) if quantization else contextlib.nullcontext():
+        with as_on_a_gpu(CHIPS[chip].converts_fp8) if quantization else contextlib.nullcontext():
             model, inputs = self.build("meta")
             with (
                 quantization.failing_to("trace") if quantization else failing_as(f"cannot trace {self.name}"),

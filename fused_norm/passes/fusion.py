@@ -44,7 +44,7 @@ from fused_norm.planning.gemm.stand_ins import restore_products, stand_in_for_pr
 from fused_norm.planning.joins import join_in_place
 from fused_norm.planning.rule import Context, Outcome, Plans, taken_along, with_backward, with_credits
 from fused_norm.planning.traffic import Traffic
-from fused_norm.reasons import Cause
+from fused_norm.reasons import Cause, code_in
 from fused_norm.report import Report, Site
 from fused_norm.tuning import table
 from fused_norm.tuning.tuned_costs import EveryCandidate, TunedCosts, UntimedCosts, progress
@@ -180,8 +180,9 @@ class FusionPass(compat.CustomGraphPass):
             if outcome := taken_along(root):
                 outcomes[root] = outcome
             elif is_op(root, *PRODUCTS) or root in declined:
+                is_read = bool(readers(root))  # unless a rule took it as a product in 16 bits
                 outcome = None if veto or not _is_anchored_product(root) else self._decide_product(root, traffic)
-                if root in declined:
+                if root in declined and (is_read or code_in(declined[root]) != Cause.NOT_FASTER.value):
                     outcome = (outcome or Outcome("gemm"))._replace(reason=declined[root])
                 if outcome:
                     outcomes[root] = outcome

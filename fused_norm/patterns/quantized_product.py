@@ -8,6 +8,7 @@ from torch.fx import Node
 
 from fused_norm.kernels.gemm.config import GEMM_DTYPES
 from fused_norm.kernels.gemm.quantization import BLOCK, INT4, INT4_GROUPS, Quantization
+from fused_norm.kernels.units import DTYPES
 from fused_norm.ops.shapes import equal, hint, is_row_major, same_shape
 from fused_norm.patterns.nodes import (
     CAST,
@@ -20,7 +21,7 @@ from fused_norm.patterns.nodes import (
     is_pointwise,
     is_tensor,
     is_view,
-    keeps_rows,
+    is_widening,
     operand,
     pads_rows,
     sole_reader,
@@ -48,6 +49,7 @@ class QuantizedProduct:
     a_scales: Node | None = None
     bias: Node | None = None
     is_transposed: bool = False  # the weight and its scales have N first
+    scales_sums: bool = False  # the weight's scales apply after the product
 
 
 def quantized_product_at(node: Node) -> QuantizedProduct | str | None:
@@ -55,7 +57,9 @@ def quantized_product_at(node: Node) -> QuantizedProduct | str | None:
     read = _READERS.get(str(node.target)) if node.op == "call_function" else None
     found = read and read(node)
     if isinstance(found, QuantizedProduct) and found.dtype not in GEMM_DTYPES:
-        return Cause.DTYPE(f"its result is in {dtype_name(found.result)}, and our GEMM gives float16 and bfloat16")
+        return Cause.DTYPE(
+            f"it is not rounded to 16 bits after its scales and bias, but stays {dtype_name(found.result)}"
+        )
     return found
 
 
@@ -119,7 +123,9 @@ def _int4pack_mm(node: Node) -> QuantizedProduct | str:
 
 def _int8pack_mm(node: Node) -> QuantizedProduct:
     a, weight, scales = (operand(node, index) for index in range(3))
-    return QuantizedProduct(Quantization("int8"), value(a).dtype, node, a, weight, scales, is_transposed=True)
+    return QuantizedProduct(
+        Quantization("int8"), value(a).dtype, node, a, weight, scales, is_transposed=True, scales_sums=True
+    )
 
 
 def _int_mm(node: Node) -> QuantizedProduct | str:
@@ -140,17 +146,17 @@ def _dequantizing(node: Node) -> QuantizedProduct | str | None:
         return None
     a, result, (weight, scales, is_transposed) = factors[0], node, _undone(factors[1])
     if dtype_name(weight) not in _BYTES:
-        return (
-            Cause.QUANTIZER("its weights have a zero point or a scale for each group") if _has_codes(weight) else None
-        )
+        reason = "its weights have a zero point, a scale for each group, or another step that our GEMM lacks"
+        return Cause.QUANTIZER(reason) if _has_codes(weight) else None
     if is_op(node, aten.sum.dim_IntList) and is_cast(a):
         a = operand(a)
     elif pads_rows(a) and (cut := sole_reader(node)) and _cuts_rows(cut, operand(a)):
         a, result = operand(a), cut
-    quantization = Quantization(dtype_name(weight))
-    found = QuantizedProduct(quantization, value(a).dtype, result, a, weight, scales, None, bias, is_transposed)
-    is_plain = not node.kwargs and (not bias or (scales and same_shape(value(bias).shape, value(node).shape[1:])))
-    return (is_plain and _completed(found)) or Cause.QUANTIZER("its weights are not just scaled for each column")
+    if node.kwargs or (bias and not (scales and same_shape(value(bias).shape, value(node).shape[1:]))):
+        return Cause.QUANTIZER("it has a coefficient, adds a matrix, or adds its bias before its scale")
+    operands = a, weight, scales, None, bias, is_transposed, not scales
+    found = _completed(QuantizedProduct(Quantization(dtype_name(weight)), value(a).dtype, result, *operands))
+    return found or Cause.QUANTIZER("no tensor of one scale, or of one for each column, leads to a result in 16 bits")
 
 
 def _undone(weight: Node) -> tuple[Node, Node | None, bool]:
@@ -159,34 +165,36 @@ def _undone(weight: Node) -> tuple[Node, Node | None, bool]:
     while dtype_name(weight) not in _BYTES:
         if is_op(weight, aten.permute.default) and value(weight).ndim == 2:
             weight, is_transposed = operand(weight), is_transposed != (operand(weight, 1)[0] % 2 == 1)
-        elif is_op(weight, CAST) and value(weight).is_floating_point():
+        elif is_op(weight, CAST) and value(weight).is_floating_point() and value(weight).itemsize > 1:
             weight = operand(weight)
-        elif not scales and (split := _scaling(weight)) and _is_along(split[1], weight, 0 if is_transposed else 1):
+        elif not scales and (split := _split_scaled(weight, axis=0 if is_transposed else 1)):
             weight, scales = split
         else:
             break
     return weight, scales, is_transposed
 
 
+def _split_scaled(weight: Node, axis: int) -> tuple[Node, Node] | None:
+    pairs = ((whole, _factor_on(whole, weight)) for whole in weight.all_input_nodes)
+    return next(((whole, factor) for whole, factor in pairs if factor and _is_along(factor, weight, axis)), None)
+
+
 def _has_codes(weight: Any) -> bool:
     while is_tensor(weight) and value(weight).itemsize > 1 and (is_pointwise(weight) or is_view(weight)):
         weight = operand(weight)
-    return is_tensor(weight) and dtype_name(weight) in (*_BYTES, "uint8")
+    return is_tensor(weight) and value(weight).itemsize == 1 and value(weight).dtype != torch.bool
 
 
 def _completed(product: QuantizedProduct) -> QuantizedProduct | None:
-    """With the steps that apply the scales that it lacks, as far as its result is in 16 bits.
-
-    In torch 2.11 that last cast may be gone. A result in fp32 then counts, if it was rounded to bf16 on the way.
-    """
-    dtypes = {value(product.result).dtype}
+    """With the steps that apply the scales that it lacks, as far as its result is in 16 bits."""
+    was_bfloat16 = False
     while not (_has_scales(product) and value(product.result).dtype in GEMM_DTYPES):
         if not (longer := _with_next_step(product)):
             break
-        product = longer
-        dtypes.add(value(product.result).dtype)
-    own = value(product.result).dtype
-    dtype = torch.bfloat16 if own == torch.float32 and torch.bfloat16 in dtypes else own
+        product, was_bfloat16 = longer, was_bfloat16 or value(longer.result).dtype == torch.bfloat16
+    # Of a cast to 16 bits and straight back, torch 2.11 leaves one that does nothing.
+    is_merged_cast = is_widening(product.result) and value(operand(product.result)).dtype == torch.float32
+    dtype = torch.bfloat16 if is_merged_cast and was_bfloat16 and product.a_scales else value(product.result).dtype
     if not _has_scales(product) or not (product.quantization.a or dtype == value(product.a).dtype):
         return None
     assert product.scales is not None
@@ -199,18 +207,16 @@ def _has_scales(product: QuantizedProduct) -> bool:
 
 
 def _with_next_step(product: QuantizedProduct) -> QuantizedProduct | None:
-    if not is_tensor(step := sole_reader(product.result)) or not value(step).is_floating_point():
-        return replace(product, result=step) if keeps_rows(step) else None
-    longer = replace(product, result=step)
-    if keeps_rows(step) or (is_op(step, CAST) and value(step).itemsize in (2, 4)):
-        return longer
-    if (split := _scaling(step)) and split[0] is product.result:
-        factor, rows = split[1], (*value(step).shape[:-1], 1)
-        if (
-            product.quantization.a
-            and not product.a_scales
-            and (_is_single(factor) or same_shape(value(factor).shape, rows))
-        ):
+    if not is_tensor(step := sole_reader(product.result)):
+        return None
+    longer, shape = replace(product, result=step), value(step).shape
+    if is_op(step, *RESHAPE_LIKE):
+        return longer if same_shape(shape[-1:], value(product.result).shape[-1:]) else None
+    if is_op(step, CAST):
+        return longer if value(step).dtype in DTYPES else None
+    if factor := _factor_on(product.result, step):
+        is_of_rows = _is_single(factor) or same_shape(value(factor).shape, (*shape[:-1], 1))
+        if product.quantization.a and not product.a_scales and is_of_rows:
             return replace(longer, a_scales=factor)
         return replace(longer, scales=factor) if not product.scales and _is_along(factor, step, -1) else None
     if is_op(step, aten.add.Tensor) and not step.kwargs and _has_scales(product) and not product.bias:
@@ -220,20 +226,14 @@ def _with_next_step(product: QuantizedProduct) -> QuantizedProduct | None:
     return None
 
 
-def _scaling(node: Node) -> tuple[Node, Node] | None:
-    """Of a product of tensors on one device: the one that has its shape, and the other before it was expanded."""
-    if is_op(node, aten.mul.Tensor) and all(map(is_tensor, node.args)):
-        for whole, other in (operand(node), operand(node, 1)), (operand(node, 1), operand(node)):
-            factor = strip(other, lambda each: is_op(each, aten.expand.default))
-            is_smaller = not equal(value(factor).numel(), value(node).numel()) or equal(
-                value(node).numel(), value(node).shape[-1]
-            )
-            is_float = (
-                value(factor).dtype in (*GEMM_DTYPES, torch.float32) and value(factor).device == value(node).device
-            )
-            if same_shape(value(whole).shape, value(node).shape) and is_smaller and is_float:
-                return whole, factor
-    return None
+def _factor_on(whole: Node, product: Node) -> Node | None:
+    """The other tensor of that product, before it was expanded."""
+    if not is_op(product, aten.mul.Tensor) or len(others := set(product.all_input_nodes) - {whole}) != 1:
+        return None
+    factor = strip(others.pop(), lambda each: is_op(each, aten.expand.default))
+    if not (is_tensor(factor) and is_tensor(whole) and same_shape(value(whole).shape, value(product).shape)):
+        return None
+    return factor if value(factor).dtype in DTYPES and value(factor).device == value(product).device else None
 
 
 def _is_single(node: Node) -> bool:

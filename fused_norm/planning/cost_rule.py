@@ -17,7 +17,7 @@ _SKINNY = 1.18, 0.0218, 0.288, 0.0304, 0.48, 0.0108  # named in `skinny_time`
 _STACKED = 2.15, 0.0056, 0.013, 0.3, 0.0074  # named in `stacked_time`; fitted on an H200, but for the megabyte
 _SKINNY_LIBRARY = 3.59, 0.328, 0.0156  # a launch, a MB of weights, that times rows / 64
 _DECODING = 1.5, 0.33, 0.12, 0.1, 0.02  # named in `decoding_time`
-_INT4_LIBRARY = 2.2, 0.2, 0.066  # named in `stock_time`
+_INT4_LIBRARY = 3.0, 0.18, 0.066  # named in `stock_time`
 _SCALING, _PROMOTING, _BLOCKS = 1.0, 1.05, 1.4  # k-tiles for each tile; and two factors on the time of each
 _INT8_LIBRARY, _BLOCK_LIBRARY, _TRITON_BLOCKS = 1.65, 1.2, 2.0  # over the time of `_scaled_mm` by rows
 _HIDDEN_INSTRUCTIONS = 3  # of the 4 that an SM can issue for each accumulator during one k-tile
@@ -95,6 +95,10 @@ def dequantizing_time(spec: GemmSpec, width: int) -> float:
     return pass_time(1e6 * _weight_megabytes(spec, width) + 2 * spec.k * width)
 
 
+def written_out_time(spec: GemmSpec, rows: int, width: int) -> float:
+    return dequantizing_time(spec, width) + stock_time(spec.dequantized(), rows, width)
+
+
 def stock_time(spec: GemmSpec, rows: int, width: int) -> float:
     """Of one product, with the passes that its quantization takes."""
     plain, quantization = skinny_library_time if rows <= SKINNY_ROWS[-1] else library_time, spec.quantization
@@ -104,7 +108,7 @@ def stock_time(spec: GemmSpec, rows: int, width: int) -> float:
         launch, per_million, with_rows = _INT4_LIBRARY
         return launch + 1e-6 * spec.k * width * (per_million + with_rows * rows)
     if spec.decodes:
-        return dequantizing_time(spec, width) + plain(rows, spec.k, width)
+        return written_out_time(spec, rows, width)
     blocks = _BLOCK_LIBRARY if quantization.has_library else _TRITON_BLOCKS
     factor = blocks if quantization.group else _INT8_LIBRARY if quantization.a == "int8" else 1
     return plain(rows, spec.k // 2, width) * factor + SHORTEST_PASS * spec.quantizes_rows

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Self
@@ -62,8 +63,12 @@ class Costs:
         return config, self.gain(stage, config, rows)
 
     def stock(self, stage: Stage, rows: int) -> float:
-        products = sum(cost_rule.stock_time(stage.spec, rows, width) for width in stage.library_widths)
+        products = sum(self.product(stage.spec, rows, width) for width in stage.library_widths)
         return products + _pass_time(stage.stock_pass, rows)
+
+    def product(self, spec: GemmSpec, rows: int, width: int) -> float:
+        """Stock's."""
+        return cost_rule.stock_time(spec, rows, width)
 
     def kernel(self, spec: GemmSpec, config: GemmConfig, rows: int) -> float:
         if spec.decodes:
@@ -85,6 +90,14 @@ class Costs:
 
     def own_pass(self, stage: Stage, rows: int) -> float:
         return _pass_time(stage.own_pass, rows) + sum(_pass_time(each, 1) for each in stage.side_passes)
+
+
+class _RouteCosts(Costs):
+    """Against the other route of a dynamic graph, which for many rows of INT4 is far quicker than stock."""
+
+    def product(self, spec: GemmSpec, rows: int, width: int) -> float:
+        written_out = cost_rule.written_out_time(spec, rows, width) if spec.decodes else math.inf
+        return min(super().product(spec, rows, width), written_out)
 
 
 class Choice(NamedTuple):
@@ -134,7 +147,7 @@ def choose(stages: Sequence[Stage], rows: Size, costs: Costs, forced: bool, batc
 
 
 def _gain(stages: Sequence[Stage], configs: Configs, rows: int) -> float:
-    return sum(Costs().gain(stage, config, rows) for stage, config in zip(stages, configs, strict=True))
+    return sum(_RouteCosts().gain(stage, config, rows) for stage, config in zip(stages, configs, strict=True))
 
 
 @functools.cache

@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from helpers import assert_contract, compile_and_run, decoder, kernels_run_by, tokens
+from quantized_linears import blockwise_fp8_gemm
 
 import fused_norm
 
@@ -31,6 +32,7 @@ def quantized(name):
     ).cuda()
     wide, config = copy.deepcopy(model).double(), RECIPES[name]()
     config.set_inductor_config = False
+    blockwise_fp8_gemm()  # without its tuning
     ao.quantize_(model, config)
     for exact, own in zip(wide.modules(), model.modules(), strict=True):
         if isinstance(own, torch.nn.Linear):

@@ -197,7 +197,7 @@ def test_a_gemm_with_an_activation_needs_no_norm(name):
     args = rand(3, 50, N, device=DEVICE), *(weight(2 * N, N, device=DEVICE) for _ in range(2))
     run = checked(ACTIVATED[name], *args, force=True, runner=compile_and_run if DEVICE == "cuda" else trace)
     assert (run.site.kind, run.site.fused, run.site.absorbed) == ("gemm", True, {"gemm", "activation"})
-    assert "0 of 0 norms and 1 of 1 GEMMs with an activation fused" in str(fused_norm.Report(run.sites))
+    assert "0 of 0 norms and 1 of 1 GEMMs with no norm fused" in str(fused_norm.Report(run.sites))
 
 
 @pytest.mark.parametrize(("m", "code"), [(8192, None), (600, "not-faster")])

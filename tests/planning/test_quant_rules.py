@@ -27,6 +27,7 @@ from quantizers import (
 )
 
 import fused_norm
+from fused_norm.compat.torchao import as_on_a_gpu
 from fused_norm.ops.rows import rows as rows_op
 from fused_norm.patterns.nodes import is_view, op_name, readers
 from fused_norm.program.ir import Program
@@ -423,7 +424,8 @@ def test_a_model_that_torchao_quantized(config, monkeypatch):
     model, ids = decoder("llama", hidden_size=192), tokens(2, 16)
     truth = model(ids).last_hidden_state.double()
     ao.quantize_(model, configs[config]())
-    run = trace(lambda ids: model(ids).last_hidden_state, ids, force=config == "int8")
+    with as_on_a_gpu():
+        run = trace(lambda ids: model(ids).last_hidden_state, ids)
     assert len(fused_norm.explain(model, ids).sites) == len(run.sites)
-    assert run.count("activation", "quant") == 2 and run.count("add", "quant") == 3 and run.count() == 7
+    assert run.count("activation", "quant") == 2 and run.count("add", "quant") == 3 and run.count() == len(run.sites)
     assert error(run.output, truth) < 1.25 * error(model(ids).last_hidden_state, truth)

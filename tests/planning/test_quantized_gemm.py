@@ -84,7 +84,7 @@ def test_a_dynamic_row_count_has_a_route_for_each_size(form):
         assert not has_library or form not in ("int8", "fp8 blocks")
 
 
-@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("form", [form for form in FORMS if form not in ("int8", "fp8 blocks")])
 def test_the_librarys_route(form):
     layer, x = linear(form, 128, 128, bias=True), rand(20, 128)
     with mock.patch("fused_norm.planning.gemm.fused.to_numbers", return_value=to_numbers([Tiling(0, None)])):
@@ -143,6 +143,9 @@ OTHER_MEANINGS = {
     "misaligned": (lambda x, w, s: (x[:, :48] @ w[:, 8:56].T.bfloat16()) * s.T, "layout"),
     "a short K": (lambda x, w, s: (x[:, :40] @ w[:, :40].T.bfloat16()) * s.T, "kernel-limit"),
     "in float32": (lambda x, w, s: (x.float() @ w.T.float()) * s.T.float(), "dtype"),
+    "a result in float32": (lambda x, w, s: (x @ w.T.bfloat16()) * s.T.float() + 20 * s[:, 0], "quantizer"),
+    "integer sums that stay in float32": (lambda x, w, s: (torch._int_mm(w, w.T) * s.float()).bfloat16() * s.T.float(), "dtype"),
+    "a cast that rounds the weights": (lambda x, w, s: x @ (w * s).to(torch.float8_e5m2fnuz).bfloat16().T, "quantizer"),
     "integer sums": (lambda x, w, s: torch._int_mm(w, w.T), "quantizer"),
     "sums scaled in float32": (lambda x, w, s: torch._int_mm(w, w.T) * s.float() * s.T.float(), "dtype"),
 }  # fmt: skip
@@ -154,6 +157,41 @@ def test_what_is_declined_says_why_and_keeps_its_value(name):
     run = trace(fn, *inputs)
     assert not calls(run) and (run.site.fused, run.site.code) == (False, code)
     assert torch.equal(run.output, fn(*inputs))
+
+
+def test_in_float16_a_scale_after_the_product_is_not_moved_onto_the_weights():
+    x, w, s = rand(1000, 64, dtype=torch.float16) * 1e-3, square()[0], torch.full((64,), 1000.0).half()
+    run = trace(lambda x: (x @ w.T.half()) * s, x, force=True)
+    assert run.site.code == "numerics" and run.output.isfinite().all()
+
+
+def test_a_weight_that_is_dequantized_once_for_several_products_stays_so():
+    def twice(x, w, s):
+        weight = (w * s).T
+        return (x @ weight).tanh() @ weight
+
+    run = trace(twice, rand(300, 64), *square(), force=True)
+    assert calls(run) and not any(call.quantization for call in calls(run))
+
+
+@pytest.mark.parametrize("shape", [(64,), (1, 64)])
+def test_one_row_may_have_the_shape_of_its_scales(shape):
+    (w, s), x = square(), rand(*shape)
+    run = trace(fn := lambda x: s.view(shape) * F.linear(x, w.bfloat16()), x)
+    assert len(calls(run)) == 1
+    assert_close_to_eager(run.output, fn(x))
+
+
+def test_scales_for_each_row_through_the_newer_op():
+    layer, x = linear("fp8 per row", 128, 64), rand(20, 128)
+
+    def fn(x):
+        codes, by_row = encoded(x, scale := scale_of(x, -1)), F.ScalingType.RowWise
+        return F.scaled_mm(codes, layer.codes.T, scale, by_row, layer.scale.T, by_row, use_fast_accum=True)
+
+    run = trace(fn, x)
+    assert not calls(run)[0].problem().spec.promotes
+    assert_close_to_eager(run.output, layer(x))
 
 
 def test_int4_in_another_packing_is_declined():

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from fused_norm import compat
 from fused_norm.kernels.chips import Chip
-from fused_norm.kernels.gemm.config import VECTOR, GemmConfig, GemmSpec, packed_sizes
+from fused_norm.kernels.gemm.config import MOST_ROWS, VECTOR, GemmConfig, GemmSpec, packed_sizes
 from fused_norm.kernels.gemm.quantization import Quantization
 from fused_norm.kernels.units import ACCESS_BYTES
 from fused_norm.ops.building import Kernel
@@ -18,7 +18,6 @@ from fused_norm.ops.direct import Launcher, direct_launcher, realigned
 from fused_norm.ops.gemm import reference
 from fused_norm.ops.target import multiprocessors
 from fused_norm.program.ir import Operand
-from fused_norm.program.library import copy
 from fused_norm.program.recipe import dtype_named
 
 
@@ -130,9 +129,6 @@ class LibraryGemm:
     def launcher(self, chip: Chip | None) -> Launcher:
         if dequantize := self._dequantize:
             return dequantize.before(self._plain, [self.n], chip)
-        if self.quantization and not self.quantization.has_library:  # only at row counts that our tiles cannot number
-            spec = GemmSpec(self.dtype, self.k, (self.n,), copy(self.dtype), quantization=self.quantization)
-            return functools.partial(reference.plain_gemm, spec)
         return self._scaled if self.quantization else self._plain
 
     def _plain(self, inputs: Any, outputs: Sequence[Tensor], rows: int, period: int, scalars: Any) -> None:
@@ -146,7 +142,8 @@ class LibraryGemm:
             torch.mm(a, weight, out=out)
 
     def _scaled(self, inputs: Any, outputs: Sequence[Tensor], rows: int, period: int, scalars: Any) -> None:
-        assert self.quantization is not None
+        if not (self.quantization and self.quantization.has_library):
+            raise ValueError(f"fused-norm takes this quantized product with fewer than {MOST_ROWS} rows, not {rows}")
         (a, stride), (weight, _), (scales, *_), (a_scales, *_), *bias = inputs
         a, out = a.as_strided((rows, self.k), (stride, 1)), outputs[0].as_strided((rows, self.n), (self.n, 1))
         is_fast = not self.quantization.promotes

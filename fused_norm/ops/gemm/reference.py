@@ -1,13 +1,12 @@
 """The launchers of the GEMM and the final reduce in plain PyTorch, with the kernels' algebra and roundings."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from fused_norm.kernels.gemm.config import CONFIGS, QUANTIZED_TILE_K, GemmConfig, GemmSpec, Inputs, packed_sizes
+from fused_norm.kernels.gemm.config import QUANTIZED_TILE_K, GemmConfig, GemmSpec, Inputs, packed_sizes
 from fused_norm.kernels.gemm.quantization import Quantization
 from fused_norm.ops.direct import stored_rows
 from fused_norm.ops.quant_reference import quantize
@@ -53,12 +52,6 @@ def gemm(
             if (op := program.steps[step].op) in PARTIALS:
                 result = torch.cat([_partials(op, tile) for tile in result.split(config.output_n(spec), dim=1)], dim=1)
             output.as_strided(result.shape, (spec.output_stride or result.shape[1], 1)).copy_(result)
-
-
-def plain_gemm(spec: GemmSpec, inputs: Any, outputs: Sequence[Tensor], rows: int, period: int, scalars: Any) -> None:
-    """With the arguments of a library's."""
-    spec = replace(spec, bias=len(inputs) > len(spec.inputs))
-    gemm(spec, CONFIGS[0], inputs, outputs, rows, period, [*scalars, 0.0, 0.0])
 
 
 def dequantize(quantization: Quantization, k: int, inputs: Any, outputs: Sequence[Tensor], n: int, *_: Any) -> None:

@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
-from fused_norm.kernels.gemm.config import quantizes_on_the_way_in
+from fused_norm.kernels.gemm.config import SKINNY_ROWS, quantizes_on_the_way_in
 from fused_norm.kernels.gemm.quantization import Quantization
 from fused_norm.ops.gemm.stand_in import QuantizedMm, quantized_mm
 from fused_norm.ops.shapes import hint, same_shape, symbols
-from fused_norm.patterns.nodes import CAST, ancestors, aten, dtype_name, is_op, is_tensor, value
+from fused_norm.patterns.nodes import CAST, ancestors, aten, dtype_name, is_op, is_tensor, read_outside, value
 from fused_norm.patterns.quantized_product import QuantizedProduct, quantized_product_at
 from fused_norm.patterns.quantized_rows import rows_quantized_for
 from fused_norm.planning import editing
@@ -63,15 +63,16 @@ def _stand_in(product: QuantizedProduct, context: Context) -> str | None:
     if symbols(value(product.weight).numel() * value(product.scales).numel()):
         return Cause.DYNAMIC_SIZE("its weight's sizes are dynamic, and a kernel is built for one weight shape")
     if not (product.quantization.a or is_stored(product.weight)):
-        return Cause.NEIGHBOUR("its weight is quantized in the kernel that dequantizes it")
+        return Cause.NEIGHBOUR("Inductor computes or gathers its codes in the kernel that dequantizes them")
     product, graph = _with_quantizer(product, context), product.result.graph
-    steps = _steps(product)
+    if reason := _check_writing_out(product, steps := _steps(product)):
+        return reason
     with graph.inserting_before(product.result.next):
         node = _add_op(product, steps)
         linear = Linear.ending_at(node)
         assert linear is not None
-        reason = editing.crossed_boundary(steps) or linear.check(context, "it")
-        if reason or not (len(steps) == 1 or _pays(linear, context)):
+        reason = editing.crossed_boundary(steps) or linear.check(context, "the GEMM")
+        if reason := reason or (None if len(steps) == 1 else _check_profit(linear, context)):
             _erase(node)
             return reason
     with graph.inserting_before(node.next):
@@ -101,9 +102,23 @@ def _with_quantizer(product: QuantizedProduct, context: Context) -> QuantizedPro
     return replace(product, quantization=quantization, a=source, a_scales=None)
 
 
-def _pays(linear: Linear, context: Context) -> bool:
+def _check_writing_out(product: QuantizedProduct, steps: list[Node]) -> str | None:
+    """For more rows than one tile holds, the weight may be written out with its scales."""
+    rows = value(product.a).shape[0]
+    if product.quantization.a or (not symbols(rows) and hint(rows) <= SKINNY_ROWS[-1]):
+        return None
+    if product.scales_sums and product.dtype == torch.float16:
+        return Cause.NUMERICS("in float16, a scale that follows the product could take the weights out of range")
+    of_weight = (step for step in steps if not editing.depends_on([step], [product.a]))
+    if read_outside((step for step in of_weight if editing.depends_on([step], [product.weight])), steps):
+        return Cause.NOT_FASTER("not faster: Inductor dequantizes its weight once for several readers")
+    return None
+
+
+def _check_profit(linear: Linear, context: Context) -> str | None:
     launch, fitted = FusedGemm(context, (linear,)), replace(context, costs=Costs())
-    return not context.checks_profit or fitted.choose([launch.stage()], launch.m).gain > 0
+    verdict = fitted.choose([launch.stage()], launch.m).gain_at(launch.m) if context.checks_profit else 0.0
+    return verdict if isinstance(verdict, str) else None
 
 
 def _add_op(product: QuantizedProduct, steps: list[Node]) -> Node:
