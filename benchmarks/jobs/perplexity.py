@@ -15,7 +15,7 @@ from benchmarks.jobs import recipes
 from benchmarks.kernels.rows import both_backends
 from fused_norm.cli.timing import microseconds
 
-TOKENS, MOST_BATCHES = 32768, 128
+TOKENS = 32768
 _GROUP = 3  # layers
 
 
@@ -41,7 +41,7 @@ def beside_stock(checkpoint: str, batch: int, length: int, recipe: str = "") -> 
     torch._inductor.config.compile_threads = 4
     text = " ".join(" ".join(topics.values()).split())
     tokens = transformers.AutoTokenizer.from_pretrained(checkpoint)(text, return_tensors="pt").input_ids[0]
-    batches = tokens[:TOKENS].view(-1, batch, length)[:MOST_BATCHES].cuda()
+    batches = tokens[:TOKENS].view(-1, batch, length).cuda()
     model = transformers.AutoModelForCausalLM.from_pretrained(checkpoint, dtype=torch.bfloat16).cuda().eval()
     if recipe:
         recipes.quantize(model.model.layers, recipe)
@@ -56,7 +56,7 @@ def beside_stock(checkpoint: str, batch: int, length: int, recipe: str = "") -> 
         return round(torch.stack(losses).mean().exp().item(), 4)
 
     with card.exclusive(), fused_norm.record() as report:
-        results = {name: perplexity(run) for name, run in (contenders | ({} if recipe else {"eager": model})).items()}
+        results = {name: perplexity(run) for name, run in (contenders | {"eager": model}).items()}
         times = microseconds(contenders, [(batches[0],)], calls=1)
     return results | {
         "ours/inductor": round(results["ours"] / results["inductor"], 5),

@@ -81,12 +81,15 @@ def _dequantized(weight: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
 def _quack(quantization: Quantization, operands: Inputs) -> Callable[[], Any]:
     """It repacks weights ahead of time, applies no scales for rows or columns, and its INT4 has no zeros."""
     let_quack_hash_the_dsl()
-    from quack.gemm_interface import gemm
+    from quack.gemm import gemm
     from quack.gemm_w4 import gemm_w4a16, prepare_w4_weight
 
     a, weight = operands.a[0], operands.weights[0][0]
-    if quantization == _FP8:
-        return lambda: gemm(a, weight.T, out_dtype=BF16, tuned=False)
+    if quantization == FORMATS["fp8, fp32 sums"]:
+        out = a.new_empty(len(a), N, dtype=BF16)
+        return lambda: gemm(
+            a, weight, out, None, None, tile_M=128, tile_N=128, cluster_M=1 + (len(a) > 128), cluster_N=1
+        )
     if quantization.a:
         raise NotImplementedError
     name, scales = {E4M3: "fp8"}.get(quantization.weights, quantization.weights), None

@@ -1,6 +1,7 @@
 """Microseconds for our GEMM, for cuBLAS and for a pass over memory, on an H100 SXM in bf16.
 
-`python -m benchmarks.fit_costs` measures the kernels and prints the coefficients.
+`python -m benchmarks.fit_costs` measures the kernels and prints the coefficients. Those for quantized operands
+are fitted to timings of Llama 8B's four products.
 """
 
 import math
@@ -14,12 +15,14 @@ _KERNEL = 4.6, 0.403, 0.0126, 0.545, 0.191, 0.176, 0.242  # for each of `_kernel
 _LIBRARY = 3.68, 1.37, 0.292  # a launch, a GFLOP, a MB
 _PASS = 0.848, 0.287  # a launch, a MB
 _SKINNY = 1.18, 0.0218, 0.288, 0.0304, 0.48, 0.0108  # named in `skinny_time`
-_STACKED = 2.15, 0.0056, 0.013, 0.3, 0.0074  # named in `stacked_time`; fitted on an H200, but for the megabyte
+_STACKED = 2.15, 0.0056, 0.013, 0.3, 0.0108  # named in `stacked_time`; the first three are from an H200
 _SKINNY_LIBRARY = 3.59, 0.328, 0.0156  # a launch, a MB of weights, that times rows / 64
-_DECODING = 1.5, 0.33, 0.12, 0.1, 0.02  # named in `decoding_time`
+_DECODING = 2.08, 0.331, 0.139, 0.138, 0.0216  # named in `decoding_time`
 _INT4_LIBRARY = 3.0, 0.18, 0.066  # named in `stock_time`
-_SCALING, _PROMOTING, _BLOCKS = 1.0, 1.05, 1.4  # k-tiles for each tile; and two factors on the time of each
-_INT8_LIBRARY, _BLOCK_LIBRARY, _TRITON_BLOCKS = 1.65, 1.2, 2.0  # over the time of `_scaled_mm` by rows
+_SCALING, _PROMOTING, _BLOCKS = 1.0, 1.17, 1.5  # k-tiles for each tile; and two factors on the time of each
+_BLOCK_STEP = 0.42  # a skinny tile's k-tile, which waits for the scales of its blocks
+_ROWWISE_STEP = 0.3  # a k-tile of cuBLAS's with scales for each row, where it does not split K
+_INT8_LIBRARY, _PROMOTING_LIBRARY, _TRITON_BLOCKS = 1.65, 1.15, 2.2  # over the time of `_scaled_mm` with short sums
 _HIDDEN_INSTRUCTIONS = 3  # of the 4 that an SM can issue for each accumulator during one k-tile
 SHORTEST_PASS = 1.9  # Inductor's norm of one row
 _STALL = 1.2  # a million elements of an activation's backward: the most that two timed shapes exceeded the fit
@@ -63,6 +66,7 @@ def skinny_time(spec: GemmSpec, config: GemmConfig, rows: int, coefficients: Seq
     megabytes = _weight_megabytes(spec, sum(spec.weight_ns))
     memory = megabytes * (per_megabyte + with_rows * rows / 64) + ramp * megabytes**0.5
     one_block = per_kilobyte * 1e-3 * _depth_bytes(spec) / config.cluster * (config.tile_n + rows)
+    one_block = max(one_block, _block_time(spec, config))
     return launch + per_row * config.tile_m + (memory**3 + one_block**3) ** (1 / 3)
 
 
@@ -71,6 +75,7 @@ def stacked_time(spec: GemmSpec, config: GemmConfig, coefficients: Sequence[floa
     launch, per_row, per_row_exchanged, per_megabyte, per_kilobyte = coefficients
     memory = per_megabyte * _weight_megabytes(spec, sum(spec.weight_ns))
     one_block = per_kilobyte * 1e-3 * _depth_bytes(spec) / config.cluster * (config.tile_n + config.tile_m)
+    one_block = max(one_block, _block_time(spec, config))
     epilogue = (per_row + per_row_exchanged * (config.cluster > 1)) * config.tile_m * spec.products
     return launch + epilogue + (memory**3 + one_block**3) ** (1 / 3)
 
@@ -109,9 +114,22 @@ def stock_time(spec: GemmSpec, rows: int, width: int) -> float:
         return launch + 1e-6 * spec.k * width * (per_million + with_rows * rows)
     if spec.decodes:
         return written_out_time(spec, rows, width)
-    blocks = _BLOCK_LIBRARY if quantization.has_library else _TRITON_BLOCKS
-    factor = blocks if quantization.group else _INT8_LIBRARY if quantization.a == "int8" else 1
-    return plain(rows, spec.k // 2, width) * factor + SHORTEST_PASS * spec.quantizes_rows
+    time = plain(rows, spec.k // 2, width)
+    if not quantization.has_library:
+        time *= _TRITON_BLOCKS if quantization.group else _INT8_LIBRARY
+    elif quantization.promotes and rows > TILE_M:
+        time *= _PROMOTING_LIBRARY
+    if quantization.has_library and quantization.span == 1:
+        time = max(time, _LIBRARY[0] + _ROWWISE_STEP * spec.k_tiles)
+    return time + SHORTEST_PASS * spec.quantizes_rows
+
+
+def _block_time(spec: GemmSpec, config: GemmConfig) -> float:
+    """Of a skinny tile with scales for blocks."""
+    waves = math.ceil(config.skinny_blocks(spec) / MULTIPROCESSORS)
+    return (
+        _BLOCK_STEP * waves * config.k_tiles_per_block(spec) if spec.quantization and spec.quantization.group else 0.0
+    )
 
 
 def _depth_bytes(spec: GemmSpec) -> float:

@@ -135,7 +135,8 @@ def choose(stages: Sequence[Stage], rows: Size, costs: Costs, forced: bool, batc
     gains = [_gain(stages, configs, tiled_for(rows))]  # stock can be timed only at the sizes of this call
     for start, count in zip(starts, _DYNAMIC_SKINNY_ROWS, strict=False):
         is_reached = not statically_known_true(rows > count)
-        gains.append(_gain(stages, configs_at(count), count) if is_reached else 0.0)
+        judged = count if count <= SKINNY_ROWS[-1] else start  # stacked tiles take as long for their fewest rows
+        gains.append(_gain(stages, configs_at(count), judged) if is_reached else 0.0)
         taken[start] = configs_at(count) if is_reached and (forced or gains[-1] > 0) else None
     without_nodes = tuple(replace(stage, replaced=()) for stage in stages)  # the cache must not keep graphs alive
     changes = (starts[-1], MOST_ROWS) if forced else _winning_rows(without_nodes, configs)

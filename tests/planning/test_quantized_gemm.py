@@ -33,7 +33,7 @@ def assert_close_to_eager(ours, eager):
 @pytest.mark.parametrize("form", FORMS)
 def test_a_product_alone(form, rows, bias):
     layer, x = linear(form, 384, 256, bias), rand(1, rows, 384)
-    run = trace(layer, x)
+    run = trace(layer, x, force=rows > 8)
     assert_close_to_eager(run.output, layer(x))
     ((call,), site) = calls(run), run.site
     assert (site.kind, site.fused, len(call.biases)) == ("gemm", True, bias)

@@ -31,7 +31,8 @@ _STACKED_ROWS = 64, 96, 128
 _MOST_BLOCKS = 132, 108  # at once. Clusters of more than two leave some SMs out
 PAIR_WORDS = 2 * CHUNK + 4  # two rows of fp32 sums in shared memory, padded to spread them over the banks
 SPLITS = 1, 2, 3, 4, 6, 8
-_ENOUGH_BLOCKS, _ENOUGH_DECODING_BLOCKS = 96, 128
+_ENOUGH_BLOCKS = 96
+_ENOUGH_DECODING_BLOCKS = 192, 128  # for `mma.sync`, and for WGMMA
 _MOST_STAGES = 32
 _FEWEST_UNCROWDED_K_TILES = 32  # with fewer, the compiler runs an epilogue's steps into each other
 _MOST_OWN_ROWS, _DEEPEST_OWN_ROWS = 4, 16384
@@ -320,7 +321,7 @@ def skinny_config(spec: GemmSpec, rows: int) -> GemmConfig:
     """K is split no further than it takes to keep memory busy."""
     tile_m = next(each for each in SKINNY_ROWS if each >= rows)
     configs = [GemmConfig(CHUNK * spec.products, each, tile_m) for each in SPLITS if each <= spec.k_tiles]
-    enough = _ENOUGH_DECODING_BLOCKS if spec.decodes else _ENOUGH_BLOCKS
+    enough = _ENOUGH_DECODING_BLOCKS[configs[0].decodes_for_wgmma] if spec.decodes else _ENOUGH_BLOCKS
     return next((each for each in configs if each.skinny_blocks(spec) >= enough), configs[-1])
 
 

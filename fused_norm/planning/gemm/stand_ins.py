@@ -72,7 +72,8 @@ def _stand_in(product: QuantizedProduct, context: Context) -> str | None:
         linear = Linear.ending_at(node)
         assert linear is not None
         reason = editing.crossed_boundary(steps) or linear.check(context, "the GEMM")
-        if reason := reason or (None if len(steps) == 1 else _check_profit(linear, context)):
+        is_one_call = len(steps) == 1 or product.quantization.is_int4
+        if reason := reason or (None if is_one_call else _check_profit(linear, context)):
             _erase(node)
             return reason
     with graph.inserting_before(node.next):
