@@ -4,31 +4,30 @@ from dataclasses import replace
 
 from torch.fx import Node
 
-from fused_norm.kernels.gemm.config import GEMM_DTYPES
 from fused_norm.ops.shapes import equal, hint
-from fused_norm.patterns.nodes import ancestors, dtype_name, is_pointwise, is_tensor, strip, value
+from fused_norm.patterns.nodes import dtype_name, is_pointwise, is_tensor, strip, value
 from fused_norm.patterns.quant_reader import RecipeReader, Values
 from fused_norm.patterns.quantized_product import QuantizedProduct
 from fused_norm.patterns.terms import Unreadable, keeps_order
 from fused_norm.program.recipe import AMAX, TENSOR_AMAX, Recipe, missing_operation
 
-_FURTHEST = 4  # of the 16-bit tensors before the codes
+_FURTHEST = 24  # steps back from the codes
 
 
 def rows_quantized_for(product: QuantizedProduct) -> tuple[Node, Recipe] | None:
     """Where the recipe needs nothing but the rows, and its one scale is the product's."""
-    codes, count = strip(product.a, keeps_order), value(product.a).numel()
-
-    def is_apart(node: Node) -> bool:
-        return not (is_tensor(node) and equal(value(node).numel(), count) and (is_pointwise(node) or keeps_order(node)))
-
-    steps = ancestors([codes], is_apart)
-    inputs = {each for step in steps for each in step.all_input_nodes if is_tensor(each)}
-    sources = (each for each in inputs if value(each).dtype == product.dtype in GEMM_DTYPES)
-    sources = (each for each in sources if equal(value(each).numel(), count))
-    for source in sorted(sources, reverse=True)[:_FURTHEST]:
-        if equal(value(source).shape[-1], value(product.a).shape[1]) and (recipe := _recipe(product, source, codes)):
-            return source, recipe
+    codes, (rows, k) = strip(product.a, keeps_order), value(product.a).shape
+    pending = {codes}
+    for _ in range(_FURTHEST):
+        if not pending:
+            break
+        pending.remove(node := max(pending))
+        has_rows = value(node).dtype == product.dtype and equal(value(node).shape[-1], k)
+        if has_rows and (recipe := _recipe(product, node, codes)):
+            return node, recipe
+        if is_pointwise(node) or keeps_order(node):
+            inputs = filter(is_tensor, node.all_input_nodes)
+            pending.update(each for each in inputs if value(each).ndim and equal(value(each).numel(), rows * k))
     return None
 
 

@@ -51,7 +51,7 @@ def _ops(run):
 @pytest.mark.parametrize("form", FORMS)
 def test_a_decoder_keeps_its_chains(form, shape):
     (model, wide), ids = quantized(decoder("llama"), form), tokens(*shape)
-    run = trace(lambda ids: model(ids).last_hidden_state, ids)
+    run = trace(lambda ids: model(ids).last_hidden_state, ids, force=shape == (11, 3))
     assert_contract(run.output, model(ids).last_hidden_state, wide(ids).last_hidden_state)
     assert run.count("gemm", "add", "next_gemm") == 3 and run.count("activation") == 2
     launches = [len(call.plan().routes[0].launches) for call in calls(run)]
