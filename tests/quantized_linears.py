@@ -58,7 +58,7 @@ def blockwise_fp8_gemm():
             weight = b.float() * b_s.repeat_interleave(size, 0).repeat_interleave(size, 1)
             return ((a.float().view(-1, size) * a_s).view(a.shape) @ weight.T).bfloat16()
 
-        op.register_fake(lambda a, a_s, b, b_s, size=128: a.new_empty(len(a), len(b), dtype=torch.bfloat16))
+        op.register_fake(lambda a, a_s, b, b_s, size=128: a.new_empty(a.shape[0], len(b), dtype=torch.bfloat16))
     return torch.ops.ao.blockwise_fp8_gemm
 
 
