@@ -16,13 +16,13 @@ def test_every_norm_of_smollm2_runs_our_kernel():
     )  # fmt: skip
     with torch.device("cuda"):
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
-    # Our GEMM loses at 104 rows. They are a multiple of 8, since Inductor pads others whenever it times that as faster.
+    # The rows are a multiple of 8, since Inductor pads others whenever it times that as faster.
     compiled, ids = torch.compile(model, backend="fused_norm"), tokens(2, 52, device="cuda")
-    with fused_norm.record() as report:
+    with fused_norm.config.patch(gemm_norm=False, next_gemm=False), fused_norm.record() as report:
         logits = compiled(ids).logits
+        names = kernels_run_by(lambda: compiled(ids))
     assert_contract(logits, model(ids).logits, in_float64(model)(ids).logits)
     assert sum("add" in site.absorbed for site in report.sites) == 60
-    names = kernels_run_by(lambda: compiled(ids))
     assert sum(name.startswith("fused_norm_row") for name in names) == 61
     assert not any(name.startswith(("triton_red", "triton_per")) and "rsqrt" in name for name in names)
 

@@ -36,7 +36,7 @@ def test_a_large_block_is_two_launches():
 def test_one_dynamic_graph_picks_a_route_at_each_launch(mode):
     compiled = torch.compile(mlp_block, backend="fused_norm", dynamic=True, mode=mode)
     with fused_norm.record() as report:
-        for rows, kind in [(5, "skinny"), (8192, "gemm"), (40, "skinny"), (70, "row")]:
+        for rows, kind in [(5, "skinny"), (8192, "gemm"), (40, "skinny"), (70, "skinny"), (264, "row")]:
             args = block_inputs(rows, **SIZES)
             for _ in range(3):
                 assert_contract(compiled(*args), mlp_block(*args), mlp_block(*in_float64(args)))

@@ -20,7 +20,7 @@ def test_one_dynamic_graph_serves_all_row_counts(form):
     fn = block(form, merged=True, device=DEVICE)
     compiled = torch.compile(fn, backend=fused_norm.fused_norm_backend)
     with fused_norm.config.patch(emulate="sm_90"), fused_norm.record() as report:
-        for rows in 2, 24:
+        for rows in (17 if form == "int8" else 2), 24:  # eager's `_int_mm` takes no fewer
             check(fn, compiled, rows)
         with torch.compiler.set_stance("fail_on_recompile"):
             for rows in (100, 300, 20000) if HAS_GPU else (100, 300):
