@@ -31,7 +31,9 @@ class PackedRing:
         self.a = allocate_tiles(shared, operands.dtype, (config.tile_m, TILE_K, 2 * stages), k_major=True)
         words = shared.allocate_array(Int32, stages * spec.products * spec.packed_chunk_bytes // 4, byte_alignment=128)
         self._rows, self._weights = Int32(self.a.iterator.toint()), Int32(words.toint())
-        self.barriers = Barriers(stages, WARP + (1 if config.decodes_for_wgmma else WARP), config.mma_warps * WARP, shared)
+        self.barriers = Barriers(
+            stages, WARP + (1 if config.decodes_for_wgmma else WARP), config.mma_warps * WARP, shared
+        )
 
     def weights(self, stage: Int32, side: int) -> Int32:
         spec = self.operands.spec
