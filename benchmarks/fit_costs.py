@@ -9,7 +9,8 @@ import torch
 
 from fused_norm.cli.timing import microseconds
 from fused_norm.kernels.chips import CHIPS
-from fused_norm.kernels.gemm.config import GemmSpec, configs_for, skinny_config, stacked_configs
+from fused_norm.kernels.gemm.candidates import configs_for, skinny_config, stacked_configs
+from fused_norm.kernels.gemm.spec import GemmSpec
 from fused_norm.kernels.rows.config import RowSpec
 from fused_norm.ops.building import build_problem
 from fused_norm.ops.direct import Arguments

@@ -4,8 +4,9 @@ from dataclasses import replace
 
 import torch
 
-from fused_norm.kernels.gemm.config import GemmConfig, GemmSpec
+from fused_norm.kernels.gemm.config import GemmConfig
 from fused_norm.kernels.gemm.quantization import INT4, Quantization
+from fused_norm.kernels.gemm.spec import GemmSpec
 from fused_norm.program.builder import Builder
 from fused_norm.program.ir import Operand
 from fused_norm.program.library import activation, activation_backward, add_norm, copy

@@ -2,7 +2,8 @@
 
 import torch
 
-from fused_norm.kernels.gemm.config import GemmConfig, GemmSpec
+from fused_norm.kernels.gemm.config import GemmConfig
+from fused_norm.kernels.gemm.spec import GemmSpec
 from fused_norm.program.library import activation, add_norm, copy
 from fused_norm.program.parts import deferred
 

@@ -14,7 +14,7 @@ from benchmarks import card
 from benchmarks.kernels.rows import add_rms_norm, both_backends
 from fused_norm.cli.timing import Contenders, microseconds
 from fused_norm.kernels.chips import CHIPS
-from fused_norm.kernels.gemm.config import GemmSpec
+from fused_norm.kernels.gemm.spec import GemmSpec
 from fused_norm.ops.gemm.launchers import OurGemm
 from fused_norm.planning.costs import Costs
 from fused_norm.program.library import copy

@@ -10,8 +10,8 @@ from benchmarks import card
 from benchmarks.kernels.chains import let_quack_hash_the_dsl
 from fused_norm.cli.timing import microseconds
 from fused_norm.kernels.chips import CHIPS
-from fused_norm.kernels.gemm.config import GemmSpec, Inputs
 from fused_norm.kernels.gemm.quantization import INT4, Quantization
+from fused_norm.kernels.gemm.spec import GemmSpec, Inputs
 from fused_norm.ops.gemm.launchers import OurGemm
 from fused_norm.ops.gemm.samples import sample_arguments
 from fused_norm.planning.costs import Costs

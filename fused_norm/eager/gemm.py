@@ -8,7 +8,7 @@ from torch import Tensor
 
 from fused_norm import config
 from fused_norm.eager import rows
-from fused_norm.kernels.gemm.config import GEMM_DTYPES, MOST_ROWS, VECTOR, GemmSpec
+from fused_norm.kernels.gemm.spec import GEMM_DTYPES, MOST_ROWS, VECTOR, GemmSpec
 from fused_norm.kernels.units import DTYPES
 from fused_norm.ops.direct import Launcher
 from fused_norm.ops.gemm.launchers import FinalReduce, OurGemm

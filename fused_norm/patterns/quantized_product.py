@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from fused_norm.kernels.gemm.config import GEMM_DTYPES
 from fused_norm.kernels.gemm.quantization import BLOCK, INT4, INT4_GROUPS, Quantization
+from fused_norm.kernels.gemm.spec import GEMM_DTYPES
 from fused_norm.kernels.units import DTYPES
 from fused_norm.ops.shapes import equal, hint, is_row_major, same_shape
 from fused_norm.patterns.nodes import (

@@ -7,7 +7,9 @@ are fitted to timings of Llama 8B's four products.
 import math
 from collections.abc import Sequence
 
-from fused_norm.kernels.gemm.config import CONFIGS, SKINNY_ROWS, TILE_M, GemmConfig, GemmSpec
+from fused_norm.kernels.gemm.candidates import CONFIGS, SKINNY_ROWS
+from fused_norm.kernels.gemm.config import TILE_M, GemmConfig
+from fused_norm.kernels.gemm.spec import GemmSpec
 from fused_norm.program.recipe import dtype_named
 
 MULTIPROCESSORS = 132

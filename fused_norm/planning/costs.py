@@ -10,7 +10,9 @@ from typing import Any, NamedTuple, Self
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from fused_norm.kernels.gemm.config import MOST_ROWS, SKINNY_ROWS, TILE_M, GemmConfig, GemmSpec, configs_for
+from fused_norm.kernels.gemm.candidates import SKINNY_ROWS, configs_for
+from fused_norm.kernels.gemm.config import TILE_M, GemmConfig
+from fused_norm.kernels.gemm.spec import MOST_ROWS, GemmSpec
 from fused_norm.kernels.rows.config import moved_item_sizes
 from fused_norm.ops.gemm.routes import GemmProblem
 from fused_norm.ops.gemm.tilings import Tiling, Tilings, only

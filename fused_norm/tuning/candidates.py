@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from fused_norm import compat
-from fused_norm.kernels.gemm.config import GemmSpec
+from fused_norm.kernels.gemm.spec import GemmSpec
 from fused_norm.ops import definition
 from fused_norm.ops.building import Kernel, build_problem_for
 from fused_norm.ops.gemm.launchers import OurGemm

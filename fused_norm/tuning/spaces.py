@@ -4,7 +4,9 @@ from dataclasses import replace
 from functools import partial
 
 from fused_norm.kernels.chips import Chip
-from fused_norm.kernels.gemm.config import SPLITS, GemmConfig, GemmSpec, configs_for
+from fused_norm.kernels.gemm.candidates import SPLITS, configs_for
+from fused_norm.kernels.gemm.config import GemmConfig
+from fused_norm.kernels.gemm.spec import GemmSpec
 from fused_norm.kernels.rows.backward_config import (
     BackwardConfig,
     BackwardSpec,

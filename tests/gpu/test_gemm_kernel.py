@@ -10,7 +10,9 @@ from helpers import error, rand
 from layer_norm_cases import CENTERING, with_moments
 
 from fused_norm.kernels.chips import CHIPS
-from fused_norm.kernels.gemm.config import CONFIGS, GemmConfig, GemmSpec, configs_for, skinny_config
+from fused_norm.kernels.gemm.candidates import CONFIGS, configs_for, skinny_config
+from fused_norm.kernels.gemm.config import GemmConfig
+from fused_norm.kernels.gemm.spec import GemmSpec
 from fused_norm.kernels.rows.config import RowSpec
 from fused_norm.ops.gemm.launchers import FinalReduce, OurGemm
 from fused_norm.ops.gemm.samples import sample_arguments

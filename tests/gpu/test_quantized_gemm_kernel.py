@@ -8,8 +8,9 @@ from gemm_cases import BLOCKS, FP8, INT8, QUANTIZED_CASES, bf16, fp16, int4, on_
 from helpers import error, rand
 from test_gemm_kernel import HOPPER, assert_same, run
 
-from fused_norm.kernels.gemm.config import GemmConfig, GemmSpec
+from fused_norm.kernels.gemm.config import GemmConfig
 from fused_norm.kernels.gemm.quantization import Quantization
+from fused_norm.kernels.gemm.spec import GemmSpec
 from fused_norm.ops.gemm.launchers import OurGemm
 from fused_norm.ops.gemm.samples import sample_arguments
 from fused_norm.ops.quant_reference import quantize

@@ -31,7 +31,8 @@ from quantizers import every_step, quant_spec, with_recipe
 from fused_norm.kernels import cache
 from fused_norm.kernels.attention.config import exceeded_attention_limit
 from fused_norm.kernels.chips import CHIPS
-from fused_norm.kernels.gemm.config import CONFIGS, GemmSpec, configs_for, skinny_config
+from fused_norm.kernels.gemm.candidates import CONFIGS, configs_for, skinny_config
+from fused_norm.kernels.gemm.spec import GemmSpec
 from fused_norm.kernels.heads.config import exceeded_rope_limit
 from fused_norm.kernels.rows.backward_config import choose_backward_config, exceeded_backward_limit
 from fused_norm.kernels.rows.config import choose_config, exceeded_limit

@@ -4,7 +4,8 @@ import pytest
 from layer_norm_cases import CENTERING, bf16, with_moments
 from test_kernel_build import HOPPER, stack_bytes
 
-from fused_norm.kernels.gemm.config import GemmSpec, configs_for
+from fused_norm.kernels.gemm.candidates import configs_for
+from fused_norm.kernels.gemm.spec import GemmSpec
 from fused_norm.kernels.rows.config import RowSpec
 from fused_norm.ops.gemm.launchers import FinalReduce, OurGemm
 from fused_norm.ops.row_launcher import RowPass

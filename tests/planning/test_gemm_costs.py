@@ -11,7 +11,7 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 import fused_norm
 from fused_norm.kernels.chips import CHIPS
-from fused_norm.kernels.gemm.config import MOST_ROWS, GemmSpec
+from fused_norm.kernels.gemm.spec import MOST_ROWS, GemmSpec
 from fused_norm.ops.gemm.tilings import from_numbers, to_numbers
 from fused_norm.planning.costs import Costs, Stage, choose
 from fused_norm.program.library import copy

@@ -9,8 +9,10 @@ import cutlass.cute as cute
 from cutlass import Boolean, Float32, Int32, Int64
 
 from fused_norm.kernels.gemm.arguments import GemmArguments, Input
-from fused_norm.kernels.gemm.config import CHUNK, VECTOR, GemmConfig, GemmSpec
+from fused_norm.kernels.gemm.config import GemmConfig
+from fused_norm.kernels.gemm.spec import CHUNK, VECTOR, GemmSpec
 from fused_norm.kernels.gemm.tiles import Tile
+from fused_norm.kernels.pointwise_math import spread
 from fused_norm.kernels.tracing import (
     ELEMENT_TYPES,
     Variable,
@@ -24,7 +26,7 @@ from fused_norm.kernels.tracing import (
     vector_of,
     widened,
 )
-from fused_norm.kernels.units import ACCESS_BYTES, WARP
+from fused_norm.kernels.units import WARP
 
 QUAD = 4  # lanes that share a row of accumulators
 LANES_PER_ROW = CHUNK // VECTOR  # that share a row of vectors
@@ -75,7 +77,7 @@ class Operands:
         return inverse_root(sum_over_lanes(sum(whole, last), lanes) * args.moment_scale, args.eps, spec.eps_is_floor)
 
     def bias(self, tile: Tile, product: int, skipped: int = 0) -> Int64:
-        return tile.pick([address for address, *_ in self.args.biases[skipped + product :: self.spec.products]])
+        return self.of_tile(tile, [each[:1] for each in self.args.biases[skipped:]], product)[0]
 
     def of_tile(self, tile: Tile, inputs: Sequence[Input], product: int) -> list[Int64]:
         """Of one input for each weight."""
@@ -153,8 +155,28 @@ class Alpha(AccumulatorPart):
         return values * self.operands.args.alpha
 
 
-class CodeScales(AccumulatorPart):
-    """Of quantized rows and columns. The columns' lie in shared memory, as in `Centering`."""
+class SharedColumns(AccumulatorPart):
+    """Has fp32 numbers for each column, which would take too many shuffles, and so lie in shared memory."""
+
+    _pairs: Sequence[Sequence[Any]]  # for each of `column_pairs`, what was loaded: numbers, or vectors of them
+
+    def share(self, scratch: cute.Pointer) -> None:
+        words, lane = cute.recast_ptr(scratch, dtype=Float32), cute.arch.lane_idx()
+        pairs = [[number for each in pair for number in scalars_of(spread(each, 1))] for pair in self._pairs]
+        count = self._count = len(pairs[0])
+        self._own, written = ((words + count * each).align(4 * count) for each in (lane % QUAD, lane))
+        cute.arch.sync_warp()
+        for chunk, pair in enumerate(pairs):
+            cute.make_tensor(written + count * WARP * chunk, count).store(vector_of(pair))
+        cute.arch.sync_warp()
+
+    def _numbers(self, block: int) -> list[Float32]:
+        """Of this thread's pair of columns."""
+        return scalars_of(load(cute.make_tensor(self._own + self._count * QUAD * block, self._count)))
+
+
+class CodeScales(SharedColumns):
+    """Of quantized rows and columns."""
 
     steps_after_late_fetch = 2  # any sooner, and the widest tile spills
 
@@ -167,17 +189,8 @@ class CodeScales(AccumulatorPart):
             for product, pair in operands.column_pairs(tile)
         ]
 
-    def share(self, scratch: cute.Pointer) -> None:
-        words, lane = cute.recast_ptr(scratch, dtype=Float32), cute.arch.lane_idx()
-        self._own, written = ((words + 2 * each).align(8) for each in (lane % QUAD, lane))
-        cute.arch.sync_warp()
-        for chunk, pair in enumerate(self._pairs):
-            cute.make_tensor(written + 2 * WARP * chunk, 2).store(vector_of(pair))
-        cute.arch.sync_warp()
-
     def apply(self, values: cute.TensorSSA, block: int) -> cute.TensorSSA:
-        columns = scalars_of(load(cute.make_tensor(self._own + 2 * QUAD * block, 2)))
-        return values * vector_of(columns * 2) * vector_of(self._rows)
+        return values * vector_of(self._numbers(block) * 2) * vector_of(self._rows)
 
 
 class BlockScales:
@@ -233,8 +246,8 @@ class Bias(AccumulatorPart):
         return self.operands.biased(values, cute.recast_tensor(both_rows, self.operands.dtype).load())
 
 
-class Centering(AccumulatorPart):
-    """A deferred LayerNorm. Two fp32 numbers a column would take too many shuffles, so they lie in shared memory."""
+class Centering(SharedColumns):
+    """A deferred LayerNorm. A pair of columns has its two biases, and then its two sums."""
 
     def fetch_late(self) -> None:
         operands, tile = self.operands, self.tile
@@ -245,16 +258,8 @@ class Centering(AccumulatorPart):
             for product, pair in operands.column_pairs(tile)
         ]
 
-    def share(self, scratch: cute.Pointer) -> None:
-        words, lane = cute.recast_ptr(scratch, dtype=Float32), cute.arch.lane_idx()
-        self._own, written = ((words + 4 * each).align(ACCESS_BYTES) for each in (lane % QUAD, lane))
-        cute.arch.sync_warp()
-        for chunk, (biases, sums) in enumerate(self._pairs):
-            cute.make_tensor(written + 4 * WARP * chunk, 4).store(vector_of([*scalars_of(biases), *scalars_of(sums)]))
-        cute.arch.sync_warp()
-
     def apply(self, values: cute.TensorSSA, block: int) -> cute.TensorSSA:
-        terms, fma = load(cute.make_tensor(self._own + 4 * QUAD * block, 4)), cute.math.fma
+        terms, fma = self._numbers(block), cute.math.fma
         return vector_of(
             [
                 fma(fma(-mean, terms[2 + column], values[2 * row + column]), rstd, terms[column])

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from cutlass import Float32, Int32, Int64
 
-from fused_norm.kernels.gemm.config import GemmSpec
+from fused_norm.kernels.gemm.spec import GemmSpec
 
 Input = Sequence[Int64]  # its address, then its strides in elements
 

@@ -15,8 +15,9 @@ from cutlass.cute.nvgpu import OperandMajorMode, warpgroup
 from fused_norm.kernels.gemm.accumulators import QUAD
 from fused_norm.kernels.gemm.barriers import Cursor
 from fused_norm.kernels.gemm.codes import decoded_int4, decoded_pair, scale_and_zero
-from fused_norm.kernels.gemm.config import CHUNK, QUANTIZED_TILE_K, WARP_ROWS
+from fused_norm.kernels.gemm.config import WARP_ROWS
 from fused_norm.kernels.gemm.packed_ring import SCALE_ROW_BYTES, PackedRing, byte_offset
+from fused_norm.kernels.gemm.spec import CHUNK, QUANTIZED_TILE_K
 from fused_norm.kernels.instructions import load_matrices, multiply_add
 from fused_norm.kernels.tracing import Variable, in_shared, load, repeat, scalars_of, vector_of, when
 from fused_norm.kernels.units import ACCESS_BYTES, WARP

@@ -9,8 +9,8 @@ from cutlass import Float32, Int32, Int64
 
 from fused_norm.kernels.gemm.accumulators import QUAD, load_scale
 from fused_norm.kernels.gemm.codes import decoded_int4, decoded_pair, scale_and_zero
-from fused_norm.kernels.gemm.config import QUANTIZED_TILE_K, VECTOR
 from fused_norm.kernels.gemm.quantization import PACKED_COLUMNS, Quantization
+from fused_norm.kernels.gemm.spec import QUANTIZED_TILE_K, VECTOR
 from fused_norm.kernels.overlap import can_overlap, let_next_start, wait_for_previous
 from fused_norm.kernels.tracing import ELEMENT_TYPES, in_memory, load, scalars_of, store_if, vector_of, widened
 from fused_norm.kernels.units import WARP, ceil_div

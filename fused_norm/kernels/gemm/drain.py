@@ -14,8 +14,9 @@ from cutlass import Float32, Int32
 from cutlass.cute.nvgpu.warp import StMatrix8x8x16bOp
 
 from fused_norm.kernels.gemm.accumulators import LANES_PER_ROW, AccumulatorPart, Operands, Place
-from fused_norm.kernels.gemm.config import CHUNK, VECTOR, WARP_ROWS
+from fused_norm.kernels.gemm.config import WARP_ROWS
 from fused_norm.kernels.gemm.epilogue import Epilogue
+from fused_norm.kernels.gemm.spec import CHUNK, VECTOR
 from fused_norm.kernels.gemm.tiles import Tile
 from fused_norm.kernels.tracing import load, vector_of
 from fused_norm.kernels.units import ACCESS_BYTES, WARP

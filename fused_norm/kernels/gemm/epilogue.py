@@ -8,7 +8,7 @@ import cutlass.cute as cute
 from cutlass import Float32, Int64, Uint32
 
 from fused_norm.kernels.gemm.accumulators import LANES_PER_ROW, Operands, Place
-from fused_norm.kernels.gemm.config import VECTOR
+from fused_norm.kernels.gemm.spec import VECTOR
 from fused_norm.kernels.overlap import prefetch
 from fused_norm.kernels.pointwise_math import apply_pointwise, spread
 from fused_norm.kernels.rows.scale_terms import rounded_vector

@@ -13,7 +13,8 @@ from cutlass import Float32, Int32, Int64
 from cutlass.memory import SmemAllocator
 
 from fused_norm.kernels.gemm.accumulators import LANES_PER_ROW, QUAD
-from fused_norm.kernels.gemm.config import CHUNK, PAIR_WORDS, VECTOR, GemmConfig
+from fused_norm.kernels.gemm.config import PAIR_WORDS, GemmConfig
+from fused_norm.kernels.gemm.spec import CHUNK, VECTOR
 from fused_norm.kernels.tracing import store_if, vector_of, when
 from fused_norm.kernels.units import ACCESS_BYTES, WARP, ceil_div
 

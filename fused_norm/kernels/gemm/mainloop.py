@@ -13,7 +13,8 @@ from cutlass.memory import SmemAllocator
 from fused_norm.kernels.gemm.accumulators import BlockScales
 from fused_norm.kernels.gemm.arguments import GemmArguments, Input
 from fused_norm.kernels.gemm.barriers import Barriers, Cursor
-from fused_norm.kernels.gemm.config import GemmConfig, GemmSpec
+from fused_norm.kernels.gemm.config import GemmConfig
+from fused_norm.kernels.gemm.spec import GemmSpec
 from fused_norm.kernels.gemm.tiles import Tile
 from fused_norm.kernels.instructions import EVICT_FIRST
 from fused_norm.kernels.tracing import (

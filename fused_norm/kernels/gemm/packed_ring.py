@@ -9,9 +9,9 @@ from cutlass.memory import SmemAllocator
 
 from fused_norm.kernels.gemm.accumulators import QUAD, Operands
 from fused_norm.kernels.gemm.barriers import Barriers, Cursor
-from fused_norm.kernels.gemm.config import CHUNK, QUANTIZED_TILE_K, TILE_K
 from fused_norm.kernels.gemm.mainloop import Source, allocate_tiles
 from fused_norm.kernels.gemm.quantization import PACKED_COLUMNS
+from fused_norm.kernels.gemm.spec import CHUNK, QUANTIZED_TILE_K, TILE_K
 from fused_norm.kernels.gemm.tiles import Tile
 from fused_norm.kernels.instructions import copy_or_clear
 from fused_norm.kernels.tracing import repeat, when

@@ -10,9 +10,10 @@ from cutlass.memory import SmemAllocator
 from fused_norm.kernels.chips import Chip
 from fused_norm.kernels.gemm.accumulators import Operands, accumulator_parts, block_scales
 from fused_norm.kernels.gemm.arguments import GemmArguments, example_arguments, unpacked
-from fused_norm.kernels.gemm.config import CHUNK, MMA_WARPS, TILE_M, WARP_ROWS, GemmConfig, GemmSpec
+from fused_norm.kernels.gemm.config import MMA_WARPS, TILE_M, WARP_ROWS, GemmConfig
 from fused_norm.kernels.gemm.drain import Drain, HeldTile
 from fused_norm.kernels.gemm.mainloop import Loader, Multiplier, Ring, Source, describe_sources
+from fused_norm.kernels.gemm.spec import CHUNK, GemmSpec
 from fused_norm.kernels.gemm.tiles import Schedule, Tile
 from fused_norm.kernels.overlap import can_overlap, let_next_start, wait_for_previous
 from fused_norm.kernels.tracing import ELEMENT_TYPES, Variable, either, when

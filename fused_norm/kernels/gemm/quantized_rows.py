@@ -9,10 +9,9 @@ from functools import partial, reduce
 import cutlass
 import cutlass.cute as cute
 from cutlass import Float32, Int32, Int64
-from cutlass.memory import SmemAllocator
 
 from fused_norm.kernels.gemm.accumulators import Operands
-from fused_norm.kernels.gemm.config import QUANTIZED_TILE_K, VECTOR, GemmConfig, GemmSpec
+from fused_norm.kernels.gemm.spec import QUANTIZED_TILE_K, VECTOR
 from fused_norm.kernels.instructions import larger_magnitudes
 from fused_norm.kernels.rows import scale_terms
 from fused_norm.kernels.rows.encodings import encode
@@ -38,11 +37,6 @@ _LANES_PER_TILE = QUANTIZED_TILE_K // VECTOR
 _MOST_EARLY_VECTORS = 16  # that wait in registers while the maxima are found
 
 Words = list[Int32]
-
-
-def allocate_scales(spec: GemmSpec, config: GemmConfig, shared: SmemAllocator) -> cute.Pointer:
-    """For each row one scale a k-tile, and after those one maximum a warp."""
-    return shared.allocate_array(Float32, config.tile_m * (spec.k_tiles + _WARPS), byte_alignment=ACCESS_BYTES)
 
 
 class QuantizedRows:

@@ -10,23 +10,24 @@ from typing import Any, NamedTuple
 
 import cutlass
 import cutlass.cute as cute
-from cutlass import Int32
+from cutlass import Float32, Int32
 from cutlass.memory import SmemAllocator
 
 from fused_norm.kernels.chips import Chip
 from fused_norm.kernels.gemm.accumulators import LANES_PER_ROW, FinishSums, Operands, block_scales
 from fused_norm.kernels.gemm.arguments import GemmArguments, example_arguments, unpacked
-from fused_norm.kernels.gemm.config import VECTOR, GemmConfig, GemmSpec
+from fused_norm.kernels.gemm.config import GemmConfig
 from fused_norm.kernels.gemm.decoding import WarpgroupMultiplier, WarpMultiplier
 from fused_norm.kernels.gemm.epilogue import Epilogue
 from fused_norm.kernels.gemm.exchange import Exchange
 from fused_norm.kernels.gemm.mainloop import Loader, Multiplier, Ring, Source, describe_rows, describe_sources
 from fused_norm.kernels.gemm.packed_ring import PackedLoader, PackedRing
-from fused_norm.kernels.gemm.quantized_rows import QuantizedRows, allocate_scales
+from fused_norm.kernels.gemm.quantized_rows import QuantizedRows
+from fused_norm.kernels.gemm.spec import VECTOR, GemmSpec
 from fused_norm.kernels.gemm.tiles import Tile
 from fused_norm.kernels.overlap import can_overlap, let_next_start, wait_for_previous
 from fused_norm.kernels.tracing import either, repeat, when
-from fused_norm.kernels.units import WARP
+from fused_norm.kernels.units import ACCESS_BYTES, WARP
 
 
 class _Share(NamedTuple):
@@ -85,7 +86,9 @@ class SkinnyGemm:
         spec, config, shared, (tile, rows, rank, first, end, warp) = self.spec, self.config, SmemAllocator(), share
         ring = Ring(spec, config, config.stages(spec, self.chip), shared)
         loader, exchange = Loader(ring, sources, 0), Exchange(config, rows, rank, shared)
-        own_scales = allocate_scales(spec, config, shared) if spec.quantizes_rows else None
+        own_scales = None
+        if spec.quantizes_rows:
+            own_scales = shared.allocate_array(Float32, config.own_scales(spec), byte_alignment=ACCESS_BYTES)
         operands = Operands(spec, config, args, Int32(0), own_scales)
         ring.barriers.initialise()
 

@@ -9,7 +9,8 @@ import cutlass
 import cutlass.cute as cute
 from cutlass import Int32
 
-from fused_norm.kernels.gemm.config import TILE_M, GemmConfig, GemmSpec
+from fused_norm.kernels.gemm.config import TILE_M, GemmConfig
+from fused_norm.kernels.gemm.spec import GemmSpec
 from fused_norm.kernels.tracing import repeat, select
 
 _BAND = 8  # rows of tiles that are finished together, so that their part of `a` stays in L2

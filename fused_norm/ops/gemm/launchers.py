@@ -3,16 +3,16 @@
 import functools
 from collections.abc import Sequence
 from dataclasses import astuple, dataclass
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor
 
 from fused_norm import compat
 from fused_norm.kernels.chips import Chip
-from fused_norm.kernels.gemm.config import MOST_ROWS, VECTOR, GemmConfig, GemmSpec, packed_sizes
+from fused_norm.kernels.gemm.config import GemmConfig
 from fused_norm.kernels.gemm.quantization import Quantization
-from fused_norm.kernels.units import ACCESS_BYTES
+from fused_norm.kernels.gemm.spec import MOST_ROWS, GemmSpec, packed_sizes, vector_length
 from fused_norm.ops.building import Kernel
 from fused_norm.ops.direct import Launcher, direct_launcher, realigned
 from fused_norm.ops.gemm import reference
@@ -63,13 +63,11 @@ class OurGemm:
     def _dequantize(self) -> "Dequantize | None":
         """The large tiles do not decode."""
         spec = self.spec
-        if spec.quantization and spec.decodes and not self.config.is_skinny:
-            return Dequantize(spec.quantization, spec.k, spec.dtype)
-        return None
+        return None if self.config.is_skinny else Dequantize.of(spec.quantization, spec.k, spec.dtype)
 
 
 def _vectors(operands: Sequence[Operand]) -> list[int]:
-    return [max(VECTOR, ACCESS_BYTES // dtype_named(each.dtype).itemsize * (each.dtype != "bool")) for each in operands]
+    return [vector_length(dtype_named(each.dtype)) for each in operands]
 
 
 def _realigned(operands: Sequence[Operand], sizes: Sequence[tuple[int, int]], period: int, inputs: Any) -> list[Any]:
@@ -84,6 +82,11 @@ class Dequantize:
     quantization: Quantization
     k: int
     dtype: torch.dtype
+
+    @classmethod
+    def of(cls, quantization: Quantization | None, k: int, dtype: torch.dtype) -> Self | None:
+        """Where only the weights are quantized."""
+        return cls(quantization, k, dtype) if quantization and not quantization.a else None
 
     def kernels(self, chip: Chip) -> list[Kernel]:
         return [Kernel("gemm.dequantize.Dequantize", (self.quantization, self.k, self.dtype), chip)]
@@ -152,9 +155,7 @@ class LibraryGemm:
 
     @property
     def _dequantize(self) -> Dequantize | None:
-        if self.quantization and not self.quantization.a:
-            return Dequantize(self.quantization, self.k, self.dtype)
-        return None
+        return Dequantize.of(self.quantization, self.k, self.dtype)
 
 
 @dataclass(frozen=True)

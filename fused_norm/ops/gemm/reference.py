@@ -6,8 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fused_norm.kernels.gemm.config import QUANTIZED_TILE_K, GemmConfig, GemmSpec, Inputs, packed_sizes
+from fused_norm.kernels.gemm.config import GemmConfig
 from fused_norm.kernels.gemm.quantization import Quantization
+from fused_norm.kernels.gemm.spec import QUANTIZED_TILE_K, GemmSpec, Inputs, packed_sizes
 from fused_norm.ops.direct import stored_rows
 from fused_norm.ops.quant_reference import quantize
 from fused_norm.ops.row_reference import matrix_of, write_densely

@@ -14,8 +14,9 @@ from typing import Any, Literal, Self
 
 import torch
 
-from fused_norm.kernels.gemm.config import GemmConfig, GemmSpec
+from fused_norm.kernels.gemm.config import GemmConfig
 from fused_norm.kernels.gemm.quantization import Quantization
+from fused_norm.kernels.gemm.spec import GemmSpec
 from fused_norm.kernels.rows.config import RowSpec
 from fused_norm.ops.gemm.launchers import FinalReduce, LibraryGemm, OurGemm
 from fused_norm.ops.gemm.tilings import Tilings

@@ -4,7 +4,8 @@ from typing import Any
 
 import torch
 
-from fused_norm.kernels.gemm.config import GemmConfig, GemmSpec
+from fused_norm.kernels.gemm.config import GemmConfig
+from fused_norm.kernels.gemm.spec import GemmSpec
 from fused_norm.ops.direct import Arguments
 from fused_norm.program.ir import Operand
 from fused_norm.program.recipe import dtype_named

@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import astuple, dataclass
 
-from fused_norm.kernels.gemm.config import CONFIGS, GemmConfig
+from fused_norm.kernels.gemm.candidates import CONFIGS
+from fused_norm.kernels.gemm.config import GemmConfig
 
 _NUMBERS = 6  # for each tiling, as an op's argument
 

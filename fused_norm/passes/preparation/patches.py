@@ -9,7 +9,7 @@ from functools import partial
 import torch
 from torch.fx import Graph, Node
 
-from fused_norm.kernels.gemm.config import GEMM_DTYPES, VECTOR
+from fused_norm.kernels.gemm.spec import GEMM_DTYPES, VECTOR
 from fused_norm.ops.addressing import levels_of
 from fused_norm.ops.shapes import equal, is_row_major, same_shape, symbols
 from fused_norm.patterns import nodes

@@ -6,7 +6,7 @@ Each becomes a GEMM again for the rules, and afterwards a sum again if none of t
 import torch
 from torch.fx import Graph, Node
 
-from fused_norm.kernels.gemm.config import GEMM_DTYPES
+from fused_norm.kernels.gemm.spec import GEMM_DTYPES
 from fused_norm.ops.shapes import equal
 from fused_norm.patterns import nodes
 from fused_norm.patterns.nodes import CAST, aten, is_cast, is_widening, operand, sole_reader, value

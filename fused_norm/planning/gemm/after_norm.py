@@ -7,7 +7,7 @@ from typing import ClassVar, Self
 
 from torch.fx import Node
 
-from fused_norm.kernels.gemm.config import SKINNY_ROWS
+from fused_norm.kernels.gemm.candidates import SKINNY_ROWS
 from fused_norm.ops.shapes import hint, symbols
 from fused_norm.patterns.nodes import readers
 from fused_norm.patterns.norm import Norm

@@ -10,7 +10,7 @@ import torch
 from torch.fx import Node
 
 from fused_norm.kernels.chips import Chip
-from fused_norm.kernels.gemm.config import SKINNY_ROWS
+from fused_norm.kernels.gemm.candidates import SKINNY_ROWS
 from fused_norm.kernels.rows.config import RowSpec
 from fused_norm.ops.building import Kernel
 from fused_norm.ops.row_launcher import row_kernels

@@ -8,7 +8,7 @@ from typing import Any
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import guard_int
 
-from fused_norm.kernels.gemm.config import VECTOR
+from fused_norm.kernels.gemm.spec import VECTOR
 from fused_norm.ops.building import Kernel
 from fused_norm.ops.definition import without_defaults
 from fused_norm.ops.gemm.call import NO_VALUES, GemmCall, gemm

@@ -7,8 +7,8 @@ import torch
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import guard_int
 
-from fused_norm.kernels.gemm.config import GEMM_DTYPES, MOST_ROWS, VECTOR
 from fused_norm.kernels.gemm.quantization import Quantization
+from fused_norm.kernels.gemm.spec import GEMM_DTYPES, MOST_ROWS, VECTOR, vector_length
 from fused_norm.kernels.units import ACCESS_BYTES
 from fused_norm.ops.gemm.stand_in import QuantizedMm, quantized_mm
 from fused_norm.ops.shapes import alignment, equal, hint, k_major, same_shape, symbols
@@ -209,6 +209,5 @@ def _is_aligned(tensor: torch.Tensor, contiguous_axis: int) -> bool:
     axis = contiguous_axis % tensor.ndim
     steps = [tensor.stride(dim) for dim in range(tensor.ndim) if dim != axis and not equal(tensor.shape[dim], 1)]
     overlaps = any((hint(step) or 0) < hint(tensor.shape[axis]) for step in steps)
-    vector = max(VECTOR, ACCESS_BYTES // tensor.itemsize)
-    is_whole = not any((hint(step) or 0) % vector for step in (tensor.storage_offset(), *steps))
+    is_whole = not any((hint(step) or 0) % vector_length(tensor.dtype) for step in (tensor.storage_offset(), *steps))
     return equal(tensor.stride(axis), 1) and not overlaps and is_whole

@@ -7,7 +7,7 @@ from typing import Any, Self
 
 from torch.fx import Node
 
-from fused_norm.kernels.gemm.config import MOST_WEIGHTS, VECTOR
+from fused_norm.kernels.gemm.spec import MOST_WEIGHTS, VECTOR
 from fused_norm.ops.shapes import equal, hint, k_major, row_stride, same_shape, symbols
 from fused_norm.patterns.nodes import (
     SPLITS,

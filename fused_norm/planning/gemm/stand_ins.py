@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
-from fused_norm.kernels.gemm.config import SKINNY_ROWS, quantizes_on_the_way_in
+from fused_norm.kernels.gemm.candidates import SKINNY_ROWS, quantizes_on_the_way_in
 from fused_norm.kernels.gemm.quantization import Quantization
 from fused_norm.ops.gemm.stand_in import QuantizedMm, quantized_mm
 from fused_norm.ops.shapes import hint, same_shape, symbols
