@@ -10,7 +10,7 @@ from fused_norm.kernels.gemm.spec import GemmSpec
 from fused_norm.program.builder import Builder
 from fused_norm.program.ir import Operand
 from fused_norm.program.library import activation, activation_backward, add_norm, copy
-from fused_norm.program.parts import deferred
+from fused_norm.program.parts import deferred, with_amax
 from fused_norm.program.recipe import AMAX, E4M3, E5M2, TENSOR_AMAX, Encoding, Recipe
 
 bf16, fp16, fp32 = torch.bfloat16, torch.float16, torch.float32
@@ -140,6 +140,7 @@ QUANTIZED_CASES = {
     "int4, written out": (GemmSpec(bf16, 1160, QKV, copy(bf16), quantization=int4(32)), GemmConfig(192)),
     "fp8": (GemmSpec(bf16, 2048, (1024,), stage_one(), quantization=FP8), GemmConfig(256)),
     "fp8 gated": (gated(1040, 1000, quantization=FP8), GemmConfig(256)),
+    "fp8 gated, with amax": (GemmSpec(bf16, 1040, (1000,), with_amax(activation("silu", bf16, True), 0), 2, quantization=FP8), GemmConfig(256)),
     "fp8 qkv": (GemmSpec(fp16, 576, QKV, copy(fp16), bias=True, quantization=replace(FP8, a=E5M2, span=0)), GemmConfig(192)),
     "fp8 promoted": (GemmSpec(bf16, 1040, (776,), stage_one(), quantization=replace(FP8, promotes=True)), GemmConfig(128)),
     "int8": (GemmSpec(bf16, 1040, (776,), stage_one(), quantization=INT8), GemmConfig(192)),

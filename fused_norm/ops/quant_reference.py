@@ -10,12 +10,14 @@ from fused_norm.program import recipe as recipes
 from fused_norm.program.recipe import AMAX, E2M1_VALUES, LARGEST, TENSOR_AMAX, Encoding, Recipe, Term, dtype_named
 
 
-def quantize(recipe: Recipe, y: Tensor, inputs: Sequence[Tensor]) -> tuple[Tensor, list[Tensor]]:
+def quantize(
+    recipe: Recipe, y: Tensor, inputs: Sequence[Tensor], maxima: Tensor | None = None
+) -> tuple[Tensor, list[Tensor]]:
     """The codes and scales of a matrix, each flat and in the order in which the kernel stores it."""
     rows = len(y)
     values = y.to(dtype_named(recipe.precision)).float().view(rows, -1, recipe.group)
     amax = values.abs().amax(-1, keepdim=True)
-    known: dict[Term, Any] = {AMAX: amax, TENSOR_AMAX: amax.amax().view(1)}
+    known: dict[Term, Any] = {AMAX: amax, TENSOR_AMAX: (amax if maxima is None else maxima).amax().view(1)}
     for leaf in recipe.leaves():
         if leaf[0] in ("input", "host"):
             known[leaf] = inputs[leaf[2]].view(() if leaf[0] == "host" else 1)

@@ -26,27 +26,33 @@ class RowPass:
     """As one launch of a plan."""
 
     spec: RowSpec
+    maxima: int = 0  # for each row, in a last input, which spare a quantizer the first of its two stages
 
     def kernels(self, chip: Chip) -> list[Kernel]:
-        return row_kernels(self.spec, chip)
+        return row_kernels(self.spec, chip, is_measured=bool(self.maxima))
 
     def launcher(self, chip: Chip | None) -> Launcher:
-        return row_launcher(self.spec, chip.name if chip else None)
+        if chip is None:
+            return functools.partial(row_reference.run, self.spec, maxima=self.maxima)
+        return _launcher(self.spec, self.kernels(chip), self.maxima)
 
 
-def row_kernels(spec: RowSpec, chip: Chip, config: RowConfig | None = None) -> list[Kernel]:
+def row_kernels(spec: RowSpec, chip: Chip, config: RowConfig | None = None, is_measured: bool = False) -> list[Kernel]:
     """Two stages share a config, and so sum a row in the same order."""
-    return [
-        Kernel("rows.kernel.RowKernel", (each, config or choose_config(spec, chip)), chip) for each in _stages(spec)
-    ]
+    stages = [spec] if is_measured else _stages(spec)
+    return [Kernel("rows.kernel.RowKernel", (each, config or choose_config(spec, chip)), chip) for each in stages]
 
 
 def row_launcher(spec: RowSpec, chip_name: str | None, config: RowConfig | None = None) -> Launcher:
     chip = usable_chip(chip_name, lambda chip: row_kernels(spec, chip, config))
     if chip is None:
         return functools.partial(row_reference.run, spec)
-    stages = [_kernel_launcher(kernel) for kernel in row_kernels(spec, chip, config)]
-    return _quantizing_launcher(spec, *stages) if spec.program.quantize else stages[0]
+    return _launcher(spec, row_kernels(spec, chip, config))
+
+
+def _launcher(spec: RowSpec, kernels: Sequence[Kernel], maxima: int = 0) -> Launcher:
+    stages = list(map(_kernel_launcher, kernels))
+    return _quantizing_launcher(spec, stages, maxima) if spec.program.quantize else stages[0]
 
 
 def _stages(spec: RowSpec) -> list[RowSpec]:
@@ -72,7 +78,7 @@ def _kernel_launcher(kernel: Kernel) -> Launcher:
     return launch
 
 
-def _quantizing_launcher(spec: RowSpec, *stages: Launcher) -> Launcher:
+def _quantizing_launcher(spec: RowSpec, stages: Sequence[Launcher], given_maxima: int) -> Launcher:
     program, recipe = spec.program, spec.program.recipe
     assert recipe is not None
     operand_count, store_count, scale_count = len(program.operands), len(program.stores), len(recipe.scales)
@@ -80,19 +86,22 @@ def _quantizing_launcher(spec: RowSpec, *stages: Launcher) -> Launcher:
     resumption, absent_scales = resumed(program), [0] * (MOST_SCALES - scale_count)
 
     def launch(inputs: Sequence[Any], outputs: Sequence[Tensor], rows: int, period: int, scalars: Any) -> None:
-        words = [0] * MOST_INPUTS
+        words, maxima, count = [0] * MOST_INPUTS, None, 0
+        if given_maxima:
+            *inputs, (maxima,) = inputs
+            count = rows * given_maxima
         for index, (tensor,) in enumerate(inputs[operand_count:]):
             words[index] = _bits(tensor.item()) if index in on_host else tensor.data_ptr()
-        inputs, maxima_at, count = inputs[:operand_count], 0, 0
+        inputs = inputs[:operand_count]
         if len(stages) == 2:
-            maxima_at, count = outputs[-1].data_ptr(), rows
-            stages[0](inputs, outputs, rows, period, scalars, 0, 0, 0, maxima_at, 0, 0, 0)
+            maxima, count = outputs[-1], rows
+            stages[0](inputs, outputs, rows, period, scalars, 0, 0, 0, maxima.data_ptr(), 0, 0, 0)
             if resumption:
                 inputs = [(outputs[resumption.given[0]], spec.width), *(inputs[each] for each in resumption.operands)]
-            if count > MOST_MAXIMA:
-                flat = outputs[-1].as_strided((count + 1,), (1,))
-                torch.amax(flat[:count], 0, out=flat[count])
-                maxima_at, count = flat[count].data_ptr(), 1
+        if maxima is not None and count > MOST_MAXIMA:
+            largest = outputs[-1].as_strided((rows + 1,), (1,))[rows]
+            maxima, count = torch.amax(maxima.as_strided((count,), (1,)), 0, out=largest), 1
+        maxima_at = 0 if maxima is None else maxima.data_ptr()
         results = map(Tensor.data_ptr, outputs[store_count : store_count + 1 + scale_count])
         stages[-1](inputs, outputs, rows, period, scalars, *results, *absent_scales, maxima_at, count, *words)
 

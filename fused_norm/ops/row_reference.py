@@ -21,6 +21,7 @@ def run(
     period: int,
     scalars: Sequence[float],
     *spacings: int,
+    maxima: int = 0,
 ) -> None:
     program, width = spec.program, spec.width
     if rows == 0:
@@ -30,7 +31,8 @@ def run(
     if program.quantize:
         step, recipe = program.quantize
         recipe_inputs = [tensor for (tensor,) in inputs[len(program.operands) :]]
-        codes, scales = quant_reference.quantize(recipe, values[step].expand(rows, width), recipe_inputs)
+        measured = recipe_inputs.pop().as_strided((rows * maxima,), (1,)) if maxima else None
+        codes, scales = quant_reference.quantize(recipe, values[step].expand(rows, width), recipe_inputs, measured)
         results += codes, *scales
     spaced = dict(zip(spec.spaced, Spacing.each_of(spacings, len(spec.spaced)), strict=True))
     for number, (output, result) in enumerate(zip(outputs, results, strict=False)):

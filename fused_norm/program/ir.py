@@ -26,8 +26,8 @@ from fused_norm.program.recipe import Recipe
 
 Rows = Literal["none", "each", "grouped", "periodic", "split", "indexed"]
 
-# How many numbers each is: the sum of squares, or the mean and the sum of squared deviations from it.
-PARTIALS = {"squares": 1, "moments": 2}
+# How many numbers each is: the sum of squares, the largest magnitude, or the mean and the sum of squared deviations.
+PARTIALS = {"squares": 1, "amax": 1, "moments": 2}
 
 # How many numbers a launch gives with each kind of operand.
 _STRIDES = {"none": 0, "each": 1, "grouped": 1, "periodic": 1, "split": 2, "indexed": 2}

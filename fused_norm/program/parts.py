@@ -95,6 +95,13 @@ def around_first_reduction(whole: Program, dtype: str) -> tuple[Part, Part] | No
     return (part(whole, early), rest) if rest.given[0] in early and 0 not in rest.operands else None
 
 
+def with_amax(whole: Program, store: int) -> Program:
+    """With a last store for the partials of the largest magnitude in that one."""
+    (x, dtype), end = whole.stores[store], len(whole.steps)
+    steps = *whole.steps, Step("round", (x,), dtype), Step("amax", (end,))
+    return replace(whole, steps=steps, stores=(*whole.stores, Store(end + 1, "float32")))
+
+
 def deferred(whole: Program) -> Part | None:
     """A pointwise program that leaves its norm's statistics to the next GEMM, if that can apply them.
 

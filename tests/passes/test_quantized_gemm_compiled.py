@@ -28,6 +28,11 @@ def test_one_dynamic_graph_serves_all_row_counts(form):
     assert [{"gemm", "add", "next_gemm"} <= site.absorbed for site in report.sites if site.kind != "gemm"] == [True] * 2
 
 
+def test_one_scale_for_many_rows_comes_from_the_gemms_partials():
+    fn = block("fp8 per tensor", device=DEVICE)
+    check(fn, lambda *inputs: compile_and_run(fn, *inputs, force=True).output, rows=600)
+
+
 @pytest.mark.parametrize("form", some(["int8 weights", "fp8 per row", "int4 weights"]))
 def test_the_autotuner_times_stock_on_the_original_steps(form, monkeypatch):
     if not HAS_GPU:

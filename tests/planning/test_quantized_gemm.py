@@ -9,6 +9,7 @@ from helpers import assert_contract, decoder, error, listing, rand, tokens, trac
 from quantized_linears import FORMS, WEIGHT_ONLY, block, encoded, linear, packed_int4, quantized, scale_of
 
 import fused_norm
+from fused_norm.kernels.chips import CHIPS
 from fused_norm.ops.definition import from_nodes
 from fused_norm.ops.gemm.call import GemmCall, gemm
 from fused_norm.ops.gemm.launchers import LibraryGemm, OurGemm
@@ -247,3 +248,12 @@ def test_a_scale_that_the_quantizer_did_not_use_is_not_taken_for_its_own():
 
 def test_batch_invariance_leaves_them_to_pytorch():
     assert not calls(trace(linear("int4 weights", 128, 64), rand(3, 128), batch_invariant=True))
+
+
+@pytest.mark.parametrize(("rows", "row_kernels"), [(40, 2), (600, 1)])
+def test_large_tiles_gather_the_amax_of_a_tensor(rows, row_kernels):
+    run = check_block(block("fp8 per tensor"), rows, force=True)
+    gated = next(call for call in calls(run) if call.products == 2)
+    product, quantizer = gated.plan().routes[0].launches
+    assert len(quantizer.work.kernels(CHIPS["sm_90"])) == row_kernels
+    assert ("partials" in product.outputs) == ("partials" in gated.empty_outputs()) == (row_kernels == 1)

@@ -1,7 +1,8 @@
 """Runs a pointwise program on a GEMM's rounded products, for one vector of a row at a time."""
 
 import functools
-from collections.abc import Sequence
+import operator
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import cutlass.cute as cute
@@ -14,11 +15,13 @@ from fused_norm.kernels.pointwise_math import apply_pointwise, spread
 from fused_norm.kernels.rows.scale_terms import rounded_vector
 from fused_norm.kernels.tracing import (
     in_memory,
+    largest,
     load,
     operand_type,
+    over_lanes,
+    scalars_of,
     select,
     store_if,
-    sum_over_lanes,
     vector_of,
     widened,
 )
@@ -31,7 +34,7 @@ class Epilogue:
     def __init__(self, operands: Operands) -> None:
         self._operands, self._spec, self._args = operands, operands.spec, operands.args
         self._latest: dict[int, cute.TensorSSA] = {}
-        self._sums: dict[tuple[int, str], Float32] = {}
+        self._totals: dict[tuple[int, str], Float32] = {}
         self._pivots: dict[int, Float32] = {}
 
     def warm(self, place: Place) -> None:
@@ -67,7 +70,7 @@ class Epilogue:
         for number, (step, dtype) in enumerate(program.stores):
             address = place.tile.pick(self._args.outputs[number * outputs :][:outputs])
             if (op := program.steps[step].op) in PARTIALS:
-                gather = self._squares if op == "squares" else self._moments
+                gather = {"squares": self._squares, "amax": self._amax, "moments": self._moments}[op]
                 self._store_partials(gather(value(*program.steps[step].arguments), place), address, place)
             else:
                 offset = place.row * (self._spec.output_stride or self._operands.width(place.tile)) + place.column
@@ -88,6 +91,10 @@ class Epilogue:
     def _squares(self, values: cute.TensorSSA, place: Place) -> list[Float32]:
         return self._sum_over_tile("squares", values * values, place)
 
+    def _amax(self, values: cute.TensorSSA, place: Place) -> list[Float32]:
+        own = functools.reduce(largest, map(cute.math.absf, scalars_of(values)))
+        return self._over_tile("amax", largest, own, place)
+
     def _moments(self, values: cute.TensorSSA, place: Place) -> list[Float32]:
         """Measured from the row's first value in this tile, so that a row far from zero keeps its digits."""
         if place.row_index not in self._pivots:
@@ -102,10 +109,13 @@ class Epilogue:
         return [pivot + shift, sums[1] - sums[0] * shift]
 
     def _sum_over_tile(self, name: str, values: cute.TensorSSA, place: Place) -> list[Float32]:
+        return self._over_tile(name, operator.add, Float32(values.reduce(cute.ReductionOp.ADD, 0.0, 0)), place)
+
+    def _over_tile(self, name: str, combine: Callable[..., Float32], own: Float32, place: Place) -> list[Float32]:
         """Empty until the row's last chunk."""
-        own = select(place.has_column, Float32(values.reduce(cute.ReductionOp.ADD, 0.0, 0)), Float32(0.0))
-        total = self._sums[place.row_index, name] = own + self._sums.get((place.row_index, name), 0.0)
-        return [sum_over_lanes(total, LANES_PER_ROW)] if place.is_last_chunk else []
+        key, own = (place.row_index, name), select(place.has_column, own, Float32(0.0))
+        total = self._totals[key] = combine(own, self._totals[key]) if key in self._totals else own
+        return [over_lanes(combine, total, LANES_PER_ROW)] if place.is_last_chunk else []
 
     def _store_partials(self, partials: list[Float32], address: Int64, place: Place) -> None:
         if count := len(partials):

@@ -120,6 +120,8 @@ def final_reduce(
 def _partials(op: str, tile: Tensor) -> Tensor:
     if op == "squares":
         return tile.square().sum(1, keepdim=True)
+    if op == "amax":
+        return tile.abs().amax(1, keepdim=True)
     mean = tile[:, :1] + (tile - tile[:, :1]).mean(1, keepdim=True)
     return torch.cat([mean, _partials("squares", tile - mean)], dim=1)
 

@@ -67,7 +67,8 @@ class GemmProblem:
     def spec(self) -> GemmSpec:
         """Without the number of partials that it reads, which depends on the route."""
         options: dict[str, Any] = {"output_stride": self.output_stride, "quantization": self.quantization}
-        plain = GemmSpec(self.dtype, self.k, self.ns, self._parts[0].program, self.products, **options)
+        epilogue = self._measuring or self._parts[0].program
+        plain = GemmSpec(self.dtype, self.k, self.ns, epilogue, self.products, **options)
         if self.statistics == "centering":
             return replace(plain, centers=True)
         return replace(
@@ -122,11 +123,13 @@ class GemmProblem:
         """Beyond the program's own, with their widths."""
         if len(self.ns) > 1:
             return {f"out{number}": (n, self.dtype) for number, n in enumerate(self.ns)}
+        partials = {"partials": (max(1, *self.partial_counts), torch.float32)}
         if self.defers:
             rstd = {"rstd": (1 + self.spec.defers_mean, torch.float32)} if self.rstd_output == "rstd" else {}
-            return {"partials": (max(1, *self.partial_counts), torch.float32), **rstd}
+            return partials | rstd
         is_new = len(self.program.stores) in self._parts[0].stores
-        return {"h": (self.ns[0], dtype_named(self.h_dtype))} if self.h_dtype and is_new else {}
+        h = {"h": (self.ns[0], dtype_named(self.h_dtype))} if self.h_dtype and is_new else {}
+        return h | (partials if any(self.partial_counts) else {})
 
     def without_products(self) -> Self | None:
         """Where a pointwise program's last stores keep its products, the same without them."""
@@ -137,7 +140,7 @@ class GemmProblem:
     def plan(self, weights_are_settled: bool = False) -> Plan:
         choices = list(dict.fromkeys((each.config, each.partials) for each in self.tilings))
         routes = (
-            self._ours(OurGemm(replace(self.spec, partials=partials), config, weights_are_settled))
+            self._ours(OurGemm(replace(self._spec_for(config), partials=partials), config, weights_are_settled))
             if config
             else self._library()
             for config, partials in choices
@@ -172,6 +175,18 @@ class GemmProblem:
         assert found, "the pass checks that the program can be cut"
         return found
 
+    @cached_property
+    def _measuring(self) -> Program | None:
+        """The epilogue with the partials of amax, where it leaves a quantizer that has one scale for the tensor."""
+        if not (self.rest and self.rest.recipe and self.rest.recipe.has_two_stages) or self.rest.norms:
+            return None
+        epilogue, rest = self._parts
+        return parts.with_amax(epilogue.program, epilogue.stores.index(*rest.given))
+
+    def _spec_for(self, config: GemmConfig) -> GemmSpec:
+        """A few rows are measured sooner than their many narrow tiles' partials are merged."""
+        return replace(self.spec, epilogue=self._parts[0].program) if config.is_skinny else self.spec
+
     def _ours(self, gemm: OurGemm) -> Route:
         epilogue, *rest = self._parts
         quantization = self.quantization
@@ -186,8 +201,10 @@ class GemmProblem:
             *map(self._operand, epilogue.operands[self.products :]),
         )
         outputs = tuple(self.further_outputs if len(self.ns) > 1 else map(self._store, epilogue.stores))
-        launches = [Launch(gemm, inputs, outputs, (*self._scalars, self.alpha, self.beta, 1 / self.k, "eps"))]
-        launches += (self._rows(each, [Read(self._store(*each.given), self.ns[0])]) for each in rest)
+        maxima = self._partial_count(gemm.config) if rest else 0
+        scalars = *self._scalars, self.alpha, self.beta, 1 / self.k, "eps"
+        launches = [Launch(gemm, inputs, (*outputs, *["partials"] * bool(maxima)), scalars)]
+        launches += (self._rows(each, [Read(self._store(*each.given), self.ns[0])], maxima) for each in rest)
         return Route((*launches, *self._final_reduce(gemm.config)))
 
     def _final_reduce(self, config: GemmConfig) -> list[Launch]:
@@ -200,7 +217,7 @@ class GemmProblem:
         return [Launch(work, (Read("partials"),), (self.rstd_output,), (statistic.scale or 1 / self.ns[0], eps))]
 
     def _partial_count(self, config: GemmConfig) -> int:
-        return config.column_tiles(self.spec)[0] * self.spec.partials_per_tile
+        return config.column_tiles(self.spec)[0] * self._spec_for(config).partials_per_tile
 
     def _library(self) -> Route:
         targets, launches = self._library_targets, []
@@ -231,10 +248,10 @@ class GemmProblem:
             for number in range(len(self.weight_ns))
         ]
 
-    def _rows(self, part: Part, first: list[Read]) -> Launch:
-        inputs = *first, *map(self._operand, part.operands), *self._recipe_inputs
+    def _rows(self, part: Part, first: list[Read], maxima: int = 0) -> Launch:
+        inputs = *first, *map(self._operand, part.operands), *self._recipe_inputs, *[Read("partials")] * bool(maxima)
         outputs = *map(self._store, part.stores), *self.own_outputs[len(self.program.stores) :]
-        return Launch(RowPass(RowSpec(self.ns[0], part.program)), inputs, outputs, self._scalars)
+        return Launch(RowPass(RowSpec(self.ns[0], part.program), maxima), inputs, outputs, self._scalars)
 
     def _each_weight(self, name: str, count: int) -> list[Read]:
         return [Read(f"{name}{number}") for number in range(len(self.weight_ns) * count)]
