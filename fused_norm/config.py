@@ -18,6 +18,8 @@ rope: bool = True
 attention: bool = True
 gated_norm: bool = True
 backward: bool = True
+dropout: bool = True
+loss: bool = True
 
 # Each row's result from our kernels is the same in any batch. This also skips the profitability check.
 batch_invariant: bool = False

@@ -24,12 +24,14 @@ _PARTS = (
     "next_gemm",
     "activation",
     "quant",
+    "loss",
     "backward",
 )  # in their usual order
 _NO_NORMS = {
     "activation": "quantized activations",
     "gemm": "GEMMs with no norm",
     "attention": "attentions",
+    "loss": "losses",
 }
 
 _SITE: Schema = {
@@ -44,9 +46,10 @@ _SITE: Schema = {
 
 @dataclass(kw_only=True)
 class Site:
-    """One norm, quantized activation, activated or quantized GEMM, or attention of a few tokens, in a graph."""
+    """One norm, quantized activation, activated or quantized GEMM, attention of a few tokens, or loss, in a graph."""
 
-    kind: str  # "rms_norm", "layer_norm", "l2_norm", "statistic", "activation", "gemm", "attention" or "near_miss"
+    # "rms_norm", "layer_norm", "l2_norm", "statistic", "activation", "gemm", "attention", "loss" or "near_miss"
+    kind: str
     fused: bool
     absorbed: set[str]  # what else our kernels took over, even if the norm itself is not fused
     reason: str | None  # why it was not fused, or why no more was absorbed

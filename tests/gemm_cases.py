@@ -9,9 +9,9 @@ from fused_norm.kernels.gemm.quantization import INT4, Quantization
 from fused_norm.kernels.gemm.spec import GemmSpec
 from fused_norm.program.builder import Builder
 from fused_norm.program.ir import Operand
-from fused_norm.program.library import activation, activation_backward, add_norm, copy
+from fused_norm.program.library import activation, add_norm, copy
 from fused_norm.program.parts import deferred, with_amax
-from fused_norm.program.recipe import AMAX, E4M3, E5M2, TENSOR_AMAX, Encoding, Recipe
+from fused_norm.program.recipe import AMAX, E4M3, E5M2, TENSOR_AMAX, Encoding, Recipe, name_of
 
 bf16, fp16, fp32 = torch.bfloat16, torch.float16, torch.float32
 
@@ -26,6 +26,33 @@ def kept(name, dtype, gated):
     loads = [number for number, step in enumerate(program.steps) if step.op == "load"]
     stores = program.stores + tuple(program.stores[0]._replace(step=load) for load in loads)
     return type(program)(program.operands, program.steps, stores)
+
+
+def activation_backward(name, dtype, gated):
+    builder = Builder()
+    dy, x, *factor = (builder.load(Operand(name_of(dtype))) for _ in range(2 + gated))
+    dx = builder.step(f"{name}_backward", dy, x)
+    builder.store(builder.step("mul", dx, *factor) if gated else dx, dtype)
+    if gated:
+        builder.store(builder.step("mul", dy, builder.step(name, x)), dtype)
+    return builder.finish()
+
+
+def dropped_and_added():
+    builder = Builder()
+    product, mask, residual = (builder.load(Operand(each)) for each in ("bfloat16", "bool", "float32"))
+    builder.store(
+        builder.step("add", builder.step("mul", builder.step("mul", mask, product), builder.scalar()), residual), fp32
+    )
+    return builder.finish()
+
+
+def with_softmax(*partials):
+    builder = Builder()
+    builder.store(logits := builder.load(Operand("bfloat16")), bf16)
+    for op in partials:
+        builder.store(builder.step(op, logits), fp32)
+    return builder.finish()
 
 
 def masked():
@@ -71,6 +98,12 @@ CASES = {
     "tanh_gradient": (GemmSpec(bf16, 136, (384,), activation_backward("gelu_tanh", bf16, True), k_major=False), GemmConfig(192)),
     "gelu_gradient": (GemmSpec(fp16, 256, (264,), activation_backward("gelu", fp16, False)), GemmConfig(128, cluster=1)),
     "gate_of_each_sample": (GemmSpec(bf16, 768, (776,), chained(("mul", "grouped"), ("add", "each")), bias=True), GemmConfig(192)),
+    "dropout": (GemmSpec(bf16, 768, (776,), dropped_and_added(), bias=True), GemmConfig(192)),
+    "head": (GemmSpec(bf16, 1024, (2056,), with_softmax("powers")), GemmConfig(256)),
+    "smoothed_head": (GemmSpec(bf16, 64, (200,), with_softmax("powers", "sum"), k_major=False, bias=True), GemmConfig(192)),
+    "adapted_qkv": (GemmSpec(bf16, 576, (576, 200, 72), copy(bf16), bias=True, rank=16), GemmConfig(256)),
+    "adapted_gated": (GemmSpec(bf16, 1024, (1000,), kept("silu", bf16, True), 2, rank=8), GemmConfig(256)),
+    "deep_adapters": (GemmSpec(fp16, 200, (136,), activation("gelu", fp16, True), 2, False, rank=72), GemmConfig(128, cluster=1)),
     "masked": (GemmSpec(bf16, 64, (72,), masked()), GemmConfig(128, cluster=1)),
     "other_broadcasts": (
         GemmSpec(bf16, 128, (200,), chained(("add", "periodic"), ("mul", "each", False), ("relu",), ("sub", "split"), ("mul", "none", False))),
@@ -83,7 +116,7 @@ SKINNY_TILINGS = {
     "plain": (8, 8), "tiny": (1, 8), "by_columns": (3, 16), "stage_one": (2, 64), "stage_one_ragged": (7, 32),
     "fp32_stream": (1, 64), "addend": (2, 16), "qkv": (4, 32), "silu_gated": (1, 32), "gelu_gated": (3, 64),
     "tanh_gated": (5, 8), "kept": (2, 16), "kept_ungated": (1, 16), "silu_gradient": (6, 64),
-    "gate_of_each_sample": (3, 32), "other_broadcasts": (1, 64), "masked": (1, 8),
+    "gate_of_each_sample": (3, 32), "other_broadcasts": (1, 64), "masked": (1, 8), "dropout": (2, 32),
 }  # fmt: skip
 SKINNY_CASES = {
     f"skinny {name}": (CASES[name][0], GemmConfig(64 * CASES[name][0].products, *tiling))

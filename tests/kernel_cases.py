@@ -7,11 +7,10 @@ from dataclasses import replace
 import torch
 
 from fused_norm.kernels.heads.config import RopeSpec, Rotation
-from fused_norm.kernels.rows.backward_config import BackwardSpec
 from fused_norm.kernels.rows.config import RowSpec
 from fused_norm.program.builder import Builder
 from fused_norm.program.ir import Operand
-from fused_norm.program.library import add_norm, with_rotation
+from fused_norm.program.library import add_norm, input_gradient, norm_backward, with_rotation
 from fused_norm.program.pointwise import POINTWISE
 from fused_norm.program.recipe import name_of
 
@@ -172,23 +171,47 @@ QUANT_SPECS = {
 
 
 def backward_spec(width, dtype=BF16, **changes):
-    operands = dict.fromkeys(("x", "dresidual", "weight", "dweight"), dtype) | dict(dys=(dtype,), dxs=(dtype,))
-    return BackwardSpec(width, **operands | changes)
+    dtypes = dict.fromkeys(("x", "dy", "dresidual", "weight", "dweight"), dtype) | changes
+    return RowSpec(width, norm_backward(**dtypes), math.gcd(width, 8))
 
 
 def layer_backward_spec(width, dtype=BF16, **changes):
     return backward_spec(width, dtype, dbias=dtype, centered=True, **changes)
 
 
+def around_a_backward(width, stream, *kinds):
+    """Three summands of dy, a factor on it and one on dx for each of `kinds`, two dtypes of dx, and each factor's total."""
+    builder, statistic = Builder(), Operand("float32", has_columns=False)
+    x, rstd, *summands = map(builder.load, (Operand(name_of(stream)), statistic, *[Operand("bfloat16")] * 3))
+    dy, n = builder.step("add", builder.step("add", *summands[:2]), summands[2]), builder.step("mul", x, rstd)
+    factors = [builder.load(Operand(*kind)) for kind in kinds]
+    dx = input_gradient(builder.step, builder.step("mul", dy, factors[0]), n, rstd, centered=True)
+    builder.store(dx, stream)
+    builder.store(branch := functools.reduce(functools.partial(builder.step, "mul"), factors[1:], dx), HALF)
+    has_groups = any(kind[1] == "grouped" for kind in kinds)
+    builder.store(builder.step("group_sum" if has_groups else "column_sum", builder.step("mul", dy, n)), FP32)
+    for total in dy, branch:
+        builder.store(builder.step("column_sum", total), FP32)
+    return RowSpec(width, builder.finish())
+
+
+BACKWARD_PROGRAMS = {
+    "dropout under autocast": around_a_backward(768, FP32, ("float32", "none"), ("bool", "each")),
+    "adaLN": around_a_backward(1152, BF16, ("bfloat16", "grouped"), ("bfloat16", "grouped"), ("bool", "each", False)),
+    "other broadcasts": around_a_backward(
+        200, BF16, ("bfloat16", "periodic"), ("float16", "split"), ("float32", "none", False)
+    ),
+    "wide": around_a_backward(8192, BF16, ("bfloat16", "none"), ("bfloat16", "none")),
+}
 BACKWARD_SPECS = {
     "two columns": backward_spec(2),
     "heads": backward_spec(128, dresidual=None),
     "ragged part of a warp": layer_backward_spec(100, HALF),
-    "ragged warps": backward_spec(576, dys=(BF16,) * 3),
+    "ragged warps": backward_spec(576),
     "frozen weight": backward_spec(2048, dweight=None),
     "no weight": backward_spec(1152, weight=None, dweight=None, dresidual=None),
     "only a bias": layer_backward_spec(768, weight=None, dweight=None),
-    "autocast": backward_spec(2880, FP32, dys=(BF16, BF16), dxs=(FP32, BF16)),
+    "autocast": backward_spec(2880, FP32, dy=BF16),
     "whole block": backward_spec(4096),
     "two vectors a thread": backward_spec(7168),
     "cluster of 2": layer_backward_spec(9216, FP32),
@@ -196,7 +219,7 @@ BACKWARD_SPECS = {
     "cluster of 8": backward_spec(65536),
 }
 BY_TMA = {name: BACKWARD_SPECS[name] for name in ("heads", "only a bias", "two vectors a thread", "cluster of 8")} | {
-    "autocast": backward_spec(2048, FP32, dys=(BF16, BF16), dxs=(FP32, BF16))
+    "autocast": backward_spec(2048, FP32, dy=BF16)
 }
 
 

@@ -215,6 +215,15 @@ def raw_stream_getter() -> Callable[[int], int]:
     return torch._C._cuda_getCurrentRawStream
 
 
+def capture_getter() -> Callable[[], bool]:
+    return torch._C._cuda_isCurrentStreamCapturing
+
+
+def carved_out_multiprocessors() -> int:
+    """That the user keeps free of persistent GEMMs, for collectives."""
+    return torch._C._get_sm_carveout_experimental() or 0
+
+
 def current_device() -> int:
     return torch._C._cuda_getDevice()
 

@@ -6,9 +6,14 @@ from torch._functorch.compile_utils import fx_graph_cse
 from torch.fx import Graph, Node
 
 
+def is_tangent(node: Node) -> bool:
+    """The gradient of one of the forward's outputs."""
+    return node.op == "placeholder" and "tangents" in str(node.target)
+
+
 def gradients(graph: Graph) -> set[Node]:
     """Those of the forward's outputs, and all that is computed from them. An inference graph has none."""
-    found = {node for node in graph.find_nodes(op="placeholder") if "tangents" in str(node.target)}
+    found = set(filter(is_tangent, graph.find_nodes(op="placeholder")))
     for node in graph.nodes if found else ():
         if node in found:
             found.update(node.users)

@@ -13,14 +13,14 @@ import torch
 from torch import Tensor
 
 from fused_norm import compat, config, support
-from fused_norm.kernels.rows.backward_config import BackwardSpec, choose_backward_config, exceeded_backward_limit
+from fused_norm.kernels.rows.backward_config import choose_backward_config, exceeded_backward_limit
 from fused_norm.kernels.rows.config import RowSpec, exceeded_limit
 from fused_norm.kernels.units import DTYPES, FULL_ALIGNMENT
 from fused_norm.ops.backward_launcher import BackwardPlan, backward_launcher
 from fused_norm.ops.building import Kernel, build_problem_for
 from fused_norm.ops.row_launcher import row_kernels, row_launcher
 from fused_norm.ops.target import Target, find_target
-from fused_norm.program.library import add_norm
+from fused_norm.program.library import add_norm, norm_backward
 
 log = logging.getLogger(__name__)
 
@@ -144,14 +144,16 @@ def backward(
     if prepared is None:
         return None
     (launch, empty, scratch), x = prepared, x.contiguous()
-    weight = None if weight is None else weight.contiguous()
-    dresidual = None if dresidual is None else dresidual.contiguous()
+    inputs = [
+        (x, width),
+        (dy.contiguous(), width),
+        *((each.contiguous(), 1) for each in (rstd, mean) if each is not None),
+        *([] if weight is None else [(weight.contiguous(),)]),
+        *([] if dresidual is None else [(dresidual.contiguous(), width)]),
+    ]
     dx = empty(shape := tuple(x.shape), dense_strides(shape), x.dtype)
     totals = [empty((width,), (1,), dtype) for dtype in (dweight, dbias) if dtype]
-    partials = empty((scratch,), (1,), _FP32) if totals else None
-    launch(
-        x, rstd.contiguous(), mean, weight, dresidual, [dy.contiguous()], [dx], totals, partials, count // width, 0.0
-    )
+    launch(inputs, [dx, *totals, empty((scratch,), (1,), _FP32)] if totals else [dx], count // width, 1, ())
     return dx, totals[0] if dweight else None, totals[-1] if dbias else None
 
 
@@ -213,15 +215,14 @@ def _backward_kernel(
     device: torch.device, emulate: str | None, width: int, centered: bool, *dtypes: Any
 ) -> tuple[Callable[..., None], Callable[..., Tensor], int] | None:
     """With the size of its scratch buffer."""
-    x, dy, dresidual, weight, dweight, dbias = dtypes
     if not (target := _target(device, emulate)) or not set(filter(None, dtypes)) <= set(DTYPES):
         return None
-    spec = BackwardSpec(width, x, (dy,), (x,), dresidual, weight, dweight, dbias, centered)
+    spec = RowSpec(width, norm_backward(*dtypes, centered), math.gcd(FULL_ALIGNMENT, width))
     if exceeded_backward_limit(spec, target.chip):
         return None
     launch_config = choose_backward_config(spec, target.chip)
     plan = BackwardPlan(spec, launch_config, launch_config.workers(target.multiprocessors))
     if not can_build(target, plan.kernels(target.chip)):
         return None
-    scratch = len(spec.column_sums) * plan.most_workers * width
+    scratch = len(spec.program.totals) * plan.most_workers * width
     return backward_launcher(plan, target.chip_to_run), compat.allocator(device), scratch

@@ -38,6 +38,9 @@ class _Vectors:
     def greater(self, a: cute.TensorSSA, b: Any) -> cute.TensorSSA:
         return _each(lambda own, other: select(own > other, Float32(1.0), Float32(0.0)), a, b)
 
+    def equal(self, a: cute.TensorSSA, b: Any) -> cute.TensorSSA:
+        return _each(lambda own, other: select(own == other, Float32(1.0), Float32(0.0)), a, b)
+
     def where(self, condition: cute.TensorSSA, a: Any, b: Any) -> cute.TensorSSA:
         return _each(lambda own, chosen, otherwise: select(own != 0, chosen, otherwise), condition, a, b)
 

@@ -46,6 +46,14 @@ def repeat(start: Int32, stop: Int32, step: Int32, body: Callable[[Int32], Any])
         body(index)
 
 
+@cute.jit
+def follow(start: Int32, stop: Int32, body: Callable[[Int32], Int32]) -> None:
+    """`body` gives the next index."""
+    index = start
+    while index < stop:
+        index = body(index)
+
+
 def operand_type(dtype: str) -> Any:
     return _OPERAND_TYPES.get(dtype) or ELEMENT_TYPES[getattr(torch, dtype)]
 

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from fused_norm import compat
+from fused_norm.ops.shapes import Size
 from fused_norm.ops.target import chip_name
 
 Call = TypeVar("Call", bound=tuple[Any, ...])
@@ -24,6 +25,7 @@ _SCHEMA_TYPES = {
     bool: "bool",
     int: "int",
     Sequence[int]: "int[]",
+    Sequence[Size]: "SymInt[]",
     float: "float",
     float | None: "float?",
     str: "str",

@@ -1,86 +1,74 @@
-"""`fused_norm::_norm_backward`: a norm's gradients. It exists only between our pass and our lowering."""
+"""`fused_norm::_norm_backward`: runs a backward program. It exists only between our pass and our lowering."""
 
-import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from fused_norm import compat
 from fused_norm.kernels.chips import CHIPS, Chip
-from fused_norm.kernels.rows.backward_config import BackwardConfig, BackwardSpec, choose_backward_config
+from fused_norm.kernels.rows.backward_config import BackwardConfig, choose_backward_config
 from fused_norm.ops.backward_launcher import BackwardPlan, backward_launcher
 from fused_norm.ops.building import Kernel
-from fused_norm.ops.definition import define
-from fused_norm.ops.shapes import Size, hint
-
-DXS = "dx", "second_dx"
-COLUMN_SUMS = "dweight", "dbias"
+from fused_norm.ops.definition import define, times
+from fused_norm.ops.rows import RowsCall
+from fused_norm.ops.shapes import Size
 
 
 class NormBackwardCall(NamedTuple):
-    """The op's arguments, in the order of its schema. `kernels/rows/backward.py` has the algebra."""
+    """The op's arguments, in the order of its schema. `RowsCall` explains those that it has too."""
 
-    x: Tensor
-    rstd: Tensor
-    mean: Tensor | None
-    weight: Tensor | None
-    dresidual: Tensor | None
-    dys: Sequence[Tensor]
+    inputs: Sequence[Tensor]
+    text: str
+    scalars: Sequence[float]
+    factors: Sequence[Tensor | None]
     chip: str
     multiprocessors: int
-    dx_dtype: torch.dtype | None
-    second_dx_dtype: torch.dtype | None = None
-    dweight_dtype: torch.dtype | None = None
-    dbias_dtype: torch.dtype | None = None
     dims: int = 1
-    weight_offset: float = 0.0
+    order: Sequence[int] = ()
     config: Sequence[int] = ()  # the autotuner's `BackwardConfig`
 
     @property
     def rows(self) -> Size:
-        return math.prod(self.x.shape[: -self.dims])
+        return self.over_rows.rows
 
-    def output_dtypes(self) -> dict[str, torch.dtype]:
-        dtypes = {name: dtype for name in (*DXS, *COLUMN_SUMS) if (dtype := getattr(self, f"{name}_dtype"))}
-        return dtypes | ({"partials": torch.float32} if dtypes.keys() & COLUMN_SUMS else {})
+    @property
+    def periods(self) -> Size:
+        period: Any = self.over_rows.addresses()[0].period
+        return self.rows // period if self.over_rows.program.has_periods else 1
+
+    @property
+    def over_rows(self) -> RowsCall:
+        return RowsCall(self.inputs, self.text, self.scalars, self.factors, (), self.dims, self.order)
 
     def empty_outputs(self) -> dict[str, Tensor]:
-        x, plan = self.x, self.plan()
-        shapes: dict[str, Any] = dict.fromkeys(DXS, x.shape) | dict.fromkeys(COLUMN_SUMS, x.shape[-self.dims :])
-        shapes["partials"] = len(plan.spec.column_sums), plan.most_workers, plan.spec.width
-        return {name: x.new_empty(shapes[name], dtype=dtype) for name, dtype in self.output_dtypes().items()}
+        call, plan = self.over_rows, self.plan()
+        outputs, program, width = call.empty_outputs(), plan.spec.program, plan.spec.width
+        for name, store in zip(list(outputs), program.stores, strict=True):
+            if shape := {"column_sum": (width,), "group_sum": (self.periods, width)}.get(program.steps[store.step].op):
+                outputs[name] = outputs[name].new_empty(shape)
+        workers = plan.most_workers + self.periods * program.has_periods
+        partials = self.inputs[0].new_empty((len(program.totals), workers, width), dtype=torch.float32)
+        return outputs | ({"partials": partials} if program.totals else {})
 
     def plan(self) -> BackwardPlan:
-        spec = BackwardSpec(
-            math.prod(map(hint, self.x.shape[-self.dims :])),
-            self.x.dtype,
-            tuple(dy.dtype for dy in self.dys),
-            tuple(dtype for dtype in (self.dx_dtype, self.second_dx_dtype) if dtype),
-            None if self.dresidual is None else self.dresidual.dtype,
-            None if self.weight is None else self.weight.dtype,
-            self.dweight_dtype,
-            self.dbias_dtype,
-            centered=self.mean is not None,
+        spec = self.over_rows.spec()
+        config = (
+            BackwardConfig.from_numbers(self.config) if self.config else choose_backward_config(spec, CHIPS[self.chip])
         )
-        config = choose_backward_config(spec, CHIPS[self.chip])
-        if self.config:
-            config = BackwardConfig.from_numbers(self.config)
         return BackwardPlan(spec, config, config.workers(self.multiprocessors))
 
     def kernels(self, chip: Chip) -> list[Kernel]:
         return self.plan().kernels(chip)
 
-    def launch_arguments(self, inputs: "NormBackwardCall", outputs: dict[str, Any], rows: Any) -> list[Any]:
-        """With whatever stands for the tensors in `inputs` and `outputs`."""
-        groups = ([outputs[name] for name in names if name in outputs] for names in (DXS, COLUMN_SUMS))
-        return [*inputs[:5], list(inputs.dys), *groups, outputs.get("partials"), rows, self.weight_offset]
+    def launch_arguments(
+        self, buffers: "NormBackwardCall", outputs: Sequence[Any], size: Any, scalar: Any
+    ) -> list[Any]:
+        return self.over_rows.launch_arguments(buffers.over_rows, outputs, size, scalar)
 
 
 def _interpret(call: NormBackwardCall, outputs: dict[str, Tensor], chip: str | None) -> None:
-    dense = NormBackwardCall(*compat.tree_map_only(Tensor, Tensor.contiguous, tuple(call)))
-    backward_launcher(call.plan(), chip)(*call.launch_arguments(dense, outputs, call.rows))
+    backward_launcher(call.plan(), chip)(*call.launch_arguments(call, list(outputs.values()), int, times))
 
 
 norm_backward = define("_norm_backward", NormBackwardCall, _interpret)

@@ -10,8 +10,10 @@ from torch.fx import Node
 
 from fused_norm.ops.attention import AttentionCall, attention
 from fused_norm.ops.definition import from_nodes
+from fused_norm.ops.dropout import dropout_mask
 from fused_norm.ops.gemm.call import GemmCall, gemm
 from fused_norm.ops.gemm.launchers import FinalReduce, OurGemm
+from fused_norm.ops.head import HeadCall, head
 from fused_norm.ops.norm_rope import NormRopeCall, norm_rope
 from fused_norm.ops.placing import cat_in_place, stored
 from fused_norm.ops.plan import Work
@@ -102,6 +104,12 @@ def _gemm(node: Node, whole: Launch) -> list[Launch]:
     ]
 
 
+def _head(node: Node, whole: Launch) -> list[Launch]:
+    call = from_nodes(HeadCall, node.args, node.kwargs)
+    steps = "GEMM", "softmax", call.labels is not None and "in chunks", call.gradient and "gradients"
+    return [replace(whole, title="head", detail=_joined(*steps))]
+
+
 def _cat(node: Node, whole: Launch) -> list[Launch]:
     """Only the parts that no kernel of ours writes are copied."""
     copied = [part for part in operand(node) if not is_ours(producer(part))]
@@ -115,7 +123,7 @@ def _described(work: Work) -> tuple[Literal["library", "ours"], str, str]:
     if isinstance(work, OurGemm):
         spec = work.spec
         first = spec.quantizes_rows and "quantize", spec.decodes and "dequantize", _counted(len(spec.weight_ns), "GEMM")
-        steps = *first, spec.scales_rows and "row scale", *_outline(spec.epilogue)
+        steps = *first, spec.rank and "adapter", spec.scales_rows and "row scale", *_outline(spec.epilogue)
         return "ours", "fused GEMM", _joined(*steps)
     if isinstance(work, RowPass):
         return "ours", "row kernel", _joined(*_outline(work.spec.program))
@@ -146,6 +154,8 @@ _SPLITS: dict[Any, Callable[[Node, Launch], list[Launch]]] = {
     norm_rope: _rope,
     attention: _attention,
     gemm: _gemm,
+    head: _head,
+    dropout_mask: lambda _, whole: [replace(whole, title="dropout mask", detail="Philox")],
     cat_in_place: _cat,
     stored: lambda _, whole: [replace(whole, author="inductor", title="pointwise", detail="transpose")],
 }

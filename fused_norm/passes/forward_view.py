@@ -1,26 +1,36 @@
 """Shows a joint graph to the rules as they would see its forward graph."""
 
 import contextlib
+import operator
 from collections.abc import Collection, Iterator
 
 from torch.fx import Graph, Node
 
 from fused_norm.compat.training import gradients
+from fused_norm.ops.shapes import equal
 from fused_norm.patterns.gradient import is_backward
 from fused_norm.patterns.nodes import (
-    ADD,
     ASIDE,
     ancestors,
+    aten,
     holds_data,
+    is_cast,
     is_op,
     is_pointwise,
     is_small,
     is_tensor,
     is_view,
+    is_widening,
+    joins_two_tensors,
+    operand,
     readers_through_views,
     reads_data,
+    strip,
+    value,
 )
 from fused_norm.patterns.norm import root_power
+from fused_norm.patterns.products import is_activated_product
+from fused_norm.planning import saving
 from fused_norm.planning.traffic import needs_memory
 
 
@@ -28,16 +38,14 @@ from fused_norm.planning.traffic import needs_memory
 def forward_alone(graph: Graph) -> Iterator[None]:
     """The backward's nodes are set aside, and the tensors that it needs are returned."""
     forward = _forward_nodes(graph)
-    output = graph.output_node()
-    output.args = ((output.args[0], _needed_by_the_backward(forward)),)
+    saving.return_too(graph, _needed_by_the_backward(forward))
     for node in graph.nodes:
         if node.op == "call_function" and node not in forward:
             node.meta[ASIDE] = True
     try:
         yield
     finally:
-        output = graph.output_node()  # undoing a failed pass makes a new one
-        output.args = (output.args[0][0],)  # type: ignore[index]
+        saving.return_results_alone(graph)
         for node in graph.nodes:
             node.meta.pop(ASIDE, None)
 
@@ -57,8 +65,14 @@ def _needed_by_the_backward(forward: Collection[Node]) -> list[Node]:
 
     def is_saved(node: Node) -> bool:
         if is_view(node):
-            return False
-        if _joins_two_tensors(node) or not is_pointwise(node) or is_small(node) or root_power(node):
+            return _is_activated_half(node)
+        is_narrowed_sum = (
+            is_cast(node)
+            and not is_widening(node)
+            and len(operand(node).users) == 1
+            and joins_two_tensors(operand(node))
+        )
+        if is_narrowed_sum or joins_two_tensors(node) or not is_pointwise(node) or is_small(node) or root_power(node):
             return True
         return any(is_later(reader) and needs_memory(reader) for reader in readers_through_views(node))
 
@@ -68,10 +82,9 @@ def _needed_by_the_backward(forward: Collection[Node]) -> list[Node]:
     return sorted({node for node in sources if holds_data(node) and node not in recomputed and is_tensor(node)})
 
 
-def _joins_two_tensors(node: Node) -> bool:
-    """A sum that is cheaper to save than its terms are, unlike `x + x**3`."""
-    if not is_op(node, *ADD) or not all(map(is_tensor, node.args)):
+def _is_activated_half(view: Node) -> bool:
+    """Of a merged product's columns. An epilogue would store the halves apart."""
+    if not is_tensor(view) or not is_op(view, aten.slice.Tensor, operator.getitem):
         return False
-    earlier, later = min(node.all_input_nodes), max(node.all_input_nodes)
-    steps = ancestors([later], lambda each: each <= earlier or not is_pointwise(each))
-    return not any(earlier in step.all_input_nodes for step in steps)
+    product = strip(view, is_view)
+    return is_activated_product(product) and equal(2 * value(view).shape[-1], value(product).shape[-1])

@@ -23,12 +23,14 @@ from fused_norm.passes.findings import Findings
 from fused_norm.passes.freezing import fold_norm_weights
 from fused_norm.passes.origins import Origins
 from fused_norm.passes.padded_splits import cut_before_splitting
-from fused_norm.passes.preparation import prepare
+from fused_norm.passes.preparation import prepare, prepare_for_training
 from fused_norm.passes.preparation.summed_products import restore_sums
 from fused_norm.passes.snapshot import Snapshot, undone_on_error
 from fused_norm.patterns.activated import Activated
 from fused_norm.patterns.attention import is_attention
-from fused_norm.patterns.nodes import has_bytes, is_aside, is_op, operand, readers, value
+from fused_norm.patterns.gradient import is_backward, is_in_training
+from fused_norm.patterns.loss import loss_at
+from fused_norm.patterns.nodes import first_tensor, has_bytes, is_aside, is_op, operand, readers, value
 from fused_norm.patterns.norm import NearMiss, Norm, recognise, recognise_l2, recognise_statistic, root_power
 from fused_norm.patterns.pointwise import is_nonlinear
 from fused_norm.patterns.products import is_activated_product
@@ -39,9 +41,10 @@ from fused_norm.planning.attention import MaskSpans, fuse_attention
 from fused_norm.planning.choice import apply
 from fused_norm.planning.costs import Costs
 from fused_norm.planning.gemm.activation import fuse_product
-from fused_norm.planning.gemm.linear import PRODUCTS
+from fused_norm.planning.gemm.linear import PRODUCTS, Linear
 from fused_norm.planning.gemm.stand_ins import restore_products, stand_in_for_products
 from fused_norm.planning.joins import join_in_place
+from fused_norm.planning.loss import fuse_loss
 from fused_norm.planning.rule import Context, Outcome, Plans, taken_along, with_backward, with_credits
 from fused_norm.planning.traffic import Traffic
 from fused_norm.reasons import Cause, code_in
@@ -78,6 +81,7 @@ class FusionPass(compat.CustomGraphPass):
     findings: Findings | None  # of a dry run, which builds and times nothing
     may_be_recomputed: bool
     gemm_veto: str | None = None
+    is_prepared: bool = False  # the graph, as a joint one is before its gradients are fused
     settings_off: frozenset[str] = field(
         default_factory=lambda: frozenset(name for name, setting in config.current().items() if not setting)
     )
@@ -167,16 +171,20 @@ class FusionPass(compat.CustomGraphPass):
 
     def _decide_all(self, graph: Graph, veto: str | None, changes: Changes | None = None) -> dict[str, Decision]:
         declined = {} if veto else self._stand_in(graph)
-        if not veto:
-            self._prepare(graph)
+        if not (veto or self.is_prepared):
+            self.prepare(graph)
         traffic = Traffic(graph)
         editing.count_mutations(graph)
         origins = {root: self.origins.number(root) for root in anchors(graph)}
         origins |= {root: self.origins.number(root) for root in declined}
-        attentions = dict.fromkeys(filter(is_attention, origins))
+        attentions, losses = (dict.fromkeys(filter(test, origins)) for test in (is_attention, loss_at))
         outcomes, activated = self._decide_attentions(attentions, traffic, veto, changes), set[Node]()
+        for root, loss in ((root, loss) for root in losses if (loss := loss_at(root))):
+            outcomes[root] = fuse_loss(loss, veto or self.context(root, traffic))
+            if changes:
+                changes.credit(root)
         # One at a time, because a rewrite replaces nodes that the next norm reads.
-        for root in _branches_last(root for root in origins if root not in attentions):
+        for root in _branches_last(root for root in origins if root not in attentions and root not in losses):
             if outcome := taken_along(root):
                 outcomes[root] = outcome
             elif is_op(root, *PRODUCTS) or root in declined:
@@ -234,9 +242,13 @@ class FusionPass(compat.CustomGraphPass):
         traffic = Traffic(graph)
         return stand_in_for_products(graph, lambda node: self.context(node, traffic))
 
-    def _prepare(self, graph: Graph) -> None:
-        """Only where norms and GEMMs can then be fused. A backward graph is traced for the layouts as they are."""
-        if not self.may_be_recomputed and any(map(_has_a_target, anchors(graph))):
+    def prepare(self, graph: Graph) -> None:
+        """Only where norms and GEMMs can then be fused."""
+        if not any(has_a_target(anchor) for anchor in anchors(graph) if not is_backward(anchor)):
+            return
+        if self.may_be_recomputed:
+            prepare_for_training(graph, self.settings_off)
+        else:
             prepare(graph, partial(_norms, graph), self.settings_off, self.dynamic_symbols)
 
     def _decide(self, root: Node, found: Norm | NearMiss, traffic: Traffic, veto: str | None) -> Outcome:
@@ -297,13 +309,14 @@ class FusionPass(compat.CustomGraphPass):
 
 
 def anchors(graph: Graph) -> Iterator[Node]:
-    """The roots of norms, attentions, activated or quantized products and, in a graph with codes, activations."""
-    tests = root_power, _is_anchored_product, is_attention, *[is_nonlinear] * has_bytes(graph)
+    """The roots of norms, attentions, losses, products with more to them and, in a graph with codes, activations."""
+    tests = root_power, _is_anchored_product, is_attention, loss_at, *[is_nonlinear] * has_bytes(graph)
     return (node for node in _undecided(graph) if any(test(node) for test in tests))
 
 
 def _is_anchored_product(node: Node) -> bool:
-    return is_op(node, quantized_mm) or is_activated_product(node)
+    linear = Linear.starting_at(node) if is_op(node, *PRODUCTS) and is_in_training(node) else None
+    return is_op(node, quantized_mm) or is_activated_product(node) or bool(linear and linear.adapter)
 
 
 def _has_sites(graph: Graph) -> bool:
@@ -315,16 +328,14 @@ def _undecided(graph: Graph) -> Iterator[Node]:
 
 
 def _norms(graph: Graph) -> list[Norm]:
-    roots = (root for root in _undecided(graph) if root_power(root) and _has_a_target(root))
+    roots = (root for root in _undecided(graph) if root_power(root) and has_a_target(root))
     return [norm for norm in map(recognise, roots) if isinstance(norm, Norm)]
 
 
-def _has_a_target(node: Node) -> bool:
-    return isinstance(target := find_target(_device_of(node), config.emulate), Target) and target.chip.is_measured
-
-
-def _device_of(node: Node) -> Any:
-    return compat.tree_leaves(value(node))[0].device
+def has_a_target(node: Node) -> bool:
+    return (
+        isinstance(target := find_target(first_tensor(node).device, config.emulate), Target) and target.chip.is_measured
+    )
 
 
 def _branches_last(roots: Iterable[Node]) -> list[Node]:

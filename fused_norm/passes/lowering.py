@@ -1,11 +1,12 @@
 """Lowers each of our ops to a `Launch`."""
 
 import dataclasses
+import itertools
 from collections.abc import Callable, Iterator, Sequence
-from functools import partial
 from typing import Any
 
 import torch
+from torch.fx import Node
 
 from fused_norm import compat
 from fused_norm.compat import V, ir
@@ -14,7 +15,10 @@ from fused_norm.ops.attention import AttentionCall, attention
 from fused_norm.ops.attention_launcher import attention_launcher
 from fused_norm.ops.backward_launcher import backward_launcher
 from fused_norm.ops.definition import from_nodes
+from fused_norm.ops.dropout import DropoutMaskCall, dropout_mask, mask_launcher
 from fused_norm.ops.gemm.call import GemmCall, gemm
+from fused_norm.ops.head import HeadCall, head
+from fused_norm.ops.head_launcher import head_launcher
 from fused_norm.ops.norm_backward import NormBackwardCall
 from fused_norm.ops.norm_rope import NormRopeCall, norm_rope
 from fused_norm.ops.plan import plan_launcher
@@ -24,15 +28,14 @@ from fused_norm.ops.rows import RowsCall, rows
 from fused_norm.ops.target import chip_name
 from fused_norm.passes import in_place
 from fused_norm.passes.launch import Launch, expression, was_read
+from fused_norm.patterns.gradient import is_backward
 from fused_norm.planning.editing import AS_TRACED
 
 Outputs = dict[str, torch.Tensor]
 Describe = Callable[[Any, Any, Outputs], tuple[Any, list[Any]]]
 
 
-def _lowers(
-    op: Any, call_type: type[Any], make_launcher: Callable[..., Any], dense: bool = False
-) -> Callable[[Describe], Describe]:
+def _lowers(op: Any, call_type: type[Any], make_launcher: Callable[..., Any]) -> Callable[[Describe], Describe]:
     """For a function that gives what `make_launcher` is made from, and the launch's arguments.
 
     It gets the call twice: with fake tensors, and with Inductor's buffers in their places. Then come its outputs.
@@ -49,7 +52,7 @@ def _lowers(
                 outputs = call.empty_outputs()
             outputs |= in_place.places_for(node, call, list(outputs))
             given = call_type(*args, **kwargs)
-            buffers = call_type(*map(partial(_as_traced, dense), given, call))
+            buffers = call_type(*map(_as_traced, given, call))
             names, overwritten = list(outputs), in_place.overwritten_by(node, given, buffers, list(outputs))
             outputs = {name: output for name, output in outputs.items() if name not in overwritten}
             plan, arguments = describe(call, buffers, outputs)
@@ -62,7 +65,7 @@ def _lowers(
                 f"{make_launcher.__name__}({plan!r}, {chip!r}{f', {tuned!r}' if tuned else ''})",
                 arguments,
                 outputs,
-                not _has_large_gradients(call),
+                not _has_large_gradients(node),
                 list(overwritten.values()),
             )
             results = {name: ir.TensorBox.create(buffer) for name, buffer in launch.buffers.items()} | overwritten
@@ -73,9 +76,9 @@ def _lowers(
     return register
 
 
-def _has_large_gradients(call: Any) -> bool:
+def _has_large_gradients(node: Node) -> bool:
     """Inductor would keep one layer's for the next, on top of attention's workspace, which it does not count."""
-    return isinstance(call, GemmCall) and any(step.op.endswith("_backward") for step in call.problem().program.steps)
+    return node.target is gemm and is_backward(node)
 
 
 def _imports(plan: Any) -> Iterator[str]:
@@ -91,14 +94,13 @@ def _import(thing: Any) -> str:
     return f"from {thing.__module__} import {thing.__name__}"
 
 
-def _as_traced(dense: bool, lowered: Any, fake: Any) -> Any:
+def _as_traced(lowered: Any, fake: Any) -> Any:
     """Puts an input in memory with the strides that the guards saw. Inductor may since have padded a saved tensor."""
     if isinstance(fake, list | tuple):
-        return list(map(partial(_as_traced, dense), lowered, fake))
+        return list(map(_as_traced, lowered, fake))
     if not isinstance(fake, torch.Tensor):
         return lowered
-    strides = compat.contiguous_strides(fake.shape) if dense else fake.stride()
-    return ir.ExternKernel.require_exact_strides(ir.ExternKernel.realize_input(lowered), strides)
+    return ir.ExternKernel.require_exact_strides(ir.ExternKernel.realize_input(lowered), fake.stride())
 
 
 def _are_settled(weights: Sequence[Any], a: Any) -> bool:
@@ -132,12 +134,22 @@ def _attention(call: AttentionCall, buffers: AttentionCall, outputs: Outputs) ->
 
 @_lowers(gemm, GemmCall, plan_launcher)
 def _gemm(call: GemmCall, buffers: GemmCall, outputs: Outputs) -> tuple[Any, list[Any]]:
-    if call.output_stride and not call.can_write("out0", outputs["out0"]):
+    if call.output_stride and not all(itertools.starmap(call.can_write, outputs.items())):
         call = call._replace(output_stride=0)
     plan = call.plan(_are_settled([*buffers.weights, *buffers.scales[: len(call.weights)]], buffers.a))
     return plan, call.launch_arguments(buffers, list(plan.outputs), expression, lambda *product: product)
 
 
-@_lowers(norm_backward.norm_backward, NormBackwardCall, backward_launcher, dense=True)
+@_lowers(norm_backward.norm_backward, NormBackwardCall, backward_launcher)
 def _norm_backward(call: NormBackwardCall, buffers: NormBackwardCall, outputs: Outputs) -> tuple[Any, list[Any]]:
-    return call.plan(), call.launch_arguments(buffers, {name: name for name in outputs}, expression(call.rows))
+    return call.plan(), call.launch_arguments(buffers, list(outputs), expression, lambda *product: product)
+
+
+@_lowers(dropout_mask, DropoutMaskCall, mask_launcher)
+def _dropout_mask(call: DropoutMaskCall, buffers: DropoutMaskCall, outputs: Outputs) -> tuple[Any, list[Any]]:
+    return call.probability, [buffers.seeds, call.seed, *outputs]
+
+
+@_lowers(head, HeadCall, head_launcher)
+def _head(call: HeadCall, buffers: HeadCall, outputs: Outputs) -> tuple[Any, list[Any]]:
+    return call.plan(list(outputs)), call.launch_arguments(buffers, list(outputs))

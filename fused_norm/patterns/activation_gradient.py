@@ -15,6 +15,7 @@ from fused_norm.ops.shapes import same_shape
 from fused_norm.patterns import gates
 from fused_norm.patterns.gates import DENSITY, LOGITS, Polynomial
 from fused_norm.patterns.nodes import ancestors, is_pointwise, is_tensor, keeps_rows, readers, strip, value
+from fused_norm.patterns.pointwise import Apply, Formula
 from fused_norm.patterns.scalars import constant
 
 _MOST_NODES = 64
@@ -22,14 +23,14 @@ _MOST_NODES = 64
 
 @dataclass(frozen=True)
 class ActivationGradient:
-    name: str
-    products: tuple[Node, ...]  # x, and the factor where it is gated
-    results: tuple[Node, ...]  # their gradients
+    formulas: dict[Node, Formula]  # for the gradient of x, and of the factor where it is gated
     nodes: tuple[Node, ...]
 
 
 def gradient_after(dy: Node) -> ActivationGradient | None:
     """Nothing but the results leaves the nodes that read `dy`."""
+    if not is_tensor(dy):
+        return None
     following: set[Node] = set()
     pending = [dy]
     while pending and len(following) <= _MOST_NODES:
@@ -61,8 +62,15 @@ def gradient_after(dy: Node) -> ActivationGradient | None:
         for name, ordered in itertools.product(gates.NAMES, itertools.permutations(results)):
             expected = _gradients(name, gated=len(products) == 2)
             if all(gates.close(known[node], each) for node, each in zip(ordered, expected, strict=True)):
-                return ActivationGradient(name, products, ordered, tuple(nodes))
+                leaf_of = {source: leaf for leaf, source in sorted(sources.items())}
+                formulas = _formulas(name, dy, *map(leaf_of.__getitem__, products))
+                return ActivationGradient(dict(zip(ordered, formulas, strict=True)), tuple(nodes))
     return None
+
+
+def _formulas(name: str, dy: Node, x: Node, factor: Node | None = None) -> list[Formula]:
+    dx = Apply(f"{name}_backward", (dy, x))
+    return [Apply("mul", (dx, factor)), Apply("mul", (dy, Apply(name, (x,))))] if factor else [dx]
 
 
 def _evaluate_all(nodes: list[Node], known: dict[Node, Polynomial]) -> bool:

@@ -38,6 +38,8 @@ GROUPING_ATTENTIONS = (  # these take keys and values with fewer heads than the 
     aten._scaled_dot_product_flash_attention_for_cpu.default,
 )
 ATTENTIONS = *GROUPING_ATTENTIONS, aten._scaled_dot_product_efficient_attention.default
+ATTENTION_BACKWARDS = tuple(getattr(aten, f"{op.overloadpacket.__name__}_backward").default for op in ATTENTIONS)
+BIAS_NAMES = "attn_bias", "attn_mask"
 
 
 @dataclass(frozen=True)
@@ -97,16 +99,21 @@ def unrepeated(heads: Node) -> Node:
 
 
 def bias_of(call: Node) -> Node | None:
-    arguments = _named_arguments(call)
-    return arguments.get("attn_bias") or arguments.get("attn_mask")
+    return next(filter(None, map(named_arguments(call).get, BIAS_NAMES)), None)
 
 
-def _named_arguments(call: Any) -> dict[str, Any]:
+def backwards_of(call: Node) -> list[Node]:
+    """In a joint graph. They read its logsumexp."""
+    users = (user for result in call.users for user in result.users if is_op(user, *ATTENTION_BACKWARDS))
+    return [user for user in dict.fromkeys(users) if operand(named_arguments(user)["logsumexp"]) is call]
+
+
+def named_arguments(call: Any) -> dict[str, Any]:
     return dict(zip(compat.argument_names(call.target), call.args, strict=False)) | call.kwargs
 
 
 def _called(call: Any) -> Attention | NearMiss:
-    arguments = _named_arguments(call)
+    arguments = named_arguments(call)
     if arguments.get("dropout_p"):
         return NearMiss("it has dropout")
     if arguments.get("is_causal"):

@@ -5,11 +5,12 @@ the input's gradient; what else it holds tells dy, the weight, and the gradient 
 """
 
 from collections.abc import Hashable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from torch.fx import Node
 
+from fused_norm.compat.training import is_tangent
 from fused_norm.kernels.units import DTYPES
 from fused_norm.ops.shapes import equal, same_shape
 from fused_norm.patterns import nodes
@@ -51,12 +52,20 @@ class Gradients:
     weight: Node | None
     weight_offset: float
     dresidual: Node | None
-    dweights: tuple[Node, ...] = ()
-    dbiases: tuple[Node, ...] = ()
 
 
 def is_backward(node: Node) -> bool:
-    return node.meta.get("partitioner_tag") == "is_backward"
+    return node.meta.get("partitioner_tag") == "is_backward" or is_tangent(node)
+
+
+def is_in_training(node: Node) -> bool:
+    return "partitioner_tag" in node.meta
+
+
+def is_total(node: Node) -> bool:
+    """A backward's sum over some rows, as for a bias. Inductor gives it a kernel of its own."""
+    dims = argument(node, 1, "dim") if is_op(node, aten.sum.dim_IntList) and is_backward(node) else ()
+    return bool(dims) and (rank := value(operand(node)).ndim) > 1 and all(dim % rank < rank - 1 for dim in dims)
 
 
 def recognise_gradients(norm: Norm, moment: Moment) -> Gradients | None:
@@ -78,27 +87,15 @@ class _Reader:
         self._normalised = centered * Polynomial.of(RSTD)
 
     def gradients(self) -> Gradients | None:
-        found, column_sums = None, []
         pending = self._first_readers()
         while pending:
             node = min(pending)  # in graph order, so an operand that is not known by now does not depend on the norm
             pending.remove(node)
-            if self._is_column_sum(node):
-                column_sums.append(node)
-            elif is_tensor(node) and not (found and found.dx in node.all_input_nodes):
-                self._known[node] = polynomial = self._evaluate(node)
-                if polynomial and (found or not (found := self._as_dx(node, polynomial))):
-                    pending.update(readers(node))
-        if found is None:
-            return None
-        dy = Polynomial.of(found.dy)
-        column_sums += filter(self._is_column_sum, _readers_through_casts(found.dy))
-
-        def sums_of(terms: Polynomial) -> tuple[Node, ...]:
-            known = ((node, self._operand(operand(node))) for node in dict.fromkeys(column_sums))
-            return tuple(node for node, summed in known if summed and not (summed - terms).terms)
-
-        return replace(found, dweights=sums_of(dy * self._normalised), dbiases=sums_of(dy))
+            self._known[node] = polynomial = self._evaluate(node) if is_tensor(node) else None
+            if polynomial and (found := self._as_dx(node, polynomial)):
+                return found
+            pending.update(readers(node) if polynomial else ())
+        return None
 
     def sums_any_row(self) -> bool:
         reached = self._first_readers()
@@ -213,10 +210,6 @@ class _Reader:
     def _sums_rows(self, node: Node) -> bool:
         return self._summed_axes(node) == self._without_ones(set(self._moment.axes))
 
-    def _is_column_sum(self, node: Node) -> bool:
-        leading = self._without_ones(set(range(self._x.ndim - self._norm.dims)))
-        return is_op(node, aten.sum.dim_IntList) and value(node).dtype in DTYPES and self._summed_axes(node) == leading
-
 
 def _arithmetic(node: Node, a: Polynomial, b: Polynomial | None = None) -> Polynomial | None:
     if b is None:
@@ -227,9 +220,3 @@ def _arithmetic(node: Node, a: Polynomial, b: Polynomial | None = None) -> Polyn
     if is_op(node, *DIV):
         return a * Polynomial.number(1 / number) if number else None
     return a ** int(number) if number in (1, 2, 3) else None
-
-
-def _readers_through_casts(node: Node) -> list[Node]:
-    return [
-        each for reader in readers(node) for each in (_readers_through_casts(reader) if is_cast(reader) else [reader])
-    ]

@@ -8,7 +8,7 @@ from typing import Any, TypeGuard
 import torch
 from torch.fx import Graph, Node
 
-from fused_norm.compat import OpOverload, mutates
+from fused_norm.compat import OpOverload, mutates, tree_leaves
 from fused_norm.kernels.units import DTYPES
 from fused_norm.ops.shapes import equal, same_shape
 from fused_norm.program.recipe import name_of
@@ -31,6 +31,11 @@ _UNTAGGED_POINTWISE = "__lshift__", "__rshift__", "__and__", "__or__"
 
 def value(node: Node) -> Any:
     return node.meta.get("val")
+
+
+def first_tensor(node: Node) -> Any:
+    """Of its results."""
+    return next(each for each in tree_leaves(value(node)) if isinstance(each, torch.Tensor))
 
 
 def is_tensor(arg: Any) -> TypeGuard[Node]:
@@ -226,3 +231,12 @@ def between(inputs: Collection[Node], outputs: Iterable[Node]) -> dict[Node, Non
         return node in inputs or (not is_cast(node) and any(same_value(node, each) for each in inputs))
 
     return ancestors(outputs, lambda node: not holds_data(node) or is_input(node))
+
+
+def joins_two_tensors(node: Node) -> bool:
+    """A sum that is cheaper to save than its terms are, unlike `x + x**3`."""
+    if not is_op(node, *ADD) or not all(map(is_tensor, node.args)):
+        return False
+    earlier, later = min(node.all_input_nodes), max(node.all_input_nodes)
+    steps = ancestors([later], lambda each: each <= earlier or not is_pointwise(each))
+    return not any(earlier in step.all_input_nodes for step in steps)

@@ -12,6 +12,7 @@ from torch.fx import Node
 
 from fused_norm.kernels.units import DTYPES
 from fused_norm.ops.shapes import Size, hint, same_shape
+from fused_norm.patterns.masks import fill_of
 from fused_norm.patterns.nodes import (
     RESHAPE_LIKE,
     SPLITS,
@@ -161,7 +162,7 @@ class _Reading:
 
     def _scattered(self, node: Node) -> Any:
         base, part = operand(node), self._of(operand(node, 1))
-        if op_name(base).startswith("empty"):
+        if op_name(base).startswith("empty") or fill_of(base) == 0:
             whole = _array([()] * math.prod(shape := self._trailing(node))).reshape(shape)
         else:
             whole = self._of(base).copy()

@@ -108,13 +108,12 @@ def _leaf(arg: Any, reader: Node) -> Any:
     """`None` for an operand that no program takes."""
     if (number := scalar(arg)) is not None:
         return number
-    is_taken = is_tensor(arg) and (value(arg).dtype in DTYPES or _is_mask(arg) or _is_comparison(arg))
+    is_taken = is_tensor(arg) and (value(arg).dtype in DTYPES or _is_mask(arg))
     return arg if is_taken and value(arg).device == value(reader).device else None
 
 
 def _is_mask(arg: Any) -> bool:
-    """Of whole rows."""
-    return is_tensor(arg) and value(arg).dtype == torch.bool and same_shape(value(arg).shape[-1:], [1])
+    return is_tensor(arg) and value(arg).dtype == torch.bool
 
 
 def _is_comparison(node: Node) -> bool:
@@ -122,7 +121,7 @@ def _is_comparison(node: Node) -> bool:
     if not is_pointwise(node) or op_name(node) not in COMPARISONS or not is_tensor(operand(node)):
         return False
     x, other = value(operand(node)), operand(node, 1)
-    if x.dtype not in DTYPES or _is_mask(node):
+    if x.dtype not in DTYPES or same_shape(value(node).shape[-1:], [1]):  # one of whole rows is read as a mask
         return False
     if (number := constant(other)) is not None:
         return x.dtype == torch.float32 or _is_short(number)

@@ -7,7 +7,7 @@ kept in memory.
 from collections.abc import Iterable
 from typing import Any
 
-from torch.fx import Node
+from torch.fx import Graph, Node
 from torch.utils.checkpoint import CheckpointPolicy
 
 from fused_norm.patterns.nodes import is_cast, is_small, is_view, operand
@@ -50,6 +50,12 @@ def repeating(outputs: dict[str, Node], again: dict[str, Node]) -> dict[str, Nod
     for output in list(again.values())[:1]:
         operand(output).meta[REPEATS] = [list(outputs).index(name) for name in again]
     return again
+
+
+def forget(backward: Graph) -> None:
+    """Once a graph is partitioned, they would only keep its steps apart."""
+    for node in backward.nodes:
+        node.meta = {key: each for key, each in node.meta.items() if key not in (_POLICY, _REGION)}
 
 
 def save(node: Node) -> None:

@@ -110,7 +110,8 @@ def stock_time(spec: GemmSpec, rows: int, width: int) -> float:
     """Of one product, with the passes that its quantization takes."""
     plain, quantization = skinny_library_time if rows <= SKINNY_ROWS[-1] else library_time, spec.quantization
     if not quantization:
-        return plain(rows, spec.k, width)
+        adapter = library_time(rows, spec.rank, width) + pass_time(2 * rows * width) if spec.rank else 0.0
+        return plain(rows, spec.k, width) + adapter
     if quantization.is_int4:
         launch, per_million, with_rows = _INT4_LIBRARY
         return launch + 1e-6 * spec.k * width * (per_million + with_rows * rows)

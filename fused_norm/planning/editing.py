@@ -16,6 +16,7 @@ from fused_norm.patterns.nodes import (
     RESHAPE,
     ancestors,
     aten,
+    first_tensor,
     is_aside,
     is_op,
     is_returned_through_views,
@@ -56,9 +57,13 @@ def delay(nodes: Iterable[Node], until: Node) -> None:
         until.append(node)
 
 
+def _fake_mode_of(node: Node) -> Any:
+    return first_tensor(node).fake_mode
+
+
 def _add(op: Any, args: Any, kwargs: Any, like: Node) -> Node:
     node = like.graph.call_function(op, tuple(args), kwargs)
-    with compat.tree_leaves(value(like))[0].fake_mode:
+    with _fake_mode_of(like):
         return _introduce(node, _evaluate(node), like, checkpoints.tags_of(like))
 
 
@@ -139,7 +144,7 @@ def _evaluate(node: Any) -> Any:
 def evaluate_again(nodes: Iterable[Node]) -> None:
     """In order, after an operand's layout has changed."""
     for node in nodes:
-        with compat.tree_leaves(value(node))[0].fake_mode:
+        with _fake_mode_of(node):
             node.meta["val"] = _evaluate(node)
 
 

@@ -3,16 +3,17 @@
 import math
 from collections.abc import Collection, Iterable, Iterator
 from functools import cached_property
+from typing import NamedTuple
 
 import torch
 from torch.fx import Node
 
-from fused_norm.ops.shapes import equal, same_shape
+from fused_norm.ops.shapes import Size, equal, same_shape
 from fused_norm.patterns import nodes
 from fused_norm.patterns.activated import Activated
 from fused_norm.patterns.nodes import RESHAPE, is_cast, is_op, is_tensor, is_widening, operand, readers, value
 from fused_norm.patterns.norm import Norm, norm_ending_at, norms_of
-from fused_norm.patterns.pointwise import formula_of, leaves
+from fused_norm.patterns.pointwise import Formula, formula_of, leaves
 from fused_norm.patterns.products import Products
 from fused_norm.patterns.quantizer import Quantizer, find_quantizer
 from fused_norm.patterns.short_sum import ShortSum, lookup_of, short_sum_of
@@ -21,6 +22,12 @@ from fused_norm.planning.traffic import Traffic, is_read_from_memory, is_stored
 
 _MOST_MEMBERS = 64
 _MOST_NORMS = 3
+
+
+class Total(NamedTuple):
+    op: str  # one of `TOTALS`
+    source: Node
+    period: Size | None = None
 
 
 class Region:
@@ -38,21 +45,15 @@ class Region:
         self.norms: dict[Node, Norm] = {}  # by their results, and by what those are casts of
         self.operands: dict[Node, None] = {}
         self.sums: dict[Node, ShortSum] = {}
+        self.formulas: dict[Node, Formula] = {}  # for members that are not computed as the graph has them
+        self.vectors: set[Node] = set()  # operands with one number a column, in any shape
+        self.totals: dict[Node, Total] = {}
         self.quantizer: Quantizer | None = None
         self.quantized: Node | None = None
         self.quantizer_problem: str | None = None
         self._stage, self._inputs = traffic.stage(anchor.input), inputs
         self._products = anchor.outputs if isinstance(anchor, Products) else ()
-        if self._products:
-            self._pull(anchor.input)
-        elif isinstance(anchor, Activated):
-            self.members = dict.fromkeys(sorted(anchor.steps))
-            for node in list(self.members):
-                self._pull_all(self._sources(node))
-        else:
-            self._add_norm(anchor)
-        self._inputs = None
-        self._add_other_forms()
+        self._grow_backward()
         self.leading = dict(self.members)  # those that lead to the anchor
         self.leading_operands = list(self.operands)
 
@@ -110,6 +111,18 @@ class Region:
             for name, candidates in (("rstd", norm.rstds), ("mean", norm.means))
             for node in nodes.read_outside(candidates, self.site)
         }
+
+    def _grow_backward(self) -> None:
+        if self._products:
+            self._pull(self.anchor.input)
+        elif isinstance(self.anchor, Activated):
+            self.members = dict.fromkeys(sorted(self.anchor.steps))
+            for node in list(self.members):
+                self._pull_all(self._sources(node))
+        else:
+            self._add_norm(self.anchor)
+        self._inputs = None
+        self._add_other_forms()
 
     def _computed(self) -> dict[Node, None]:
         found = dict(self.members) | dict.fromkeys(node for node in self._products if node in self.operands)
@@ -169,18 +182,20 @@ class Region:
             return True
         if not self._is_known(node):
             return False
-        if is_op(node, *RESHAPE) and not self.is_whole(operand(node)):
+        self._add_member(node)
+        return True
+
+    def _add_member(self, node: Node) -> None:
+        if is_op(node, *RESHAPE) and self.is_whole(node) and not self.is_whole(operand(node)):
             self._counts.append(value(operand(node)).numel())
         self.members[node] = None
         self._pull_all(self._sources(node))
-        return True
 
     def _absorb_small(self, node: Node) -> bool:
         """Only where that leaves Inductor nothing to compute."""
         if self._inputs is not None or is_op(node, *RESHAPE) or not self._is_free(node):
             return False
-        self.members[node] = None
-        self._pull_all(self._sources(node))
+        self._add_member(node)
         return True
 
     def _is_free(self, node: Node) -> bool:

@@ -13,6 +13,8 @@ from fused_norm.ops.addressing import address_of
 from fused_norm.ops.rows import first_term
 from fused_norm.ops.shapes import Size, equal, hint, is_dense, is_row_major, row_order, row_stride, same_shape
 from fused_norm.patterns.activation import activation_through, is_gate
+from fused_norm.patterns.activation_gradient import gradient_after
+from fused_norm.patterns.gradient import is_backward
 from fused_norm.patterns.nodes import (
     ADD,
     RESHAPE,
@@ -68,12 +70,8 @@ class RegionProgram:
         self.stored_sum: Node | None = None
         self._period: Size | None = None
         self._steps: dict[Any, int] = {}
-        found = (activation_through(node) for node in region.members if is_gate(node))
-        self._activations = {
-            each.output: (x, each) for x, each in filter(None, found) if each.nodes <= region.members.keys()
-        }
-
-        self.activation_nodes = {node for _, each in self._activations.values() for node in each.nodes}
+        self.activation_nodes: set[Node] = set()
+        self._formulas = region.formulas | self._activations(products)
 
         self._products = products
         if products and self.is_permuted:
@@ -88,6 +86,7 @@ class RegionProgram:
             self._check_layout(node)
         for node, (name, norm) in region.statistics.items():
             self._store(self._builder.step(name, self._norm(norm)), torch.float32, node)
+        self._store_totals()
         for node in filter(self._is_needed, products):
             self._store(self._steps[node], value(node).dtype, node)
         if region.quantizer and region.quantized:
@@ -98,6 +97,34 @@ class RegionProgram:
     @property
     def is_permuted(self) -> bool:
         return self.order != sorted(self.order)
+
+    def _activations(self, products: Sequence[Node]) -> dict[Node, Formula]:
+        """Those among its members, and their gradients, each as a quick step in the place of many."""
+        region, formulas = self._region, dict[Node, Formula]()
+        gates = list(filter(is_gate, region.members))
+        for x, found in filter(None, map(activation_through, gates)):
+            if found.nodes <= region.members.keys():
+                activated = Apply(
+                    found.name, (x if x in region.members or x in region.operands else self._source_of(x),)
+                )
+                formulas[found.output] = (
+                    Apply("mul", (activated, self._source_of(found.factor))) if found.factor else activated
+                )
+                self.activation_nodes |= found.nodes
+        sources = filter(is_backward, (*products, *region.operands, *region.members)) if gates else ()
+        for gradient in filter(None, map(gradient_after, sources)):
+            if region.members.keys() >= set(gradient.nodes):
+                formulas |= gradient.formulas
+        return formulas
+
+    def _store_totals(self) -> None:
+        """With periods they are left in fp32, and Inductor rounds them in the kernel that reads them."""
+        totals = self._region.totals
+        steps = [self._builder.step(each.op, self._step(each.source, self._region.shape)) for each in totals.values()]
+        for (node, total), step in zip(totals.items(), steps, strict=True):
+            if total.period is not None and not (self._period is not None and equal(total.period, self._period)):
+                raise Unfit(Cause.LAYOUT("it sums over other rows than its operands are broadcast over"))
+            self._store(step, value(node).dtype if self._period is None else torch.float32, node)
 
     def _is_needed(self, node: Node) -> bool:
         region = self._region
@@ -147,19 +174,14 @@ class RegionProgram:
         seen_as = value(node).shape if region.is_whole(node) else seen_as
         if (source := strip(node, keeps_rows)) in self._products:
             return self._steps[source]
+        if node in self._formulas:
+            return self._step(self._formulas[node], seen_as)
+        if node in region.vectors:
+            return self._vector(node)
         if node in region.norms:
             return self._affine(region.norms[node])
         if node not in region.members:
             return self._builder.step("load", parameter=self._operand(node, seen_as))
-        if node in self._activations:
-            x, activation = self._activations[node]
-            activated = Apply(
-                activation.name, (x if x in region.members or x in region.operands else self._source_of(x),)
-            )
-            return self._step(
-                Apply("mul", (activated, self._source_of(activation.factor))) if activation.factor else activated,
-                seen_as,
-            )
         if node in region.sums:
             return self._short_sum(region.sums[node])
         if lookup := lookup_of(node):
@@ -251,8 +273,7 @@ class RegionProgram:
         return Input(node, sizes)
 
     def _operand(self, node: Node, seen_as: Sequence[Size]) -> int:
-        is_mask = value(node).dtype == torch.bool and not self._region.is_whole(node)
-        if value(node).dtype not in DTYPES and not is_mask:
+        if value(node).dtype not in (*DTYPES, torch.bool):
             raise Unfit(
                 Cause.DTYPE(f"its input is {dtype_name(node)}, and the kernels take float16, bfloat16 and float32")
             )
@@ -276,7 +297,7 @@ class RegionProgram:
     def _add_input(self, added: Input, missing: int = 0, terms: int = 0) -> int:
         tensor = first_term(added.tensor) if terms else added.tensor
         address = address_of(tensor, self._region.shape, self.order, missing)
-        if address is None or (address.has_columns and tensor.dtype == torch.bool):
+        if address is None:
             raise Unfit(_UNEVEN)
         if address.period is not None:
             if self._period is not None and not equal(self._period, address.period):

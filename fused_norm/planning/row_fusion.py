@@ -197,14 +197,13 @@ class RowFusion(Rule):
         alone = {number: old[0] for number, old in enumerate(source.replaced) if len(old) == 1}
         shaped = {number: old for number, old in alone.items() if same_shape(value(old).shape, region.shape)}
         found = {number: Join.after(old, region.site) for number, old in shaped.items()}
-        return {number: join for number, join in found.items() if join and self._can_write(join)}
-
-    def _can_write(self, join: Join) -> bool:
-        """An epilogue's one store has one fixed stride, and a dynamic row count could take cuBLAS."""
+        joins = {number: join for number, join in found.items() if join}
         if not self.products:
-            return self._dense_call.spacing(join.place) is not None
-        program, is_static = self.source.program, not symbols(value(join.cat).numel())
-        return is_static and not program.norms and len(program.stores) == 1 and bool(join.row_stride)
+            return {number: join for number, join in joins.items() if self._dense_call.spacing(join.place) is not None}
+        # An epilogue's stores have one fixed stride, and a dynamic row count could take cuBLAS.
+        strides = {None if symbols(value(join.cat).numel()) else hint(join.row_stride or 0) for join in joins.values()}
+        are_alike = len(joins) == len(source.program.stores) and len(strides) == 1 and all(strides)
+        return joins if are_alike and not source.program.norms else {}
 
     @cached_property
     def call(self) -> RowsCall:

@@ -10,6 +10,7 @@ from fused_norm.ops.rows import SCALES
 from fused_norm.ops.shapes import hint
 from fused_norm.patterns import nodes
 from fused_norm.patterns.activated import Activated
+from fused_norm.patterns.gradient import is_in_training
 from fused_norm.patterns.nodes import RESHAPE, is_cast, is_op, readers, value
 from fused_norm.planning.traffic import is_stored
 from fused_norm.program.recipe import AMAX, TENSOR_AMAX
@@ -20,12 +21,12 @@ if TYPE_CHECKING:
 
 _SLOW_UNALIGNED_WIDTHS = range(9, 513)
 _FEWEST_BANDWIDTH_BOUND = 2**20  # elements; with fewer, our quicker launch decides
-_INSTRUCTIONS_PER_BYTE = 8  # that an H100 runs while it moves the byte
+INSTRUCTIONS_PER_BYTE = 8  # that an H100 runs while it moves the byte
 
 
 def check_profit(fusion: "RowFusion") -> str | None:
     reason = lost_fusion(fusion) or lost_time(fusion)
-    in_training = " in training" if "partitioner_tag" in fusion.region.anchor.root.meta else ""
+    in_training = " in training" if is_in_training(fusion.region.anchor.root) else ""
     return reason and Cause.NOT_FASTER(f"not faster{in_training}: {reason}")
 
 
@@ -45,7 +46,8 @@ def lost_fusion(fusion: "RowFusion", absorbed: Sequence[Node] = (), paid_for: Se
     broadcast = [node for node in (*operands, *region.members) if not region.is_whole(node)]
     # Indices, and the weights of a short sum, are few.
     weights = [node for total in region.sums.values() for node in total.sources if nodes.is_small(node)]
-    rows = [node for node in operands if node not in (*vectors, *weights) and value(node).is_floating_point()]
+    streamed = (node for node in operands if value(node).is_floating_point() or region.is_whole(node))
+    rows = [node for node in streamed if node not in (*vectors, *weights)]
     cheap = [*paid_for, *broadcast, *_group_scales(fusion), *joined]
     return traffic.lost_fusion(site | joined, rows, vectors, _results(fusion), cheap)
 
@@ -101,6 +103,6 @@ def _slower_kernel(fusion: "RowFusion") -> str | None:
         return None
     if spec.width <= 2 or (spec.alignment == 1 and spec.width in _SLOW_UNALIGNED_WIDTHS):
         return "our kernel would move many narrow rows an element or two at a time"
-    if program.norms and program.instructions > _INSTRUCTIONS_PER_BYTE * sum(moved_item_sizes(program)):
+    if program.norms and program.instructions > INSTRUCTIONS_PER_BYTE * sum(moved_item_sizes(program)):
         return "its pointwise steps take longer than its memory traffic"
     return None

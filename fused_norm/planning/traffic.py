@@ -10,9 +10,11 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 from torch.fx import Graph, Node
 
 from fused_norm import compat
+from fused_norm.ops.dropout import dropout_mask
 from fused_norm.ops.gemm.stand_in import quantized_mm
 from fused_norm.ops.norm_backward import norm_backward
 from fused_norm.ops.rows import rows as rows_op
+from fused_norm.patterns.gradient import is_total
 from fused_norm.patterns.nodes import (
     CAST,
     has_bytes,
@@ -40,6 +42,7 @@ _LIBRARY_CALLS = {
     "_grouped_mm",
     "convolution",
 }
+_WITHIN_A_STAGE = rows_op, norm_backward, dropout_mask  # they stand for work of Inductor's own kernels
 _SCATTERS = "index_put", "scatter"  # these always write their result to memory
 
 
@@ -56,7 +59,7 @@ class Traffic:
     def stage(self, node: Node) -> int:
         if node not in self._stages:
             earlier = max(map(self.stage, node.all_input_nodes), default=0)
-            self._stages[node] = earlier + (_is_opaque(node) and node.target not in (rows_op, norm_backward))
+            self._stages[node] = earlier + (_is_opaque(node) and node.target not in _WITHIN_A_STAGE)
         return self._stages[node]
 
     def stage_of_norm(self, x: Node, outputs: Iterable[Node]) -> int:
@@ -116,7 +119,7 @@ class Traffic:
         def is_outside_at_stage(each: Node) -> bool:
             return each not in site and self.stage(each) == stage
 
-        following = (reader for reader in readers_through_views(node) if not needs_memory(reader))
+        following = (reader for reader in readers_through_views(node) if not (needs_memory(reader) or is_total(reader)))
         return (reader for reader in following if _cannot_wait(reader, is_outside_at_stage, fills_cats))
 
     def _is_computed_before(self, node: Node, stage: int) -> bool:

@@ -12,6 +12,9 @@ A step's value has one number for each column of a row, or one for the whole row
 | "rotate_half", which gives (-b, a) for each pair (a, b) of columns | x | their distance, a power of two |
 | "norm" | x, eps | the fields of a `Statistic` |
 | "rstd", "mean" | a norm | |
+| "column", which gives each column's number | | |
+| "row_mean", in a backward | x | |
+| one of `TOTALS`, which a backward stores | x | |
 | one of `PARTIALS`, which a GEMM stores for each tile of a row | x | |
 """
 
@@ -26,8 +29,14 @@ from fused_norm.program.recipe import Recipe
 
 Rows = Literal["none", "each", "grouped", "periodic", "split", "indexed"]
 
-# How many numbers each is: the sum of squares, the largest magnitude, or the mean and the sum of squared deviations.
-PARTIALS = {"squares": 1, "amax": 1, "moments": 2}
+PARTIALS = {  # with how many numbers each is
+    "sum": 1,
+    "squares": 1,
+    "amax": 1,
+    "moments": 2,  # the mean, and the sum of squared deviations from it
+    "powers": 2,  # the maximum, and the sum of exp(x - maximum)
+}
+TOTALS = "column_sum", "group_sum"  # over all rows, and over each period of them
 
 # How many numbers a launch gives with each kind of operand.
 _STRIDES = {"none": 0, "each": 1, "grouped": 1, "periodic": 1, "split": 2, "indexed": 2}
@@ -134,7 +143,19 @@ class Program:
     @property
     def whole_stores(self) -> list[Store]:
         """Those that have an element for each column."""
-        return [store for store in self.stores if self.steps[store.step].op not in ("rstd", "mean", *PARTIALS)]
+        return [store for store in self.stores if self.steps[store.step].op not in ("rstd", "mean", *PARTIALS, *TOTALS)]
+
+    @property
+    def totals(self) -> list[Store]:
+        return [store for store in self.stores if self.steps[store.step].op in TOTALS]
+
+    @property
+    def row_means(self) -> list[int]:
+        return [number for number, step in enumerate(self.steps) if step.op == "row_mean"]
+
+    @property
+    def has_periods(self) -> bool:
+        return any(operand.rows in ("grouped", "periodic", "split") for operand in self.operands)
 
     def statistic(self, norm: int) -> Statistic:
         return Statistic(*self.steps[norm].parameter)
@@ -177,6 +198,7 @@ class Program:
             else:
                 is_pointwise = op in POINTWISE or op == "term"
                 found.append(
-                    op in ("norm", "round", "rotate_half") or (is_pointwise and any(found[each] for each in arguments))
+                    op in ("norm", "round", "rotate_half", "column")
+                    or (is_pointwise and any(found[each] for each in arguments))
                 )
         return found

@@ -1,8 +1,9 @@
 """Programs for callers that have no graph to read one from."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from typing import TypeVar
 
 import torch
 
@@ -11,6 +12,7 @@ from fused_norm.program.ir import Operand, Program, Statistic, Step, Store
 from fused_norm.program.recipe import Recipe, name_of
 
 Dtype = torch.dtype | None  # `None` for what is absent
+Value = TypeVar("Value")
 
 
 @functools.cache
@@ -71,15 +73,36 @@ def activation(name: str, dtype: torch.dtype, gated: bool) -> Program:
 
 
 @functools.cache
-def activation_backward(name: str, dtype: torch.dtype, gated: bool) -> Program:
-    """From the gradient of `activation`'s result and then its operands, to their gradients."""
-    builder = Builder()
-    dy, x, *factor = (builder.load(Operand(name_of(dtype))) for _ in range(2 + gated))
-    dx = builder.step(f"{name}_backward", dy, x)
-    builder.store(builder.step("mul", dx, *factor) if gated else dx, dtype)
-    if gated:
-        builder.store(builder.step("mul", dy, builder.step(name, x)), dtype)
+def norm_backward(
+    x: torch.dtype,
+    dy: torch.dtype,
+    dresidual: Dtype = None,
+    weight: Dtype = None,
+    dweight: Dtype = None,
+    dbias: Dtype = None,
+    centered: bool = False,
+) -> Program:
+    """The operands are those of x, dy, rstd, the mean, the weight and dresidual that are present.
+
+    The stores are dx, and those of dweight and dbias that are wanted.
+    """
+    builder, statistic = Builder(), Operand("float32", has_columns=False)
+    h, gradient, rstd = map(builder.load, (Operand(name_of(x)), Operand(name_of(dy)), statistic))
+    n = builder.step("mul", builder.step("sub", h, builder.load(statistic)) if centered else h, rstd)
+    g = builder.step("mul", gradient, builder.load(Operand(name_of(weight), "none"))) if weight else gradient
+    dx = input_gradient(builder.step, g, n, rstd, centered)
+    builder.store(builder.step("add", dx, builder.load(Operand(name_of(dresidual)))) if dresidual else dx, x)
+    if dweight:
+        builder.store(builder.step("column_sum", builder.step("mul", gradient, n)), dweight)
+    if dbias:
+        builder.store(builder.step("column_sum", gradient), dbias)
     return builder.finish()
+
+
+def input_gradient(step: Callable[..., Value], g: Value, n: Value, rstd: Value, centered: bool) -> Value:
+    """Of a norm whose result n has the gradient g."""
+    rest = step("fma", n, step("neg", step("row_mean", step("mul", g, n))), g)
+    return step("mul", step("sub", rest, step("row_mean", g)) if centered else rest, rstd)
 
 
 @functools.cache

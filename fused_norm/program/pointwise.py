@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
 ACTIVATIONS = "silu", "gelu", "gelu_tanh"
-ARITHMETIC = "add", "sub", "mul", "div", "fma", "neg", "where"
+ARITHMETIC = "add", "sub", "mul", "div", "fma", "neg", "where", "eq"
 COMPARISONS = "gt", "lt"
 COMMUTATIVE = "add", "mul"
 
@@ -29,6 +29,8 @@ class Math(Protocol):
 
     def greater(self, a: Any, b: Any) -> Any:
         """One or zero."""
+
+    def equal(self, a: Any, b: Any) -> Any: ...
 
     def where(self, condition: Any, a: Any, b: Any) -> Any:
         """`a` where the condition is not zero."""
@@ -60,6 +62,7 @@ POINTWISE = {
     "minimum": Pointwise(2, 1, lambda math, a, b: math.minimum(a, b)),
     "gt": Pointwise(2, 1, lambda math, a, b: math.greater(a, b)),
     "lt": Pointwise(2, 1, lambda math, a, b: math.greater(b, a)),
+    "eq": Pointwise(2, 1, lambda math, a, b: math.equal(a, b)),
     "where": Pointwise(3, 1, lambda math, condition, a, b: math.where(condition, a, b)),
     "relu": Pointwise(1, 1, lambda math, x: math.maximum(x, 0.0)),
     "sigmoid": Pointwise(1, 20, lambda math, x: 1.0 / (1.0 + math.call("exp", x * -1.0))),

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fused_norm.program.ir import PARTIALS, Program, Statistic
+from fused_norm.program.ir import PARTIALS, TOTALS, Program, Statistic
 from fused_norm.program.pointwise import POINTWISE
 from fused_norm.program.recipe import dtype_named
 
@@ -34,6 +34,9 @@ class _Torch:
 
     def greater(self, a: Tensor, b: Tensor) -> Tensor:
         return (a > b).to(a.dtype)
+
+    def equal(self, a: Tensor, b: Tensor) -> Tensor:
+        return (a == b).to(a.dtype)
 
     def where(self, condition: Tensor, a: Tensor, b: Tensor) -> Tensor:
         return torch.where(condition != 0, a, b)
@@ -76,8 +79,12 @@ def evaluate(
             value, statistics[number] = _norm(inputs[0].expand(-1, width), inputs[1], program.statistic(number))
         elif op in ("rstd", "mean"):
             value = statistics[arguments[0]][op]
-        elif op in PARTIALS:
-            value = inputs[0]  # only a GEMM knows the tiles
+        elif op == "column":
+            value = torch.arange(width, device=operands[0].device).to(dtype)[None]
+        elif op == "row_mean":
+            value = inputs[0].mean(1, keepdim=True)
+        elif op in (*PARTIALS, *TOTALS):
+            value = inputs[0]  # only a launcher knows the tiles and the groups
         else:
             value = POINTWISE[op].formula(_Torch(), *inputs)
         values.append(value)

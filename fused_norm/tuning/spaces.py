@@ -9,7 +9,6 @@ from fused_norm.kernels.gemm.config import GemmConfig
 from fused_norm.kernels.gemm.spec import GemmSpec
 from fused_norm.kernels.rows.backward_config import (
     BackwardConfig,
-    BackwardSpec,
     choose_backward_config,
     exceeded_backward_limit,
 )
@@ -30,7 +29,7 @@ def row_configs(spec: RowSpec, chip: Chip) -> list[RowConfig]:
     return [each for each in dict.fromkeys(configs) if _fits(each, spec, chip)]
 
 
-def backward_configs(spec: BackwardSpec, chip: Chip) -> list[BackwardConfig]:
+def backward_configs(spec: RowSpec, chip: Chip) -> list[BackwardConfig]:
     usual = choose_backward_config(spec, chip)
     configs = [usual, *(BackwardConfig(row, usual.stages) for row in _neighbours(usual.row, spec.width, chip))]
     configs += [replace(usual, stages=count) for count in (usual.stages - 1, usual.stages + 1) if count >= 2]

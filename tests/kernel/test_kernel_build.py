@@ -13,6 +13,7 @@ from helpers import some
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from kernel_cases import (
+    BACKWARD_PROGRAMS,
     BACKWARD_SPECS,
     BF16,
     BY_TMA,
@@ -39,7 +40,8 @@ from fused_norm.kernels.rows.config import choose_config, exceeded_limit
 from fused_norm.kernels.units import WARP
 from fused_norm.ops.attention_launcher import attention_kernel
 from fused_norm.ops.backward_launcher import BackwardPlan
-from fused_norm.ops.building import first_build_problem
+from fused_norm.ops.building import Kernel, first_build_problem
+from fused_norm.ops.dropout import mask_kernels
 from fused_norm.ops.gemm.launchers import FinalReduce, OurGemm
 from fused_norm.ops.rope_launcher import rope_kernel
 from fused_norm.ops.row_launcher import row_kernels
@@ -166,11 +168,25 @@ def test_the_gemm_compiles_to_tma_and_wgmma(name, tmp_path):
     ptx = ptx_of(Gemm(gemm, config, HOPPER), tmp_path)
     assert f"wgmma.mma_async.sync.aligned.m64n{config.tile_n}k16" in ptx and "cp.async.bulk.tensor" in ptx
     assert ("multicast" in ptx) == (config.cluster > 1)
-    assert "atom." not in ptx and ".local" not in ptx
+    assert ptx.count("atom.") == ptx.count("atom.relaxed.gpu.global.inc") == 1 and ".local" not in ptx  # for a tile
     assert config.stages(gemm, HOPPER) >= 4
 
 
-@pytest.mark.parametrize("name", ["stage_one", "stage_one_ragged", "kept", "silu_gradient", "gate_of_each_sample"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "stage_one",
+        "stage_one_ragged",
+        "kept",
+        "silu_gradient",
+        "gate_of_each_sample",
+        "dropout",
+        "head",
+        "smoothed_head",
+        "adapted_qkv",
+        "adapted_gated",
+    ],
+)
 def test_the_widest_tile_that_may_be_picked_does_not_spill(name):
     gemm, _ = CASES[name]
     assert stack_bytes(OurGemm(gemm, configs_for(gemm, 8192)[0]).kernels(HOPPER)) == 0
@@ -224,9 +240,9 @@ def test_attention_compiles(name):
     assert stack_bytes([attention_kernel(attention, HOPPER)]) <= 8 * bool(attention.positions)
 
 
-@pytest.mark.parametrize("name", BACKWARD_SPECS)
+@pytest.mark.parametrize("name", BACKWARD_SPECS | BACKWARD_PROGRAMS)
 def test_the_backward_compiles(name):
-    backward = BACKWARD_SPECS[name]
+    backward = (BACKWARD_SPECS | BACKWARD_PROGRAMS)[name]
     assert exceeded_backward_limit(backward, HOPPER) is None
     config = choose_backward_config(backward, HOPPER)
     assert stack_bytes(BackwardPlan(backward, config, config.workers(132)).kernels(HOPPER)) == 0
@@ -274,3 +290,8 @@ def test_what_passes_the_guards_is_within_the_chips_limits(chip, width, wide):
 
 def test_the_final_reduce_compiles():
     assert first_build_problem(FinalReduce(5, True).kernels(HOPPER)) is None
+
+
+def test_the_dropout_mask_and_the_heads_merge_compile():
+    merges = (Kernel("gemm.merge_powers.MergePowers", each, HOPPER) for each in ((594, False), (2, True)))
+    assert stack_bytes([*mask_kernels(HOPPER), *merges]) == 0

@@ -19,44 +19,13 @@ from helpers import (
     trace,
     weight,
 )
-from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
+from training_cases import checked, gradients, program_of, sums_left, wide
 
 import fused_norm
 from fused_norm.ops.gemm.call import gemm
 from fused_norm.ops.norm_backward import norm_backward
 from fused_norm.program.ir import Program
-from fused_norm.program.library import activation_backward
-
-
-def gradients(run, inputs, frozen=()):
-    leaves = [each.detach().requires_grad_(index not in frozen) for index, each in enumerate(inputs)]
-    with torch.enable_grad():
-        outputs = tree_leaves(run(*leaves))
-        torch.manual_seed(1)
-        directions = [rand(*output.shape).to(output.dtype) for output in outputs]
-        return torch.autograd.grad(outputs, [each for each in leaves if each.requires_grad], directions)
-
-
-def checked(fn, *inputs, frozen=(), **settings):
-    """The run, and our backward nodes in it."""
-    runs = []
-
-    def compiled(*leaves):
-        runs.append(trace(fn, *leaves, **settings))
-        return runs[0].output
-
-    ours = gradients(compiled, inputs, frozen)
-    assert_contract(ours, gradients(fn, inputs, frozen), gradients(fn, in_float64(inputs), frozen))
-    return runs[0], runs[0].graphs[-1].find_nodes(op="call_function", target=norm_backward)
-
-
-def sums_left(run):
-    return run.graphs[-1].find_nodes(op="call_function", target=torch.ops.aten.sum.dim_IntList)
-
-
-def wide(x):
-    return x.to(torch.promote_types(x.dtype, torch.float32))
 
 
 def gemma(h, w, _):
@@ -99,7 +68,7 @@ def test_each_spellings_backward_is_one_op(name, dynamic):
     unused = (2, 3) if name == "no weight" else () if "layer" in name else (3,)
     run, (node,) = checked(fn, rand(3, 40, 64), rand(3, 40, 64), rand(64), rand(64), frozen=unused, dynamic=dynamic)
     assert run.site.absorbed == {"add", "backward"} and not sums_left(run)
-    assert node.args[4] is not None
+    assert sum(each.is_streamed for each in program_of(node).operands) == 3
 
 
 def test_two_normalised_dimensions():
@@ -132,7 +101,9 @@ def block_inputs(**kwargs):
 
 def test_the_gradients_from_q_k_and_v_are_added_in_the_kernel():
     run, nodes = checked(blocks(block), *block_inputs())
-    assert [len(node.args[5]) for node in nodes] == [1, 3, 3] and run.count("backward") == 3
+    assert [sum(each.is_streamed for each in program_of(node).operands) for node in nodes] == [2, 5, 5] and run.count(
+        "backward"
+    ) == 3
 
 
 def test_under_autocast_dx_is_stored_in_both_dtypes():
@@ -142,7 +113,7 @@ def test_under_autocast_dx_is_stored_in_both_dtypes():
 
     run, nodes = checked(fn, *block_inputs(dtype=torch.float32))
     assert run.count("backward") == 3
-    assert (nodes[1].kwargs["dx_dtype"], nodes[1].kwargs["second_dx_dtype"]) == (torch.float32, torch.bfloat16)
+    assert [each.dtype for each in program_of(nodes[1]).whole_stores] == ["float32", "bfloat16"]
 
 
 def save_products(context, op, *args, **kwargs):
@@ -202,7 +173,7 @@ def test_another_gradient_is_left_as_autograd_wrote_it(fn):
 @pytest.mark.parametrize(
     ("fn", "width", "settings", "reason"),
     [
-        (rms, 63, {}, "is odd"),
+        (rms, 63, {}, "four bytes"),
         (rms, 200_000, {}, "KiB of shared memory"),
         (rms, 64, {"backward": False}, "config.backward is off"),
     ],
@@ -213,7 +184,7 @@ def test_guards(fn, width, settings, reason):
 
 
 def test_a_gradient_that_inductor_computes_on_the_way_is_left_to_it():
-    _, nodes = checked(lambda x, w: rms(x, w).tanh(), rand(100, 64), rand(64))
+    _, nodes = checked(lambda x, w: rms(x, w).sin(), rand(100, 64), rand(64))
     assert not nodes
 
 
@@ -272,15 +243,16 @@ def test_an_activation_joins_a_gemm_in_both_directions(name, gated, rows):
     (forward,), (backward,) = gemms_of(run)
     program = Program.from_text(forward.kwargs["text"])
     assert name in (step.op for step in program.steps) and len(program.stores) == 2 + gated
-    assert Program.from_text(backward.args[4]) == activation_backward(name, torch.bfloat16, gated)
+    assert {step.op for step in program_of(backward).steps} == {"load", f"{name}_backward", *["mul", name] * gated}
 
 
 @pytest.mark.parametrize(
     "activation", [lambda x: x * torch.sigmoid(1.702 * x), lambda x: F.silu(Doubled.apply(x)), lambda x: F.silu(x) * x]
 )
-def test_another_activations_backward_is_left_alone(activation):
+def test_another_activations_backward_runs_as_autograd_wrote_it(activation):
     run, _ = checked(mlp(activation, gated=True), *mlp_inputs(140), force=True)
-    assert not gemms_of(run)[1]
+    (backward,) = gemms_of(run)[1]
+    assert not any(step.op.endswith("_backward") for step in program_of(backward).steps)
 
 
 def test_large_tiles_leave_a_small_backward_to_cublas():
@@ -294,7 +266,7 @@ def test_a_norm_of_narrowed_tensors_saves_the_narrow_ones():
         run = trace(lambda x, w: rms(x.bfloat16(), w.bfloat16()), *(each.requires_grad_() for each in inputs))
         run.output.backward(run.output.detach())
     (node,) = run.graphs[-1].find_nodes(op="call_function", target=norm_backward)
-    assert [node.args[index].meta["val"].dtype for index in (0, 3)] == [torch.bfloat16] * 2
+    assert [each.dtype for each in program_of(node).operands if each.has_columns] == ["bfloat16"] * 3
 
 
 @pytest.mark.parametrize("index", [0, 1])

@@ -20,6 +20,7 @@ class GemmArguments(NamedTuple):
     weights: Sequence[Input]
     scales: Sequence[Input]
     a_scales: Input
+    adapters: Sequence[Sequence[Input]]
     biases: Sequence[Input]
     statistics: Input
     loaded: Sequence[Input]
@@ -31,11 +32,12 @@ class GemmArguments(NamedTuple):
     eps: Float32
     multiprocessors: Int32
     weights_are_settled: Int32  # no kernel that may still be running writes them
+    counter: Int32  # from which large tiles are claimed: one that no running launch has, or else -1
 
 
 def example_arguments(spec: GemmSpec) -> list[Any]:
     words = sum(1 + operand.stride_count for operand in spec.inputs) + spec.output_count
-    return [*[Int32(0)] * 2, *[Int64(0)] * words, *[Float32(0)] * (spec.epilogue.scalar_count + 4), *[Int32(0)] * 2]
+    return [*[Int32(0)] * 2, *[Int64(0)] * words, *[Float32(0)] * (spec.epilogue.scalar_count + 4), *[Int32(0)] * 3]
 
 
 def unpacked(spec: GemmSpec, arguments: Iterable[Any]) -> GemmArguments:

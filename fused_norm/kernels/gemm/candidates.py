@@ -22,7 +22,7 @@ _PROMOTING = GemmConfig(128)  # has the registers for a second set of accumulato
 
 
 def configs_for(spec: GemmSpec, rows: int) -> list[GemmConfig]:
-    if rows <= SKINNY_ROWS[-1]:
+    if rows <= SKINNY_ROWS[-1] and not spec.rank:
         return [skinny_config(spec, rows)]
     spills_when_widest = spec.computes_on_loads or _pressure(spec, CONFIGS[0]) > _MOST_PRESSURE_WHEN_WIDEST
     large = [config for config in CONFIGS[spills_when_widest:] if config.output_n(spec) % CHUNK == 0]
@@ -51,7 +51,7 @@ def stacked_configs(spec: GemmSpec, rows: int) -> list[GemmConfig]:
 
     A gated tile has the registers for the lowest alone, and so has one with scales for its rows.
     """
-    if rows > MOST_STACKED_ROWS or spec.centers or spec.defers_mean:
+    if rows > MOST_STACKED_ROWS or spec.centers or spec.defers_mean or spec.rank:
         return []
     is_low = spec.products > 1 or (spec.quantization and not spec.decodes)
     shapes = itertools.product(SPLITS, _STACKED_ROWS[:1] if is_low else _STACKED_ROWS)

@@ -10,6 +10,7 @@ TILE_M = 128
 WARP_ROWS = 16
 MMA_WARPS = TILE_M // WARP_ROWS
 PAIR_WORDS = 2 * CHUNK + 4  # two rows of fp32 sums in shared memory, padded to spread them over the banks
+COUNTERS = 4096  # of each kernel with large tiles, in its own module
 
 _MOST_STAGES = 32
 _RESERVED_BYTES = 1024  # of shared memory, by the system for each block

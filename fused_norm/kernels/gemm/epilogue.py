@@ -9,7 +9,9 @@ import cutlass.cute as cute
 from cutlass import Float32, Int64, Uint32
 
 from fused_norm.kernels.gemm.accumulators import LANES_PER_ROW, Operands, Place
+from fused_norm.kernels.gemm.merge_powers import LOWEST, merged_powers
 from fused_norm.kernels.gemm.spec import VECTOR
+from fused_norm.kernels.instructions import exp, larger
 from fused_norm.kernels.overlap import prefetch
 from fused_norm.kernels.pointwise_math import apply_pointwise, spread
 from fused_norm.kernels.rows.scale_terms import rounded_vector
@@ -36,6 +38,7 @@ class Epilogue:
         self._latest: dict[int, cute.TensorSSA] = {}
         self._totals: dict[tuple[int, str], Float32] = {}
         self._pivots: dict[int, Float32] = {}
+        self._powers_so_far: dict[int, Any] = {}
 
     def warm(self, place: Place) -> None:
         """Brings what all rows share into L2, which is safe while the kernel before still runs."""
@@ -70,8 +73,8 @@ class Epilogue:
         for number, (step, dtype) in enumerate(program.stores):
             address = place.tile.pick(self._args.outputs[number * outputs :][:outputs])
             if (op := program.steps[step].op) in PARTIALS:
-                gather = {"squares": self._squares, "amax": self._amax, "moments": self._moments}[op]
-                self._store_partials(gather(value(*program.steps[step].arguments), place), address, place)
+                values = spread(value(*program.steps[step].arguments), VECTOR)
+                self._store_partials(getattr(self, f"_{op}")(values, place), address, place)
             else:
                 offset = place.row * (self._spec.output_stride or self._operands.width(place.tile)) + place.column
                 destination = in_memory(address, operand_type(dtype), offset, VECTOR)
@@ -87,6 +90,18 @@ class Epilogue:
         start = sum(coordinate * stride for coordinate, stride in zip(coordinates, strides, strict=False))
         column, count = (place.column, VECTOR) if operand.has_columns else (0, 1)
         return in_memory(address, operand_type(operand.dtype), start + column, count)
+
+    def _sum(self, values: cute.TensorSSA, place: Place) -> list[Float32]:
+        return self._sum_over_tile("sum", values, place)
+
+    def _powers(self, values: cute.TensorSSA, place: Place) -> list[Float32]:
+        """The maximum is kept finite, so that a run of -inf adds nothing."""
+        scalars, (before, total) = scalars_of(values), self._powers_so_far.get(place.row_index, (Float32(LOWEST), None))
+        maximum = select(place.has_column, functools.reduce(larger, scalars, before), before)
+        own = select(place.has_column, sum(exp(each - maximum) for each in scalars), Float32(0.0))
+        total = own if total is None else total * exp(before - maximum) + own
+        self._powers_so_far[place.row_index] = maximum, total
+        return merged_powers(maximum, total, LANES_PER_ROW) if place.is_last_chunk else []
 
     def _squares(self, values: cute.TensorSSA, place: Place) -> list[Float32]:
         return self._sum_over_tile("squares", values * values, place)

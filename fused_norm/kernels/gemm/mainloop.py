@@ -1,6 +1,7 @@
 """The GEMM's main loop: one warp fills a ring of stages by TMA, and warpgroups multiply them with WGMMA."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -64,22 +65,29 @@ def _element_types(spec: GemmSpec) -> tuple[Any, Any]:
 
 
 def describe_sources(spec: GemmSpec, config: GemmConfig, args: GemmArguments) -> tuple[Source, ...]:
-    """On the host: the weights, then `a` unless the kernel quantizes that."""
-    dtype = _element_types(spec)[1]
-    weights = (
-        _described(spec, dtype, weight, width, config.output_n(spec), spec.k_major, config.sharers)
-        for width, weight in zip(spec.weight_ns, args.weights, strict=True)
-    )
-    return (*weights,) if spec.quantizes_rows else (*weights, describe_rows(spec, config, args))
+    """On the host: the weights, the two factors of each adapter, then `a` unless the kernel quantizes that."""
+
+    def described(weight: Input, *sizes: int) -> Source:
+        return _described(
+            spec, _element_types(spec)[1], weight, sizes, config.output_n(spec), spec.k_major, config.sharers
+        )
+
+    sources = [described(weight, width, spec.k) for width, weight in zip(spec.weight_ns, args.weights, strict=True)]
+    for width, (rows, weight) in zip(spec.weight_ns, args.adapters, strict=False):
+        sources += (
+            describe_rows(replace(spec, k=spec.rank), config, args._replace(a=rows)),
+            described(weight, width, spec.rank),
+        )
+    return (*sources,) if spec.quantizes_rows else (*sources, describe_rows(spec, config, args))
 
 
 def describe_rows(spec: GemmSpec, config: GemmConfig, args: GemmArguments) -> Source:
-    return _described(spec, _element_types(spec)[0], args.a, args.rows, config.tile_m, True, 1)
+    return _described(spec, _element_types(spec)[0], args.a, (args.rows, spec.k), config.tile_m, True, 1)
 
 
-def _described(spec: GemmSpec, dtype: Any, given: Input, length: Any, box: int, k_major: bool, sharers: int) -> Source:
+def _described(spec: GemmSpec, dtype: Any, given: Input, sizes: tuple, box: int, k_major: bool, sharers: int) -> Source:
     address, stride = given[0], cute.assume(given[1], divby=8 * ACCESS_BYTES // dtype.width)
-    layout = cute.make_layout((length, spec.k), stride=(stride, 1) if k_major else (1, stride))
+    layout = cute.make_layout(sizes, stride=(stride, 1) if k_major else (1, stride))
     matrix = cute.make_tensor(cute.make_ptr(dtype, address, cutlass.AddressSpace.gmem, assumed_align=16), layout)
     op = cpasync.CopyBulkTensorTileG2SMulticastOp() if sharers > 1 else cpasync.CopyBulkTensorTileG2SOp()
     destination = cute.slice_(_staged_layout(dtype, (box, spec.tile_k, 1), k_major), (None, None, 0))
@@ -118,11 +126,20 @@ class Loader:
             cpasync.prefetch_descriptor(source.atom)
 
     def load(self, tile: Tile, after_each: Callable[[Int32], None]) -> None:
+        spec = self._ring.spec
+        own_k_tiles = spec.k_tiles - spec.products * spec.adapter_k_tiles
+
         def load_one(weights: Sequence[Source], k_tile: Int32) -> None:
             self.request(weights, tile, k_tile)
             after_each(k_tile)
 
-        self.with_weights(tile, lambda weights: repeat(0, self._ring.spec.k_tiles, 1, partial(load_one, weights)))
+        def load_all(weights: Sequence[Source]) -> None:
+            repeat(0, own_k_tiles, 1, partial(load_one, weights))
+            for number in range(spec.products * spec.adapter_k_tiles):
+                self._request_adapter(weights, tile, *divmod(number, spec.adapter_k_tiles))
+                after_each(own_k_tiles + number)
+
+        self.with_weights(tile, load_all)
 
     def with_weights(self, tile: Tile, body: Callable[[Sequence[Source]], None]) -> None:
         """Traces `body` for each output, since a descriptor cannot be selected at run time."""
@@ -132,11 +149,25 @@ class Loader:
             weights = self._sources[index * spec.products :][: spec.products]
             when(output == index, partial(body, weights))
 
+    def _request_adapter(self, weights: Sequence[Source], tile: Tile, product: int, k_tile: int) -> None:
+        """The other product's k-tile lies past the end of its adapter, where TMA gives zeros."""
+        ring, spec = self._ring, self._ring.spec
+        first = len(spec.weight_ns) + 2 * next(at for at, each in enumerate(self._sources) if each is weights[0])
+        factors = self._sources[first:][: 2 * spec.products]
+        k_tiles = [Int32(k_tile if each == product else spec.adapter_k_tiles) for each in range(spec.products)]
+        stage = self._request_columns(factors[1::2], tile, k_tiles)
+        factors[2 * product].copy(
+            (tile.row // ring.config.tile_m, k_tile), ring.a[None, None, stage], ring.barriers.full + stage
+        )
+
     def request(self, weights: Sequence[Source], tile: Tile, k_tile: Int32) -> None:
         self.request_rows(tile, k_tile, self.request_weights(weights, tile, k_tile))
 
     def request_weights(self, weights: Sequence[Source], tile: Tile, k_tile: Int32) -> Int32:
         """Into the next free stage, which is returned. It is full once its rows of `a` have arrived too."""
+        return self._request_columns(weights, tile, [k_tile] * len(weights))
+
+    def _request_columns(self, weights: Sequence[Source], tile: Tile, k_tiles: Sequence[Int32]) -> Int32:
         ring, config = self._ring, self._ring.config
         stage = self._cursor.take()
         with cute.arch.elect_one():
@@ -145,7 +176,7 @@ class Loader:
         share = self._block_in_cluster if config.sharers > 1 else 0
         is_read_once = config.is_skinny and not config.is_stacked  # and so should not push anything out
         options = {"cache_policy": Int64(EVICT_FIRST)} if is_read_once else {}
-        for index, weight in enumerate(weights):
+        for index, (weight, k_tile) in enumerate(zip(weights, k_tiles, strict=True)):
             destination = cute.local_tile(ring.b[None, None, stage], (width, ring.spec.tile_k), (index, 0))
             at = tile.column // width, k_tile
             weight.copy(at, destination, ring.barriers.full + stage, config.sharers, share, **options)

@@ -10,6 +10,7 @@ from cutlass.memory import SmemAllocator
 from fused_norm.kernels.chips import Chip
 from fused_norm.kernels.gemm.accumulators import Operands, accumulator_parts, block_scales
 from fused_norm.kernels.gemm.arguments import GemmArguments, example_arguments, unpacked
+from fused_norm.kernels.gemm.claims import Claims
 from fused_norm.kernels.gemm.config import MMA_WARPS, TILE_M, WARP_ROWS, GemmConfig
 from fused_norm.kernels.gemm.drain import Drain, HeldTile
 from fused_norm.kernels.gemm.mainloop import Loader, Multiplier, Ring, Source, describe_sources
@@ -60,29 +61,32 @@ class Gemm:
         staging = shared.allocate_array(ELEMENT_TYPES[self.spec.dtype], staged, byte_alignment=128)
         schedule = Schedule(self.spec, self.config, args.rows)
         warp = cute.arch.make_warp_uniform(cute.arch.warp_idx())
+        claims = Claims(schedule, self.config.cluster, args.counter, shared)
         ring.barriers.initialise(for_the_cluster=self.config.sharers > 1)
 
         def load() -> None:
             cute.arch.setmaxregister_decrease(_LOADER_REGISTERS)
-            when(warp == MMA_WARPS, lambda: self._load(args, ring, sources, schedule))
+            when(warp == MMA_WARPS, lambda: self._load(args, ring, sources, schedule, claims))
 
         def compute() -> None:
             cute.arch.setmaxregister_increase(_MMA_REGISTERS)
             held = HeldTile(Operands(self.spec, self.config, args, warp * WARP_ROWS), staging)
-            self._compute(Multiplier(ring, warp), held, schedule)
+            self._compute(Multiplier(ring, warp), held, schedule, claims)
 
         either(warp < MMA_WARPS, compute, load)
 
-    def _load(self, args: GemmArguments, ring: Ring, sources: tuple[Source, ...], schedule: Schedule) -> None:
+    def _load(
+        self, args: GemmArguments, ring: Ring, sources: tuple[Source, ...], schedule: Schedule, claims: Claims
+    ) -> None:
         loader = Loader(ring, sources, schedule.block_in_cluster)
         wait_for_previous()
 
         def load_tile(index: Int32) -> None:
             tile = schedule.tile(index)
-            is_last = schedule.is_last(index)
+            is_last = schedule.is_in_last_wave(index)
             loader.load(tile, lambda k_tile: self._prefetch_inputs(is_last, args, tile, self.spec.k_tiles - 1 - k_tile))
 
-        schedule.for_each(load_tile)
+        claims.for_each(load_tile, is_loader=True)
         loader.wait_until_free()
 
     def _prefetch_inputs(self, is_last: Boolean, args: GemmArguments, tile: Tile, remaining: Int32) -> None:
@@ -104,7 +108,7 @@ class Gemm:
         if matrices:
             when(is_last & (lane < _PREFETCHED_ROWS) & (row < cutlass.min(args.rows, tile.row + TILE_M)), prefetch)
 
-    def _compute(self, multiplier: Multiplier, held: HeldTile, schedule: Schedule) -> None:
+    def _compute(self, multiplier: Multiplier, held: HeldTile, schedule: Schedule, claims: Claims) -> None:
         rows = held.operands.args.rows
         lookahead = _LONG_LOOKAHEAD if self.spec.computes_on_loads else _LOOKAHEAD
         # Nothing is held during the first tile, so its chores get no rows to store.
@@ -119,7 +123,7 @@ class Gemm:
             held_rows.set(rows)
 
         wait_for_previous()
-        schedule.for_each(compute_tile)
+        claims.for_each(compute_tile)
         let_next_start()
         lookahead = max(lookahead, _LAST_TILES_REGISTERS // max(self.spec.registers_per_step, 1))
         for chore in Drain(held, schedule.tile(held_index.get()), rows, lookahead).chores():

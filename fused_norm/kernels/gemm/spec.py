@@ -30,6 +30,7 @@ class Inputs(NamedTuple):
     weights: Sequence[Any]
     scales: Sequence[Any]  # of quantized weights
     a_scales: Any  # of its codes
+    adapters: Sequence[Any]  # for each weight, the two factors of its adapter
     biases: Sequence[Any]  # or the addend. Where it centers, the weights' sums follow
     statistics: Any  # rstd, or partial sums of squares
     loaded: Sequence[Any]  # by the epilogue
@@ -45,6 +46,8 @@ class GemmSpec:
     `centers` is given each row's rstd and mean, and in fp32 each weight's bias and the sums of its columns:
 
         round(rstd * (a @ weight - mean * sums) + bias)
+
+    With a `rank`, each a @ weight has a product of that depth added to it, as by LoRA.
 
     Quantized operands stand for their values. A recipe is applied to round(rstd * a).
     """
@@ -62,8 +65,9 @@ class GemmSpec:
     bias: bool = False
     addend: bool = False  # a matrix in the place of the bias
     centers: bool = False  # with none of the other options above
-    output_stride: int = 0  # of the rows of its one store, where those lie in a `cat`
+    output_stride: int = 0  # of the rows of its stores, where those lie in a `cat`
     quantization: Quantization | None = None  # with weights that are K-major, and no alpha, addend or centering
+    rank: int = 0  # for large tiles, with no quantization, alpha or scale of the rows
 
     @property
     def scales_rows(self) -> bool:
@@ -79,7 +83,12 @@ class GemmSpec:
 
     @property
     def k_tiles(self) -> int:
-        return ceil_div(self.k, self.tile_k)
+        """A tile's products share their rows, so each one's adapter takes k-tiles of its own, after the weights'."""
+        return ceil_div(self.k, self.tile_k) + self.products * self.adapter_k_tiles
+
+    @property
+    def adapter_k_tiles(self) -> int:
+        return ceil_div(self.rank, self.tile_k)
 
     @property
     def decodes(self) -> bool:
@@ -134,7 +143,7 @@ class GemmSpec:
         biases = [matrix] if self.addend else [matrix._replace(rows="none")] * count * self.bias
         biases += [Operand("float32", "none")] * 2 * count * self.centers
         statistics = [Operand("float32", "none", has_columns=False)] * self.scales_rows
-        return [*factors, *biases, *statistics, *self.loaded]
+        return [*factors, *[matrix] * 2 * count * bool(self.rank), *biases, *statistics, *self.loaded]
 
     def input_sizes(self, m: int) -> list[tuple[int, int]]:
         """For each of `inputs`, how many rows it stands for, and how many columns."""
@@ -142,6 +151,8 @@ class GemmSpec:
         if quantization := self.quantization:
             stored, scales = zip(*(packed_sizes(quantization, self.k, n) for n in self.weight_ns), strict=True)
             weights = [*stored, *scales, *[(m, scales[0][0])] * quantization.takes_codes]
+        for n in self.weight_ns if self.rank else ():
+            weights += (m, self.rank), (n, self.rank) if self.k_major else (self.rank, n)
         biases = [(m, n) for n in self.weight_ns if self.bias or self.addend or self.centers] * (1 + self.centers)
         return [(m, self.k), *weights, *biases, *[(m, 1)] * self.scales_rows, *[(m, self.ns[0])] * len(self.loaded)]
 
@@ -151,9 +162,10 @@ class GemmSpec:
         a, weights = rest.pop(0), [rest.pop(0) for _ in range(count)]
         scales = [rest.pop(0) for _ in range(count) if quantization]
         a_scales = rest.pop(0) if quantization and quantization.takes_codes else None
+        adapters = [(rest.pop(0), rest.pop(0)) for _ in range(count) if self.rank]
         loaded = [rest.pop() for _ in self.loaded][::-1]
         statistics = rest.pop() if self.scales_rows else None
-        return Inputs(a, weights, scales, a_scales, rest, statistics, loaded)
+        return Inputs(a, weights, scales, a_scales, adapters, rest, statistics, loaded)
 
     @property
     def statistics_per_row(self) -> int:

@@ -1,7 +1,7 @@
 """The order in which a GEMM's persistent blocks take tiles."""
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,7 +11,7 @@ from cutlass import Int32
 
 from fused_norm.kernels.gemm.config import TILE_M, GemmConfig
 from fused_norm.kernels.gemm.spec import GemmSpec
-from fused_norm.kernels.tracing import repeat, select
+from fused_norm.kernels.tracing import select
 
 _BAND = 8  # rows of tiles that are finished together, so that their part of `a` stays in L2
 
@@ -38,7 +38,7 @@ class Tile:
 
 
 class Schedule:
-    """Clusters take turns at a list of tiles, which runs down a band of rows and then across it."""
+    """A list of tiles, which runs down a band of rows and then across it. Each cluster starts at its own number."""
 
     def __init__(self, spec: GemmSpec, config: GemmConfig, rows: Int32) -> None:
         self._spec, self._config = spec, config
@@ -55,15 +55,11 @@ class Schedule:
         return cute.arch.block_idx()[0] // self._config.cluster
 
     @property
-    def _clusters(self) -> Int32:
+    def clusters(self) -> Int32:
         return cute.arch.grid_dim()[0] // self._config.cluster
 
-    def is_last(self, index: Int32) -> cutlass.Boolean:
-        return index + self._clusters >= self.length
-
-    def for_each(self, body: Callable[[Int32], None]) -> None:
-        """Calls `body` with the index of each tile of this block. There is at least one."""
-        repeat(self.first, self.length, self._clusters, body)
+    def is_in_last_wave(self, index: Int32) -> cutlass.Boolean:
+        return index + self.clusters >= self.length
 
     def tile(self, index: Int32) -> Tile:
         config = self._config

@@ -1,134 +1,148 @@
-"""The backward kernel of RMSNorm and LayerNorm. In fp32, rounding only what it stores:
+"""Runs a backward program: steps over rows, with means of each row and totals of each column.
 
-n       = (x - mean) * rstd, with no mean for RMSNorm
-g       = dy * (weight + weight_offset), where dy may come in several summands
-dx      = rstd * (g - n * mean(g * n) - mean(g)) + dresidual, with no mean(g) for RMSNorm
-dweight = the sum over rows of dy * n
-dbias   = the sum over rows of dy
-
-Each worker, a block or a cluster, takes every `workers`-th group of rows and keeps its own share of the last two in
-registers. `column_sum.py` adds those shares up, so the order of every sum is fixed.
+Each worker, a block or a cluster, takes every `workers`-th set of rows and keeps its own share of the totals in
+registers. A later launch adds those shares up, so the order of every sum is fixed. Where the program has periods, each
+period of rows has workers of its own.
 """
 
-import operator
-from functools import partial, reduce
+import itertools
+from collections.abc import Iterable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import cutlass.cute as cute
-import torch
-from cuda.bindings.driver import CUstream
 from cutlass import Boolean, Float32, Int32, Int64
 from cutlass.memory import SmemAllocator
 
 from fused_norm.kernels.overlap import can_overlap, let_next_start, wait_for_previous
-from fused_norm.kernels.rows.backward_config import BackwardConfig, BackwardSpec
+from fused_norm.kernels.pointwise_math import apply_pointwise, spread
+from fused_norm.kernels.rows.backward_config import BackwardConfig, is_staged
+from fused_norm.kernels.rows.config import RowSpec
 from fused_norm.kernels.rows.reduce import RowReducer
 from fused_norm.kernels.rows.stages import RowRequests, Staged
 from fused_norm.kernels.rows.tile import HeldRow, RowTile
-from fused_norm.kernels.tracing import ELEMENT_TYPES, in_memory, repeat, store_if, vector_of, when, widened
+from fused_norm.kernels.tracing import in_memory, operand_type, repeat, store_if, vector_of, when, widened
+from fused_norm.program.ir import Store
 
 
 class BackwardArguments(NamedTuple):
-    """Addresses of dense rows, or zero for what is absent."""
+    """The launch has them flat, in this order."""
 
-    x: Int64
-    rstd: Int64
-    mean: Int64
-    weight: Int64
-    dresidual: Int64
-    dys: tuple[Int64, ...]
-    dxs: tuple[Int64, ...]
-    partials: Int64  # fp32 (column sums, workers, width)
     rows: Int64
-    workers: Int32
-    weight_offset: Float32
+    period: Int64  # all the rows, where the program has no periods
+    operands: Sequence[Sequence[Int64]]  # for each, its address and its strides
+    outputs: Sequence[Int64]  # of the whole stores
+    partials: Int64  # fp32 (totals, periods, workers, width)
+    scalars: Sequence[Float32]
+    periods: Int32
+    workers: Int32  # for each period
 
 
 class NormBackward:
-    def __init__(self, spec: BackwardSpec, config: BackwardConfig) -> None:
+    def __init__(self, spec: RowSpec, config: BackwardConfig) -> None:
         self.spec = spec
         self.config = config
 
     def example_arguments(self) -> tuple[Any, ...]:
-        return *[Int64(0)] * 12, Int32(0), Float32(0), cute.runtime.make_fake_stream()
+        program = self.spec.program
+        words = 3 + sum(1 + operand.stride_count for operand in program.operands) + len(program.whole_stores)
+        return (
+            *[Int64(0)] * words,
+            *[Float32(0)] * program.scalar_count,
+            *[Int32(0)] * 2,
+            cute.runtime.make_fake_stream(),
+        )
 
     @cute.jit
-    def __call__(
-        self,
-        x: Int64,
-        rstd: Int64,
-        mean: Int64,
-        weight: Int64,
-        dresidual: Int64,
-        first_dy: Int64,
-        second_dy: Int64,
-        third_dy: Int64,
-        first_dx: Int64,
-        second_dx: Int64,
-        partials: Int64,
-        rows: Int64,
-        workers: Int32,
-        weight_offset: Float32,
-        stream: CUstream,
-    ) -> None:
-        row, dys, dxs = self.config.row, (first_dy, second_dy, third_dy), (first_dx, second_dx)
-        args = BackwardArguments(x, rstd, mean, weight, dresidual, dys, dxs, partials, rows, workers, weight_offset)
-        self.kernel(args).launch(
-            grid=[workers * row.cluster, 1, 1],
+    def __call__(self, *arguments: Any) -> None:
+        row, args = self.config.row, self._unpacked(arguments[:-1])
+        self.kernel(arguments[:-1]).launch(
+            grid=[args.periods * args.workers * row.cluster, 1, 1],
             block=[row.threads, 1, 1],
             cluster=[row.cluster, 1, 1] if row.cluster > 1 else None,
             min_blocks_per_mp=1,
-            stream=stream,
+            stream=arguments[-1],
             use_pdl=can_overlap(),
         )
 
     @cute.kernel
-    def kernel(self, args: BackwardArguments) -> None:
-        _run(self.spec, self.config, args)  # undecorated, so that its loops and branches are resolved while tracing
+    def kernel(self, arguments: tuple[Any, ...]) -> None:
+        # Undecorated, so that its loops and branches are resolved while tracing.
+        _Worker(self.spec, self.config, self._unpacked(arguments)).run()
 
+    def _unpacked(self, arguments: Iterable[Any]) -> BackwardArguments:
+        program, remaining = self.spec.program, iter(arguments)
 
-def _run(spec: BackwardSpec, config: BackwardConfig, args: BackwardArguments) -> None:
-    worker = _Worker(spec, config, args)
-    for ahead in range(config.stages - 1):
-        worker.request(Int32(ahead))
-    worker.reducer.wait_for_peers()
-    repeat(Int32(0), worker.iterations, Int32(1), worker.iterate)
-    let_next_start()
-    worker.store_column_sums()
+        def take(count: int) -> list[Any]:
+            return list(itertools.islice(remaining, count))
 
-
-def _pointer(address: Int64, dtype: torch.dtype) -> cute.Pointer:
-    return in_memory(address, ELEMENT_TYPES[dtype], 0, 1).iterator
+        rows, period = take(2)
+        operands = [take(1 + operand.stride_count) for operand in program.operands]
+        *outputs, partials = take(len(program.whole_stores) + 1)
+        return BackwardArguments(rows, period, operands, outputs, partials, take(program.scalar_count), *remaining)
 
 
 class _Worker:
-    def __init__(self, spec: BackwardSpec, config: BackwardConfig, args: BackwardArguments) -> None:
-        self._spec, self._config, self._args, self._shared = spec, config, args, SmemAllocator()
-        self._tile = tile = RowTile(spec.width, config.row, args.rows)
-        self._index = cute.arch.block_idx()[0] // config.row.cluster
-        groups = Int32((args.rows - 1) // config.row.rows_per_block + 1)
-        self.iterations = (groups - 1 - self._index) // args.workers + 1
-        self.reducer = RowReducer(tile, self._shared, 1 + spec.centered, repeats=True)
+    def __init__(self, spec: RowSpec, config: BackwardConfig, args: BackwardArguments) -> None:
+        self._program, self._config, self._args, self._shared = spec.program, config, args, SmemAllocator()
+        self._tile = tile = RowTile(spec.width, config.row, args.period)
+        self._number = number = cute.arch.block_idx()[0] // config.row.cluster
+        self._group: Any = number // args.workers if spec.program.has_periods else 0
+        self._index = number - self._group * args.workers
+        sets = Int32((args.period - 1) // config.row.rows_per_block + 1)
+        self._iterations = (sets - 1 - self._index) // args.workers + 1
+        self._reducer = RowReducer(tile, self._shared, len(spec.program.row_means), repeats=True)
 
-        def staged(address: Int64, dtype: torch.dtype, per_row: bool = False) -> Staged:
-            return Staged(_pointer(address, dtype), tile, self._shared, config.stages, per_row)
-
-        self._x, self._dys = staged(args.x, spec.x), list(map(staged, args.dys, spec.dys))
-        self._dresidual = staged(args.dresidual, spec.dresidual) if spec.dresidual else None
-        self._rstd = staged(args.rstd, torch.float32, per_row=True)
-        self._mean = staged(args.mean, torch.float32, per_row=True) if spec.centered else None
-        rows = list(filter(None, (self._x, *self._dys, self._dresidual)))
-        self._by_tma = RowRequests(rows, tile, self._shared, config.stages) if config.uses_tma else None
-        self._by_thread = [*([] if self._by_tma else rows), *filter(None, (self._rstd, self._mean))]
-        self._sums = {name: HeldRow(tile, self._shared) for name in ("dweight", "dbias") if getattr(spec, name)}
-        for sums in self._sums.values():
-            for step in tile.steps:
-                sums[step] = vector_of([Float32(0.0)] * config.row.vector)
+        operands = dict(enumerate(spec.program.operands))
+        self._staged = {
+            number: Staged(*self._place(number), tile, self._shared, config.stages, not operand.has_columns)
+            for number, operand in operands.items()
+            if is_staged(operand)
+        }
+        rows = [each for number, each in self._staged.items() if operands[number].has_columns and config.uses_tma]
+        self._by_tma = RowRequests(rows, tile, self._shared, config.stages) if rows else None
+        self._by_thread = [each for each in self._staged.values() if each not in rows]
+        self._totals = {store: HeldRow(tile, self._shared) for store in spec.program.totals}
+        for total, step in itertools.product(self._totals.values(), tile.steps):
+            total[step] = vector_of([Float32(0.0)] * config.row.vector)
 
         wait_for_previous()
-        self._weight = spec.weight and [tile.load(_pointer(args.weight, spec.weight), step) for step in tile.steps]
+        self._shared_by_rows = {
+            (number, step): self._read(number, tile, step)
+            for number, operand in operands.items()
+            for step in (tile.steps if operand.has_columns else [0])
+            if operand.rows in ("none", "grouped")
+        }
 
-    def request(self, iteration: Int32) -> None:
+    def run(self) -> None:
+        for ahead in range(self._config.stages - 1):
+            self._request(Int32(ahead))
+        self._reducer.wait_for_peers()
+        repeat(Int32(0), self._iterations, Int32(1), self._iterate)
+        let_next_start()
+        self._store_totals()
+
+    def _place(self, number: int) -> tuple[cute.Pointer, Any]:
+        """Where an operand starts for this worker's period, and the stride of its rows."""
+        operand, (address, *strides) = self._program.operands[number], self._args.operands[number]
+        inner = 0 if operand.rows in ("none", "grouped") else strides[-1]
+        outer = (
+            inner * self._args.period
+            if operand.rows == "each"
+            else 0
+            if operand.rows in ("none", "periodic")
+            else strides[0]
+        )
+        return in_memory(address, operand_type(operand.dtype), outer * self._group, 1).iterator, inner
+
+    def _read(self, number: int, tile: RowTile, step: int) -> cute.TensorSSA:
+        """Without staging."""
+        start, stride = self._place(number)
+        if self._program.operands[number].has_columns:
+            return tile.load(start, step)
+        return cute.make_tensor(start + tile.row * stride, 1).load()
+
+    def _request(self, iteration: Int32) -> None:
         def copy() -> None:
             tile = self._tile_of(iteration)
             if self._by_tma:
@@ -136,46 +150,79 @@ class _Worker:
             for operand in self._by_thread:
                 operand.request(tile, iteration % self._config.stages)
 
-        when(iteration < self.iterations, copy)
-        cute.arch.cp_async_commit_group()  # even an empty one, which keeps the count that `iterate` waits for
+        when(iteration < self._iterations, copy)
+        cute.arch.cp_async_commit_group()  # even an empty one, which keeps the count that `_iterate` waits for
 
-    def iterate(self, iteration: Int32) -> None:
-        spec, stages = self._spec, self._config.stages
-        self.request(iteration + (stages - 1))
+    def _iterate(self, iteration: Int32) -> None:
+        """Each pass takes the means, and makes the stores, that the means so far allow."""
+        program, stages = self._program, self._config.stages
+        self._request(iteration + (stages - 1))
         cute.arch.cp_async_wait_group(stages - 1)
         if self._by_tma:
             self._by_tma.wait(iteration)
-        tile, stage = self._tile_of(iteration), iteration % stages
-        rstd = self._rstd.read(stage)[0]
+        tile, known = self._tile_of(iteration), dict[tuple[int, int], Any]()
 
-        normalised, scaled = [], []
-        for step in tile.steps:
-            x = widened(self._x.read(stage, step))
-            n = (x - self._mean.read(stage)[0] if self._mean else x) * rstd
-            dy = reduce(operator.add, (widened(each.read(stage, step)) for each in self._dys))
-            when(Boolean(tile.has_row), partial(self._add_to_sums, step, {"dweight": dy * n, "dbias": dy}))
-            normalised.append(n)
-            scaled.append(dy * (widened(self._weight[step]) + self._args.weight_offset) if self._weight else dy)
+        def value(step: int, vector: int) -> Any:
+            op, arguments, parameter = program.steps[step]
+            if (key := (step, vector * program.has_columns(step))) not in known:
+                if op == "load":
+                    known[key] = self._load(parameter, tile, iteration % stages, key[1])
+                elif op == "scalar":
+                    known[key] = self._args.scalars[parameter]
+                else:
+                    known[key] = apply_pointwise(op, *(value(each, vector) for each in arguments))
+            return known[key]
 
-        def row_mean(steps: Any) -> Float32:
-            return self.reducer.sum(sum(map(tile.sum, steps, tile.steps))) * (1 / spec.width)
+        def whole(step: int, vector: int) -> cute.TensorSSA:
+            return spread(value(step, vector), self._config.row.vector)
 
-        self.reducer.begin(iteration)
-        projection = row_mean(map(operator.mul, scaled, normalised))
-        offset = row_mean(scaled) if spec.centered else 0.0
-        for step, (g, n) in enumerate(zip(scaled, normalised, strict=True)):
-            dx = (g - n * projection - offset) * rstd
-            if self._dresidual:
-                dx += widened(self._dresidual.read(stage, step))
-            for address, dtype in zip(self._args.dxs, spec.dxs, strict=False):
-                tile.store(_pointer(address, dtype) + tile.row * spec.width, step, dx)
+        self._reducer.begin(iteration)
+        waiting, unstored = program.row_means, list(program.stores)
+        while waiting or unstored:
+            means = [each for each in waiting if not program.follows(program.steps[each].arguments[0], waiting)]
+            due = [each for each in unstored if not program.follows(each.step, waiting)]
+            shares: dict[int, Any] = dict.fromkeys(means, 0.0)
+            for vector in tile.steps:
+                for mean in means:
+                    shares[mean] += tile.sum(whole(program.steps[mean].arguments[0], vector), vector)
+                for store in due:
+                    source = program.steps[store.step].arguments[0] if store in self._totals else store.step
+                    self._store(store, tile, vector, whole(source, vector))
+            for mean in means:
+                known[mean, 0] = self._reducer.sum(shares[mean]) * (1 / tile.width)
+            waiting, unstored = (
+                [each for each in waiting if each not in means],
+                [each for each in unstored if each not in due],
+            )
 
-    def store_column_sums(self) -> None:
+    def _load(self, number: int, tile: RowTile, stage: Int32, vector: int) -> Any:
+        if number in self._staged:
+            values = self._staged[number].read(stage, vector)
+        elif (number, vector) in self._shared_by_rows:
+            values = self._shared_by_rows[number, vector]
+        else:
+            values = self._read(number, tile, vector)
+        return widened(values) if self._program.operands[number].has_columns else Float32(values[0])
+
+    def _store(self, store: Store, tile: RowTile, vector: int, values: cute.TensorSSA) -> None:
+        def add(total: HeldRow) -> None:
+            total[vector] += values
+
+        if store in self._totals:
+            return when(Boolean(tile.has_row), partial(add, self._totals[store]))
+        address, row = (
+            self._args.outputs[self._program.whole_stores.index(store)],
+            self._args.period * self._group + tile.row,
+        )
+        tile.store(in_memory(address, operand_type(store.dtype), row * tile.width, 1).iterator, vector, values)
+
+    def _store_totals(self) -> None:
         args, tile = self._args, self._tile_of(Int32(0))
-        shares_columns = bool(self._sums) and tile.config.rows_per_block > 1
+        shares_columns = bool(self._totals) and tile.config.rows_per_block > 1
         exchange = HeldRow(tile, self._shared, in_shared=True) if shares_columns else None
-        for index, sums in enumerate(self._sums.values()):
-            row_start = _pointer(args.partials, torch.float32) + Int64(index * args.workers + self._index) * tile.width
+        for index, sums in enumerate(self._totals.values()):
+            row = Int64(index * args.periods * args.workers + self._number)
+            row_start = in_memory(args.partials, Float32, row * tile.width, 1).iterator
             if exchange:
                 _add_up_the_blocks_rows(tile, sums, exchange)
             for step in tile.steps:
@@ -184,10 +231,6 @@ class _Worker:
 
     def _tile_of(self, iteration: Int32) -> RowTile:
         return self._tile.at(self._index + iteration * self._args.workers)
-
-    def _add_to_sums(self, step: int, terms: dict[str, cute.TensorSSA]) -> None:
-        for name, sums in self._sums.items():
-            sums[step] += terms[name]
 
 
 def _add_up_the_blocks_rows(tile: RowTile, sums: HeldRow, exchange: HeldRow) -> None:

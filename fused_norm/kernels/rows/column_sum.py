@@ -1,11 +1,10 @@
-"""Adds up the workers' fp32 shares of dweight and dbias, in a fixed order."""
+"""Adds up the workers' fp32 shares of a backward's totals, in a fixed order."""
 
 from typing import Any
 
 import cutlass
 import cutlass.cute as cute
 import torch
-from cuda.bindings.driver import CUstream
 from cutlass import Float32, Int32, Int64
 from cutlass.memory import SmemAllocator
 
@@ -22,20 +21,21 @@ class ColumnSum:
         self.width, self.dtypes, self.most_workers = width, dtypes, most_workers
 
     def example_arguments(self) -> tuple[Any, ...]:
-        return *[Int64(0)] * 3, Int32(0), cute.runtime.make_fake_stream()
+        return *[Int64(0)] * (1 + len(self.dtypes)), Int32(0), cute.runtime.make_fake_stream()
 
     @cute.jit
-    def __call__(self, partials: Int64, first: Int64, second: Int64, workers: Int32, stream: CUstream) -> None:
-        self.kernel(partials, first, second, workers).launch(
+    def __call__(self, *arguments: Any) -> None:
+        """The partials, an output for each dtype, the number of workers, and the stream."""
+        self.kernel(arguments[0], arguments[1:-2], arguments[-2]).launch(
             grid=[ceil_div(self.width, _COLUMNS), 1, 1],
             block=[_COLUMNS * _SLICES, 1, 1],
-            stream=stream,
+            stream=arguments[-1],
             use_pdl=can_overlap(),
         )
 
     @cute.kernel
-    def kernel(self, partials: Int64, first: Int64, second: Int64, workers: Int32) -> None:
-        self._run(partials, (first, second), workers)
+    def kernel(self, partials: Int64, outputs: tuple[Int64, ...], workers: Int32) -> None:
+        self._run(partials, outputs, workers)
 
     def _run(self, partials: Int64, outputs: tuple[Int64, ...], workers: Int32) -> None:
         thread, start = cute.arch.thread_idx()[0], cute.arch.block_idx()[0] * _COLUMNS
@@ -57,7 +57,7 @@ class ColumnSum:
         cute.arch.sync_threads()
 
         warp, lane = thread // WARP, thread % WARP
-        for index, (address, dtype) in enumerate(zip(outputs, self.dtypes, strict=False)):
+        for index, (address, dtype) in enumerate(zip(outputs, self.dtypes, strict=True)):
             total = sum_over_lanes(totals[warp, lane, index], WARP)
             destination = in_memory(address, ELEMENT_TYPES[dtype], start + warp, 1)
             store_if((lane == 0) & (start + warp < self.width), destination, vector_of([total]))

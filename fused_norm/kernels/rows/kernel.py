@@ -22,7 +22,7 @@ from fused_norm.kernels.rows.quantize import QuantizerArguments, RowQuantizer, s
 from fused_norm.kernels.rows.reduce import RowReducer
 from fused_norm.kernels.rows.scale_terms import rounded_vector
 from fused_norm.kernels.rows.tile import Divisor, HeldRow, RowTile
-from fused_norm.kernels.tracing import ELEMENT_TYPES, in_memory, inverse_root, select
+from fused_norm.kernels.tracing import ELEMENT_TYPES, in_memory, inverse_root, select, vector_of
 from fused_norm.program.recipe import dtype_named
 
 _MOST_EARLY_BYTES = 192  # of a thread's registers, for loads that only a later pass needs
@@ -229,6 +229,9 @@ class _Row:
             return self._operands.load(self._program.steps[arguments[0]].parameter, vector, parameter)
         if op == "scalar":
             return self._args.scalars[parameter]
+        if op == "column":
+            first = Float32(self._tile.vector_index(vector) * self._config.vector)
+            return vector_of([first + float(each) for each in range(self._config.vector)])
         if op in ("rstd", "mean"):
             return getattr(self._statistics[arguments[0]], op)
         if op not in ("norm", "round", "rotate_half"):

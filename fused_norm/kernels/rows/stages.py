@@ -15,8 +15,10 @@ from fused_norm.kernels.units import ACCESS_BYTES
 class Staged:
     """One operand. After `request`, a thread reads only what it asked for itself, so no barrier is needed."""
 
-    def __init__(self, start: cute.Pointer, tile: RowTile, shared: SmemAllocator, stages: int, per_row: bool) -> None:
-        self._start, self._per_row = start, per_row
+    def __init__(
+        self, start: cute.Pointer, stride: Int64, tile: RowTile, shared: SmemAllocator, stages: int, per_row: bool
+    ) -> None:
+        self._start, self._stride, self._per_row = start, stride, per_row
         self._count, self._steps = (1, range(1)) if per_row else (tile.config.vector, tile.steps)
         self._segment = self._count * tile.config.threads_per_row
         self._step_size = self._count * tile.config.threads
@@ -31,9 +33,9 @@ class Staged:
         atom = cute.make_copy_atom(cpasync.CopyG2SOp(caching), self._start.dtype, num_bits_per_copy=bits)
         for step in self._steps:
             if self._per_row:
-                source = cute.make_tensor(self._start + tile.row, 1)
+                source = cute.make_tensor(self._start + tile.row * self._stride, 1)
             else:
-                source = tile.vector_at(self._start + tile.row * tile.width, step, self._count)
+                source = tile.vector_at(self._start + tile.row * self._stride, step, self._count)
             cute.copy(atom, source, cute.make_tensor(self._slot(stage, step), self._count))
 
     @property
@@ -46,7 +48,7 @@ class Staged:
         dtype = self._start.dtype
         atom = cute.make_copy_atom(cpasync.CopyBulkG2SOp(), dtype, num_bits_per_copy=self._segment * dtype.width)
         for step in self._steps:
-            first = tile.vector_at(self._start + tile.row * tile.width, step, self._count).iterator
+            first = tile.vector_at(self._start + tile.row * self._stride, step, self._count).iterator
             ends = (
                 cute.make_tensor(each.align(ACCESS_BYTES), self._segment) for each in (first, self._slot(stage, step))
             )

@@ -18,7 +18,7 @@ from fused_norm.program.ir import Program
 from fused_norm.program.recipe import name_of
 
 # A schema has no such defaults.
-NO_VALUES: dict[str, Any] = {"scalars": (), "factors": (), "recipe_inputs": (), "scales": ()}
+NO_VALUES: dict[str, Any] = {"scalars": (), "factors": (), "recipe_inputs": (), "scales": (), "adapters": ()}
 
 
 class GemmCall(NamedTuple):
@@ -38,13 +38,14 @@ class GemmCall(NamedTuple):
     factors: Sequence[Tensor | None]
     recipe_inputs: Sequence[Tensor]
     scales: Sequence[Tensor]  # of each quantized weight, then of any codes in `a`
+    adapters: Sequence[Tensor]  # for each weight, a thin matrix of rows and its own weight, laid out like the first
     products: int = 1
     alpha: float = 1.0
     beta: float = 1.0
     merged: Sequence[int] = ()  # for products within one weight: their width, and where each starts
     h_dtype: torch.dtype | None = None
     defers: bool = False
-    output_stride: int = 0  # that its one output's rows may be given, in a `cat`
+    output_stride: int = 0  # that its outputs' rows may be given, in a `cat`
     # From an op that deferred. On the routes to our GEMM, `rstd` or `partials` complete `a`, or `h` in its place.
     h: Tensor | None = None
     rstd: Tensor | None = None
@@ -81,13 +82,23 @@ class GemmCall(NamedTuple):
             self.eps_is_floor,
             self.output_stride,
             self._quantization,
+            hint(self.adapters[0].shape[1]) if self.adapters else 0,
         )
 
     @property
     def plan_inputs(self) -> list[Tensor]:
         """In the order of the plan's names."""
         given = (each for each in (self.h, self.partials if self.rstd is None else self.rstd) if each is not None)
-        return [self.a, *self.weights, *self.scales, *self.biases, *given, *self.inputs, *self.recipe_inputs]
+        return [
+            self.a,
+            *self.weights,
+            *self.scales,
+            *self.adapters,
+            *self.biases,
+            *given,
+            *self.inputs,
+            *self.recipe_inputs,
+        ]
 
     def plan(self, weights_are_settled: bool = False) -> Plan:
         return self.problem().plan(weights_are_settled)
@@ -122,11 +133,13 @@ class GemmCall(NamedTuple):
             return [buffer, *(size(0 if equal(scales.shape[dim], 1) else scales.stride(dim)) for dim in range(2))]
 
         biases = zip(buffers.biases, self.biases, strict=True)
+        adapters = zip(buffers.adapters, self.adapters, strict=True)
         statistics = buffers.partials if self.rstd is None else buffers.rstd
         inputs = [
             with_stride(buffers.a, self.a),
             *([buffer, size(each.stride(axis))] for buffer, each in zip(buffers.weights, self.weights, strict=True)),
             *map(with_scale_strides, buffers.scales, self.scales),
+            *([buffer, size(each.stride(at % 2 * axis))] for at, (buffer, each) in enumerate(adapters)),
             *([buffer] if bias.ndim == 1 else with_stride(buffer, bias) for buffer, bias in biases),
             *([] if self.h is None else [with_stride(buffers.h, self.h)]),
             *([] if statistics is None else [[statistics]]),

@@ -16,6 +16,7 @@ from fused_norm.kernels.gemm.spec import MOST_ROWS, GemmSpec, packed_sizes, vect
 from fused_norm.ops.building import Kernel
 from fused_norm.ops.direct import Launcher, direct_launcher, realigned
 from fused_norm.ops.gemm import reference
+from fused_norm.ops.gemm.counters import counter_picker
 from fused_norm.ops.target import multiprocessors
 from fused_norm.program.ir import Operand
 from fused_norm.program.recipe import dtype_named
@@ -42,22 +43,24 @@ class OurGemm:
         if chip is None:
             return functools.partial(reference.gemm, spec, self.config)
 
-        def retry(inputs: Any, outputs: Any, rows: int, period: int, scalars: Any, blocks: int, _: int) -> None:
-            direct(
-                _realigned(spec.inputs, spec.input_sizes(rows), period, inputs),
-                outputs,
-                rows,
-                period,
-                scalars,
-                blocks,
-                0,
-            )
+        def retry(
+            inputs: Any, outputs: Any, rows: int, period: int, scalars: Any, blocks: int, _: int, counter: int
+        ) -> None:
+            copies = _realigned(spec.inputs, spec.input_sizes(rows), period, inputs)
+            direct(copies, outputs, rows, period, scalars, blocks, 0, counter)
+
+        def launch_skinny(inputs: Any, outputs: Sequence[Tensor], rows: int, period: int, scalars: Any) -> None:
+            direct(inputs, outputs, rows, period, scalars, 0, is_settled, -1)
 
         def launch(inputs: Any, outputs: Sequence[Tensor], rows: int, period: int, scalars: Any) -> None:
-            direct(inputs, outputs, rows, period, scalars, multiprocessors(outputs[0].get_device()), is_settled)
+            device = outputs[0].get_device()
+            blocks = max(multiprocessors(device) - compat.carved_out_multiprocessors(), self.config.cluster)
+            direct(inputs, outputs, rows, period, scalars, blocks, is_settled, pick_counter(device))
 
-        direct = direct_launcher(self.kernels(chip)[0], spec.inputs, spec.output_count, _vectors(spec.inputs), retry)
-        return launch
+        (kernel,) = self.kernels(chip)
+        direct = direct_launcher(kernel, spec.inputs, spec.output_count, _vectors(spec.inputs), retry)
+        pick_counter = counter_picker(kernel)
+        return launch_skinny if self.config.is_skinny else launch
 
     @property
     def _dequantize(self) -> "Dequantize | None":
@@ -156,6 +159,26 @@ class LibraryGemm:
     @property
     def _dequantize(self) -> Dequantize | None:
         return Dequantize.of(self.quantization, self.k, self.dtype)
+
+
+@dataclass(frozen=True)
+class LibraryAdapter:
+    """Adds the product of its two inputs to its output."""
+
+    rank: int
+    n: int
+
+    def kernels(self, chip: Chip) -> list[Kernel]:
+        return []
+
+    def launcher(self, chip: Chip | None) -> Launcher:
+        def launch(inputs: Any, outputs: Sequence[Tensor], rows: int, period: int, scalars: Any) -> None:
+            (a, stride), (weight, _) = inputs
+            outputs[0].as_strided((rows, self.n), (self.n, 1)).addmm_(
+                a.as_strided((rows, self.rank), (stride, 1)), weight
+            )
+
+        return launch
 
 
 @dataclass(frozen=True)

@@ -37,6 +37,8 @@ def gemm(
         sums = _quantized_products(spec, spec.quantization, views, rstd)
     else:
         sums = [views.a.float() @ (weight.T if spec.k_major else weight).float() for weight in views.weights]
+    for number, (a, weight) in enumerate(views.adapters):
+        sums[number] += a.float() @ (weight.T if spec.k_major else weight).float()
     if spec.centers:
         (rstd, mean), terms = given.split(1, dim=1), zip(sums, biases, biases[len(sums) :], strict=False)
         sums = [rstd * (each - mean * weight_sums) + bias for each, bias, weight_sums in terms]
@@ -117,11 +119,22 @@ def final_reduce(
     write_densely(outputs[0], torch.cat([rstd, mean], dim=1))
 
 
+def merge_powers(tiles: int, inputs: Sequence[Tensor], outputs: Sequence[Tensor], rows: int) -> None:
+    maxima, totals = _packed(inputs[0], rows, 2 * tiles).view(rows, tiles, 2).unbind(2)
+    maximum = maxima.amax(1, keepdim=True)
+    sums = (_packed(each, rows, tiles).sum(1) for each in inputs[1:])
+    for output, result in zip(outputs, (maximum, (totals * (maxima - maximum).exp()).sum(1).log(), *sums), strict=True):
+        write_densely(output, result)
+
+
 def _partials(op: str, tile: Tensor) -> Tensor:
-    if op == "squares":
-        return tile.square().sum(1, keepdim=True)
+    if op in ("sum", "squares"):
+        return (tile if op == "sum" else tile.square()).sum(1, keepdim=True)
     if op == "amax":
         return tile.abs().amax(1, keepdim=True)
+    if op == "powers":
+        maximum = tile.amax(1, keepdim=True).clamp_min(torch.finfo(tile.dtype).min)
+        return torch.cat([maximum, _partials("sum", (tile - maximum).exp())], dim=1)
     mean = tile[:, :1] + (tile - tile[:, :1]).mean(1, keepdim=True)
     return torch.cat([mean, _partials("squares", tile - mean)], dim=1)
 

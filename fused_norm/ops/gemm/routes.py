@@ -18,7 +18,7 @@ from fused_norm.kernels.gemm.config import GemmConfig
 from fused_norm.kernels.gemm.quantization import Quantization
 from fused_norm.kernels.gemm.spec import GemmSpec
 from fused_norm.kernels.rows.config import RowSpec
-from fused_norm.ops.gemm.launchers import FinalReduce, LibraryGemm, OurGemm
+from fused_norm.ops.gemm.launchers import FinalReduce, LibraryAdapter, LibraryGemm, OurGemm
 from fused_norm.ops.gemm.tilings import Tilings
 from fused_norm.ops.plan import Launch, Plan, Read, Route
 from fused_norm.ops.row_launcher import RowPass
@@ -54,6 +54,7 @@ class GemmProblem:
     eps_is_floor: bool
     output_stride: int  # only where our GEMM is the one route
     quantization: Quantization | None
+    rank: int  # of each weight's adapter
 
     @property
     def ns(self) -> tuple[int, ...]:
@@ -66,7 +67,11 @@ class GemmProblem:
     @cached_property
     def spec(self) -> GemmSpec:
         """Without the number of partials that it reads, which depends on the route."""
-        options: dict[str, Any] = {"output_stride": self.output_stride, "quantization": self.quantization}
+        options: dict[str, Any] = {
+            "output_stride": self.output_stride,
+            "quantization": self.quantization,
+            "rank": self.rank,
+        }
         epilogue = self._measuring or self._parts[0].program
         plain = GemmSpec(self.dtype, self.k, self.ns, epilogue, self.products, **options)
         if self.statistics == "centering":
@@ -84,7 +89,7 @@ class GemmProblem:
     @cached_property
     def after_library(self) -> Part | None:
         """What the row kernel does after cuBLAS."""
-        copies = parts.copies_of(self.program, self.products).values()
+        copies = self._copies.values()
         stores = [number for number in range(len(self.program.stores)) if number not in copies]
         return parts.part(self.program, stores, quantizes=True) if stores or self.program.quantize else None
 
@@ -147,7 +152,7 @@ class GemmProblem:
         )
         inputs = [
             "a",
-            *(read.buffer for read in (*self._weights, *self._scales, *self._a_scales, *self._biases)),
+            *(read.buffer for read in (*self._weights, *self._scales, *self._a_scales, *self._adapters, *self._biases)),
             *["a_h"] * self.has_h,
             *["statistics"] * bool(self.statistics),
             *(self._operand(number).buffer for number in range(self.products, len(self.program.operands))),
@@ -196,13 +201,14 @@ class GemmProblem:
             *self._for_each_product(self._weights, lambda column: column // packed),
             *(self._for_each_product(self._scales, quantization.scale_column) if quantization else ()),
             *self._a_scales,
+            *self._adapters_for_each_product,
             *self._for_each_product(self._biases),
             *[Read("statistics")] * bool(self.statistics),
             *map(self._operand, epilogue.operands[self.products :]),
         )
         outputs = tuple(self.further_outputs if len(self.ns) > 1 else map(self._store, epilogue.stores))
         maxima = self._partial_count(gemm.config) if rest else 0
-        scalars = *self._scalars, self.alpha, self.beta, 1 / self.k, "eps"
+        scalars: tuple[str | float, ...] = *self._scalars, self.alpha, self.beta, 1 / self.k, "eps"
         launches = [Launch(gemm, inputs, (*outputs, *["partials"] * bool(maxima)), scalars)]
         launches += (self._rows(each, [Read(self._store(*each.given), self.ns[0])], maxima) for each in rest)
         return Route((*launches, *self._final_reduce(gemm.config)))
@@ -226,6 +232,10 @@ class GemmProblem:
             work = LibraryGemm(self.k, n, self.dtype, self.quantization)
             reads = Read("a"), *weight, *scales, *self._a_scales, *bias
             launches.append(Launch(work, reads, (target,), (self.alpha, self.beta)))
+            if self.rank:
+                launches.append(
+                    Launch(LibraryAdapter(self.rank, n), tuple(self._adapters[2 * number :][:2]), (target,))
+                )
         if rest := self.after_library:
             products = self._for_each_product([Read(target, self.weight_ns[0]) for target in targets])
             from_products = [products[number] for number in rest.operands if number < self.products]
@@ -234,11 +244,16 @@ class GemmProblem:
         return Route(tuple(launches), tuple((*each, self.dtype) for each in scratch))
 
     @property
+    def _copies(self) -> dict[int, int]:
+        """The stores that cuBLAS can write itself. It cannot cut a merged product."""
+        return {} if self.merged else parts.copies_of(self.program, self.products)
+
+    @property
     def _library_targets(self) -> list[str]:
         """Where cuBLAS writes each product: if possible to an output, which pointwise steps then overwrite in place."""
         if len(self.ns) > 1:
             return list(self.further_outputs)
-        program, copies = self.program, parts.copies_of(self.program, self.products)
+        program, copies = self.program, self._copies
         spare = ["h"] * ("h" in self.further_outputs and self.h_dtype == name_of(self.dtype) and not self.merged)
         if not (program.norms or program.quantize or self.merged):
             fitting = (number for number, store in enumerate(program.stores) if store.dtype == name_of(self.dtype))
@@ -267,6 +282,15 @@ class GemmProblem:
     @property
     def _a_scales(self) -> list[Read]:
         return [Read("a_scales")] if self.quantization and self.quantization.takes_codes else []
+
+    @property
+    def _adapters(self) -> list[Read]:
+        return self._each_weight("adapter", 2 * bool(self.rank))
+
+    @property
+    def _adapters_for_each_product(self) -> list[Read]:
+        pairs = zip(self._adapters[::2], self._adapters[1::2], strict=True)
+        return [each for rows, weight in pairs for own in self._for_each_product([weight]) for each in (rows, own)]
 
     @property
     def _biases(self) -> list[Read]:

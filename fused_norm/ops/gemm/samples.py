@@ -7,7 +7,7 @@ import torch
 from fused_norm.kernels.gemm.config import GemmConfig
 from fused_norm.kernels.gemm.spec import GemmSpec
 from fused_norm.ops.direct import Arguments
-from fused_norm.program.ir import Operand
+from fused_norm.program.ir import PARTIALS, Operand
 from fused_norm.program.recipe import dtype_named
 
 _LONGEST_PERIOD = 300
@@ -47,6 +47,8 @@ def sample_arguments(spec: GemmSpec, config: GemmConfig, rows: int, device: torc
     typical = _TYPICAL_CODES.get(spec.quantization.weights, 1) if spec.quantization else 1
     for factor, *_ in given.scales or given.weights:
         factor.mul_(spec.k**-0.5 / typical)
+    for _, (factor, _) in given.adapters:
+        factor.mul_(spec.rank**-0.5)
     if given.a_scales:
         given.a_scales[0].div_(typical)
     if given.statistics:
@@ -57,7 +59,9 @@ def sample_arguments(spec: GemmSpec, config: GemmConfig, rows: int, device: torc
         torch.full((rows, spec.output_stride or width), torch.nan, dtype=dtype_named(store.dtype), device=device)
         for store in program.stores
         for width in (
-            spec.ns if store in program.whole_stores else [config.column_tiles(spec)[0] * spec.partials_per_tile]
+            spec.ns
+            if store in program.whole_stores
+            else [config.column_tiles(spec)[0] * PARTIALS[program.steps[store.step].op]]
         )
     ]
     scalars = [0.5 + 0.25 * number for number in range(program.scalar_count)]

@@ -16,7 +16,7 @@ from fused_norm.ops.shapes import equal, hint, is_dense, row_order, same_shape
 from fused_norm.patterns import nodes
 from fused_norm.patterns.nodes import operand, value
 from fused_norm.patterns.norm import Norm, norm_ending_at
-from fused_norm.planning import editing
+from fused_norm.planning import checkpoints, editing
 from fused_norm.planning.attention.heads import TOKENS_FIRST
 from fused_norm.planning.attention.new_tokens import NewTokens, Read
 from fused_norm.planning.gemm.linear import Linear
@@ -39,10 +39,10 @@ class RopeBeforeAttention(Rule):
     @classmethod
     def widest_first(cls, attention: Node, context: Context) -> Iterator[Self]:
         q, keys, values = (operand(attention, index) for index in range(3))
-        if context.may_be_recomputed or not context.target.chip.is_measured or value(q).ndim != 4 or q is keys:
+        if not context.target.chip.is_measured or value(q).ndim != 4 or q is keys:
             return
         writes = tuple(each for each in NewTokens.writes_before(q, keys, values) if each.positions)
-        for new in NewTokens.widest_first(q, keys, writes):
+        for new in () if writes and context.may_be_recomputed else NewTokens.widest_first(q, keys, writes):
             first, are_stored = new.heads[0], all(map(is_stored, new.streamed))
             if first.rotated and are_stored and (writes or not first.norm):
                 yield cls(context, new, (q,) if writes else (q, keys))
@@ -57,8 +57,10 @@ class RopeBeforeAttention(Rule):
             return Cause.KERNEL_LIMIT("its queries, keys and values differ in their widths or their dtypes")
         if not all(is_dense(value(each), [*row_order(value(each), 1), 3]) for each in self.rotated):
             return Cause.LAYOUT("RoPE's result is not dense")
-        return self.new.check_layout(self._call.spec()) or self.new.check_site(
-            self._site, self.new.inputs, self._results
+        return (
+            self.new.check_layout(self._call.spec())
+            or self.new.check_site(self._site, self.new.inputs, self._results)
+            or checkpoints.crossed(self._site)
         )
 
     def build(self) -> str | None:
@@ -71,7 +73,7 @@ class RopeBeforeAttention(Rule):
             credit(norm, self.new.absorbed)
         with last.graph.inserting_before(last):
             operands, options = self._arguments(lambda node: node, partial(table_to_read, reader=last))
-            outputs = editing.call_ours(norm_rope, NormRopeCall, operands, options, self.rotated[0])
+            outputs = editing.call_ours(norm_rope, NormRopeCall, operands, options, self.rotated[0], site)
             for index, heads in enumerate(self.rotated):
                 editing.substitute([heads], editing.arranged(outputs[f"y{index}"], [0, 2, 1, _COPIES + 1]))
             self.new.take_over(outputs, {"rope"})

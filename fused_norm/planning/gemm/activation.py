@@ -1,4 +1,4 @@
-"""A GEMM with no norm before it, which has an activation or is quantized."""
+"""A GEMM with no norm before it, which has an activation or an adapter, or is quantized."""
 
 from dataclasses import dataclass
 from typing import ClassVar
@@ -23,8 +23,8 @@ def fuse_product(product: Node, context: Context) -> Outcome | None:
     if (linear := Linear.starting_at(product)) is None or (was_offered(product) and not linear.quantization):
         return None
     found = Readers.of([strip(linear.a, keeps_rows)], context).launches
-    launches = [each for each in found if linear in each.linears and (each.activates or linear.quantization)]
-    launches += [FusedGemm(context, (linear,))] * bool(linear.quantization)
+    launches = [each for each in found if linear in each.linears and (each.activates or linear.gains_alone)]
+    launches += [FusedGemm(context, (linear,))] * linear.gains_alone
     outcome = None
     for launch in launches:
         note_offered(each.steps[0] for each in launch.linears)

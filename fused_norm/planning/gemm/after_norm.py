@@ -85,7 +85,7 @@ class NextGemm(Rule):
     def _may_gain(self, launch: FusedGemm) -> bool:
         """A plain product alone has nothing to fuse. With few rows, it loads its weights while the norm runs."""
         is_skinny = not symbols(launch.m) and hint(launch.m) <= SKINNY_ROWS[-1]
-        is_alone = len(launch.linears) == 1 and not (launch.rows or launch.linears[0].quantization)
+        is_alone = len(launch.linears) == 1 and not (launch.rows or launch.linears[0].gains_alone)
         return not is_alone or is_skinny or self.context.batch_invariant
 
     @cached_property

@@ -14,10 +14,11 @@ from fused_norm.ops.definition import without_defaults
 from fused_norm.ops.gemm.call import NO_VALUES, GemmCall, gemm
 from fused_norm.ops.gemm.routes import GemmProblem
 from fused_norm.ops.gemm.tilings import ANY_TILINGS, Tilings, to_numbers
-from fused_norm.ops.shapes import equal, hint, row_stride, same_shape
+from fused_norm.ops.shapes import equal, hint, k_major, row_stride, same_shape
 from fused_norm.patterns.nodes import ancestors, aten, holds_data, is_view, keeps_rows, operand, strip, value
 from fused_norm.planning import checkpoints, editing
 from fused_norm.planning.costs import Stage
+from fused_norm.planning.gemm.adapter import Adapter
 from fused_norm.planning.gemm.folding import Folding
 from fused_norm.planning.gemm.linear import Linear
 from fused_norm.planning.joins import Join
@@ -121,6 +122,7 @@ class FusedGemm:
         with like.graph.inserting_before(like):
             inputs = self.rows.views_of(self._inputs) if self.rows else []
             operands = folding.add_ops(self.linears) if folding else self._weights_and_biases
+            options["adapters"] = tuple(node for adapter, each in self._adapters for node in adapter.add_nodes(*each))
             arguments = self._shaped_a(), *operands, inputs
             origin = like if self.program.norms else self.linears[0].steps[0]
             return editing.call_ours(gemm, GemmCall, arguments, options, origin, self.nodes)
@@ -172,6 +174,11 @@ class FusedGemm:
         return without_defaults(GemmCall, options)
 
     @property
+    def _adapters(self) -> list[tuple[Adapter, tuple[Node, bool]]]:
+        """Each with its product, and whether that has a K-major weight."""
+        return [(each.adapter, (each.steps[0], k_major(value(each.weight)))) for each in self.linears if each.adapter]
+
+    @property
     def _joins(self) -> list[Join]:
         return list(self.rows.joins.values()) if self.rows else []
 
@@ -181,8 +188,9 @@ class FusedGemm:
         with a.fake_mode:
             shaped = Input(self.linears[0].a, (*self._leading, a.shape[1])).tensor
             inputs = [each.tensor for each in self._inputs]
+            adapters = [fake for adapter, each in self._adapters for fake in adapter.fakes(*each)]
         (weights, biases), options = editing.values_of((self._weights_and_biases, self._options))
-        return GemmCall(shaped, weights, biases, inputs, tilings=(), **options)
+        return GemmCall(shaped, weights, biases, inputs, tilings=(), **options | {"adapters": adapters})
 
     def _shaped_a(self) -> Node:
         """With the program's leading dimensions, against which its operands broadcast."""

@@ -1,5 +1,6 @@
 """A matrix product with its bias, and whether our GEMM can take it."""
 
+import math
 from dataclasses import dataclass, replace
 from typing import Any, Self, TypeGuard
 
@@ -12,19 +13,23 @@ from fused_norm.kernels.gemm.spec import GEMM_DTYPES, MOST_ROWS, VECTOR, vector_
 from fused_norm.kernels.units import ACCESS_BYTES
 from fused_norm.ops.gemm.stand_in import QuantizedMm, quantized_mm
 from fused_norm.ops.shapes import alignment, equal, hint, k_major, same_shape, symbols
+from fused_norm.patterns.gradient import is_in_training
 from fused_norm.patterns.nodes import (
     aten,
     dtype_name,
+    is_cast,
     is_op,
     is_tensor,
     keeps_rows,
     operand,
     pads_rows,
+    path,
     sole_reader,
     value,
 )
 from fused_norm.patterns.scalars import constant
 from fused_norm.planning import cost_rule
+from fused_norm.planning.gemm.adapter import Adapter
 from fused_norm.planning.rule import DYNAMIC_WIDTH, Context
 from fused_norm.reasons import Cause
 
@@ -33,7 +38,7 @@ PRODUCTS = aten.mm.default, aten.addmm.default, quantized_mm
 
 @dataclass(frozen=True)
 class Linear:
-    """`alpha * a @ weight + beta * bias`."""
+    """`alpha * a @ weight + beta * bias`, plus any adapter."""
 
     a: Node
     weight: Node
@@ -44,6 +49,7 @@ class Linear:
     padding: Node | None = None  # of `a`, with rows that the second step cuts off again
     quantization: Quantization | None = None
     scales: tuple[Node, ...] = ()  # the weight's, then those of any codes in `a`
+    adapter: Adapter | None = None
 
     @property
     def dtype(self) -> torch.dtype:
@@ -55,11 +61,16 @@ class Linear:
 
     @property
     def nodes(self) -> list[Node]:
-        return [node for node in (self.padding, *self.steps) if node]
+        return [node for node in (self.padding, *self.steps, *(self.adapter.steps if self.adapter else ())) if node]
 
     @property
     def result(self) -> Node:
         return self.steps[-1]
+
+    @property
+    def gains_alone(self) -> bool:
+        """With no epilogue."""
+        return bool(self.quantization or self.adapter)
 
     @property
     def coefficients(self) -> tuple[float, float]:
@@ -68,7 +79,8 @@ class Linear:
 
     @property
     def operands(self) -> list[Node]:
-        return [node for node in (self.a, self.weight, *self.scales, self.bias) if node]
+        adapter = (self.adapter.rows, self.adapter.weight) if self.adapter else ()
+        return [node for node in (self.a, self.weight, *self.scales, self.bias, *adapter) if node]
 
     @classmethod
     def ending_at(cls, node: Any) -> Self | None:
@@ -87,18 +99,38 @@ class Linear:
             return cls._unpadded(node)
         if is_op(node, aten.add.Tensor) and not node.kwargs:
             for term, bias in (node.args, node.args[::-1]):
-                if _is_bias(bias, node) and (inner := cls._feeding(term, node)) and inner.bias is None:
+                if (
+                    _is_bias(bias, node)
+                    and (inner := cls._feeding(term, node, value(node).dtype))
+                    and inner.bias is None
+                ):
                     return replace(inner, bias=bias, beta=1.0)
-        return None
+        return cls._adapted(node)
 
     @classmethod
     def starting_at(cls, product: Node) -> Self | None:
-        """With a bias that is added afterwards."""
+        """With a bias and an adapter that are added afterwards."""
         cut = sole_reader(product)
         linear = (is_op(cut, aten.slice.Tensor) and cls._unpadded(cut)) or cls.ending_at(product)
-        add = linear and sole_reader(last_reshape(linear.result))
-        with_bias = cls.ending_at(add) if is_op(add, aten.add.Tensor) else None
-        return with_bias if with_bias and with_bias.steps[0] is product else linear
+        while linear and is_op(add := sole_reader(last_reshape(linear.result)), aten.add.Tensor):
+            longer = cls.ending_at(add if value(add).dtype == linear.dtype else sole_reader(add))
+            if not (longer and longer.steps[0] is product):
+                break
+            linear = longer
+        return linear
+
+    @classmethod
+    def _adapted(cls, node: Any) -> Self | None:
+        """In training alone: with few rows, an epilogue that reads the adapter's product is quicker."""
+        add = operand(node) if is_cast(node) and sole_reader(operand(node)) is node else node
+        if not is_op(add, aten.add.Tensor) or add.kwargs or not is_in_training(add):
+            return None
+        for term, other in (add.args, add.args[::-1]):
+            if (adapter := Adapter.feeding(other, add)) and (inner := cls._feeding(term, add, value(node).dtype)):
+                is_plain = inner.alpha == 1 and not (inner.adapter or inner.quantization or inner.padding)
+                if is_plain and adapter.fits(inner.dtype) and 2 * adapter.rank <= (hint(value(inner.a).shape[1]) or 0):
+                    return replace(inner, steps=(*inner.steps, *path(add, node)), adapter=adapter)
+        return None
 
     @classmethod
     def _unpadded(cls, cut: Node) -> Self | None:
@@ -118,9 +150,9 @@ class Linear:
         return replace(padded, a=a, steps=(product, cut), padding=padded.a) if is_prefix else None
 
     @classmethod
-    def _feeding(cls, term: Any, reader: Node) -> Self | None:
+    def _feeding(cls, term: Any, reader: Node, dtype: torch.dtype) -> Self | None:
         """The product that reaches `reader`, and nothing else, as its operand `term`."""
-        if not is_tensor(term) or value(term).dtype != value(reader).dtype:
+        if not is_tensor(term) or value(term).dtype != dtype:
             return None
         if not same_shape(value(term).shape, value(reader).shape):
             return None
@@ -138,8 +170,8 @@ class Linear:
         a, weight = value(self.a), value(self.weight)
         if self.dtype not in GEMM_DTYPES:
             return Cause.DTYPE(f"{{gemm}} is in {dtype_name(self.a)}, and ours takes float16 and bfloat16")
-        sizes = symbols(weight.numel() * a.shape[1])
-        if any(hint(size) is None for size in (*weight.shape, a.shape[1])) or sizes & context.dynamic_symbols:
+        sizes = symbols(math.prod(self._fixed_sizes))
+        if any(hint(size) is None for size in self._fixed_sizes) or sizes & context.dynamic_symbols:
             return DYNAMIC_WIDTH
         if sizes & context.changing_symbols:
             return Cause.DYNAMIC_SIZE(
@@ -189,8 +221,13 @@ class Linear:
         )
 
     def specialize(self) -> None:
-        for size in (*value(self.weight).shape, value(self.a).shape[1]):
+        for size in self._fixed_sizes:
             guard_int(size)
+
+    @property
+    def _fixed_sizes(self) -> list[Any]:
+        adapter = value(self.adapter.weight).shape if self.adapter else ()
+        return [*value(self.weight).shape, value(self.a).shape[1], *adapter]
 
 
 def last_reshape(node: Node) -> Node:

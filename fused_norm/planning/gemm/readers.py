@@ -1,7 +1,7 @@
 """The GEMMs that read one tensor, with the pointwise work that follows them, grouped into launches."""
 
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -28,9 +28,11 @@ from fused_norm.patterns.products import Products
 from fused_norm.planning import checkpoints, editing
 from fused_norm.planning.gemm.fused import FusedGemm
 from fused_norm.planning.gemm.linear import PRODUCTS, Linear
+from fused_norm.planning.layouts import can_change_layouts
 from fused_norm.planning.region import Region
 from fused_norm.planning.row_fusion import RowFusion
 from fused_norm.planning.rule import Context
+from fused_norm.planning.saving import is_result
 from fused_norm.program import parts
 from fused_norm.program.recipe import dtype_named
 from fused_norm.reasons import Cause
@@ -54,6 +56,10 @@ class Readers:
                 linears.append(linear)
             else:
                 others.append((source, reader))
+        adapters = [linear.adapter.rows for linear in linears if linear.adapter]
+        for linear in [each for each in linears if editing.depends_on(adapters, each.steps)]:
+            linears.remove(linear)
+            others.append((linear.a, linear.steps[0]))
         return cls(tuple(_grouped(sorted(linears, key=lambda linear: linear.steps[0]), context)), tuple(others))
 
     @property
@@ -123,7 +129,7 @@ def _holds_little_early(linears: list[Linear]) -> bool:
 def _kind(linear: Linear, context: Context) -> tuple[Any, ...]:
     """What products must have in common to share a launch. One that fails a guard stays apart."""
     weight, bias_rank = value(linear.weight), linear.bias and value(linear.bias).ndim
-    codes = linear.quantization, linear.dtype, linear.scales[1:]
+    codes = linear.quantization, linear.dtype, linear.scales[1:], linear.adapter and linear.adapter.rank
     return hint(weight.shape[0]), k_major(weight), bias_rank, linear.coefficients, codes, linear.check(context)
 
 
@@ -154,11 +160,16 @@ def _with_epilogue(linear: Linear, kinds: dict[Linear, Any], context: Context) -
         return None
     if region.quantizer and not parts.around_first_reduction(launch.program, region.quantizer.recipe.precision):
         return None
-    if len(halves) == 2 and parts.copies_of(launch.program, 2):
-        return None  # a half that is kept would have to be a view of the whole
+    if len(halves) == 2 and parts.copies_of(launch.program, 2) and not _may_lie_apart(halves, context):
+        return None
     # A padding for the next GEMM is either dropped with that GEMM, or a copy that is no dearer than the activation.
     paddings = [each for result in region.results for each in readers_through_views(result) if pads_rows(each)]
     return None if context.checks_profit and launch.check_neighbours(paddings) else launch
+
+
+def _may_lie_apart(halves: Collection[Node], context: Context) -> bool:
+    """For the backward. Any other that is kept would have to be a view of the whole."""
+    return context.may_be_recomputed and not any(map(is_result, halves)) and can_change_layouts(min(halves).graph)
 
 
 def _grown(anchor: Products, linear: Linear, context: Context) -> Region | None:
