@@ -16,7 +16,18 @@ os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")  # the cases already
 import torch
 
 from benchmarks import plot
-from benchmarks.jobs import compile_time, decoders, families, forward, generation, perplexity, recipes, steps
+from benchmarks.jobs import (
+    compile_time,
+    decoders,
+    families,
+    finetune,
+    forward,
+    generation,
+    perplexity,
+    recipes,
+    steps,
+    training,
+)
 from benchmarks.kernels import attention, backward, chains, eager, host, other_norms, quant, quantized_gemm, rows
 from benchmarks.worker import measure
 
@@ -39,10 +50,14 @@ DECODING = [
 ]  # fmt: skip
 QUANTIZED_STEPS = [*((1, recipe) for recipe in recipes.NAMES), (32, "fp8"), (16, "int4-weights")]
 QUANTIZED_PROMPTS = [("llama-8b", 2, 4, 2048, "fp8"), *(("llama-1b", 4, 4, 2048, recipe) for recipe in recipes.NAMES)]
-# No weight of the checkpoint has whole blocks. The short texts take the main loops for few rows.
-QUANTIZED_TEXTS = [
-    (CHECKPOINT, *shape, recipe) for recipe in recipes.NAMES if recipe != "fp8-block" for shape in ((4, 2048), (1, 64))
-]
+# The short texts take the main loops for few rows.
+QUANTIZED_TEXTS = [(CHECKPOINT, *shape, recipe) for recipe in recipes.NAMES for shape in ((4, 2048), (1, 64))]
+TRAINING = [
+    ("llama-1b", 16, 2, 2048, "autocast"), ("qwen3-0.6b", 14, 2, 2048, "bf16"), ("llama-1b", 8, 2, 2048, "lora"),
+    ("gpt2", 12, 16, 1024, "autocast"), ("llama-1b", 4, 4, 2048, "loss"),
+    ("llama-1b", 4, 4, 2048, "autocast", "checkpointed"), ("qwen3-0.6b", 4, 4, 2048, "bf16", "checkpointed"),
+    ("llama-1b", 4, 4, 2048, "lora", "checkpointed"),
+]  # fmt: skip
 # Query heads, key heads, their width, batch, filled positions and the cache's length.
 ATTENTION = [
     *[(32, 8, 64, batch, 513, 1024) for batch in (1, 8, 32, 128)],
@@ -68,6 +83,9 @@ SUITES: dict[str, tuple[Callable[..., dict], list[tuple]]] = {
     "compile": (compile_time.pass_share, [(80, 8192), (80, 128), (8, 8192), (8, 128)]),
     "models": (decoders.whole_model, [(name, step) for step, names in MODEL_STEPS.items() for name in names]),
     "jobs": (forward.beside_stock, [(name,) for name in forward.JOBS]),
+    "training": (training.language, TRAINING),
+    "vision-training": (training.vision, [("vit",)]),
+    "finetune": (finetune.losses, [(CHECKPOINT, "full"), (CHECKPOINT, "lora")]),
     "families": (families.beside_stock, [(place,) for place in range(families.COUNT)]),
     "decode": (steps.decode, DECODING),
     "prompts": (steps.prompt, [("llama-1b", 8, 1, 256), ("llama-1b", 4, 4, 2048)]),
@@ -103,6 +121,7 @@ def main() -> int:
     parser.add_argument("--only", default="", metavar="TEXT", help="run the cases whose names contain this")
     parser.add_argument("--json", type=Path, help="also append each result to this file as it arrives")
     parser.add_argument("--plot", type=Path, help="draw the speed-ups of `models` and `jobs` into this SVG file")
+    parser.add_argument("--plot-losses", type=Path, help="draw the curves of `finetune` into this SVG file")
     parser.add_argument("--jobs", type=int, default=os.cpu_count(), help="cases that compile at once")
     parser.add_argument("--timeout", type=int, default=600, help="seconds for one case")
     args = parser.parse_args()
@@ -130,6 +149,8 @@ def main() -> int:
     print(f"\n{machine}")
     if args.plot:
         args.plot.write_text(plot.speed_ups(results, machine))
+    if args.plot_losses:
+        args.plot_losses.write_text(plot.loss_curves(results, machine))
     return any("error" in result for result in results)
 
 
@@ -153,7 +174,7 @@ def _in_own_process(suite: str, arguments: tuple, timeout: int) -> dict:
 
 
 def _print_table(suite: str, results: list[dict]) -> None:
-    columns = list(dict.fromkeys(key for result in results for key in result if key != "suite"))
+    columns = list(dict.fromkeys(key for result in results for key in result if key not in ("suite", "curves")))
     if columns:
         lines = [columns, ["---"] * len(columns), *([str(each.get(key, "")) for key in columns] for each in results)]
         print(f"\n## {suite}\n", *(f"| {' | '.join(line)} |" for line in lines), sep="\n")

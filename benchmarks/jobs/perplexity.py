@@ -14,9 +14,39 @@ from benchmarks import card
 from benchmarks.jobs import recipes
 from benchmarks.kernels.rows import both_backends
 from fused_norm.cli.timing import microseconds
+from fused_norm.kernels.units import round_up
 
 TOKENS = 32768
+_BLOCK = 128
 _GROUP = 3  # layers
+
+
+def prose(checkpoint: str) -> torch.Tensor:
+    text = " ".join(" ".join(topics.values()).split())
+    return transformers.AutoTokenizer.from_pretrained(checkpoint)(text, return_tensors="pt").input_ids[0]
+
+
+def _in_whole_blocks(model: Any) -> Any:
+    """The same function with sizes that 128 divides. The stream gains zeros, and the first group of heads a copy."""
+    old = model.config
+    width, group = round_up(old.hidden_size, _BLOCK), old.num_attention_heads // old.num_key_value_heads
+    sizes = {"hidden_size": width, "num_attention_heads": old.num_attention_heads + group}
+    sizes |= {
+        "num_key_value_heads": old.num_key_value_heads + 1,
+        "rms_norm_eps": old.rms_norm_eps * old.hidden_size / width,
+    }
+    (config := copy.deepcopy(old)).update(sizes)
+    wider = transformers.AutoModelForCausalLM.from_config(config, dtype=model.dtype).to(model.device).eval()
+    for new, (name, weight) in zip(wider.parameters(), model.named_parameters(), strict=True):
+        if "o_proj" in name:
+            halves = weight[:, : group * old.head_dim] / 2
+            weight = torch.cat([halves, weight[:, group * old.head_dim :], halves], 1)
+        elif "self_attn" in name:
+            weight = torch.cat([weight, weight])[: len(new)]
+        new.zero_()[tuple(map(slice, weight.shape))] = weight.float() * (old.hidden_size / width) ** (
+            0.5 * ("norm" in name)
+        )
+    return wider
 
 
 class _Group(torch.nn.ModuleList):
@@ -39,10 +69,10 @@ def _in_groups(model: Any) -> dict[str, Any]:
 @torch.no_grad()
 def beside_stock(checkpoint: str, batch: int, length: int, recipe: str = "") -> dict:
     torch._inductor.config.compile_threads = 4
-    text = " ".join(" ".join(topics.values()).split())
-    tokens = transformers.AutoTokenizer.from_pretrained(checkpoint)(text, return_tensors="pt").input_ids[0]
-    batches = tokens[:TOKENS].view(-1, batch, length).cuda()
+    batches = prose(checkpoint)[:TOKENS].view(-1, batch, length).cuda()
     model = transformers.AutoModelForCausalLM.from_pretrained(checkpoint, dtype=torch.bfloat16).cuda().eval()
+    if recipe == "fp8-block":
+        model = _in_whole_blocks(model)
     if recipe:
         recipes.quantize(model.model.layers, recipe)
     contenders = {

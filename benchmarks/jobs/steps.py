@@ -18,10 +18,12 @@ _BYTES_A_MICROSECOND = 3e6  # which a copy reaches on an H100
 _TUNED = {"coordinate_descent_tuning": True}
 
 
-def language_model(architecture: str, layers: int, recipe: str = "") -> Any:
+def language_model(architecture: str, layers: int, recipe: str = "", tied: bool = False) -> Any:
     """A recipe leaves the head in bf16."""
     config = build(architecture, layers, "meta").config
-    config.update({"vocab_size": _VOCABULARIES[architecture], "use_cache": True, "pad_token_id": 0})
+    config.update(
+        {"vocab_size": _VOCABULARIES[architecture], "use_cache": True, "pad_token_id": 0, "tie_word_embeddings": tied}
+    )
     with torch.device("cuda"):
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
     if recipe:

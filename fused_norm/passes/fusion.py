@@ -204,6 +204,8 @@ class FusionPass(compat.CustomGraphPass):
                 outcomes[root] = self._decide(root, found, traffic, veto)
                 if changes:
                     changes.credit(root)
+        if self.may_be_recomputed:  # for heads that only now lie in memory, as after an adapter
+            self._decide_attentions([root for root in attentions if root not in outcomes], traffic, veto, None)
         for root, earlier in outcomes.items():  # a later site may have taken along one that was declined
             if outcome := taken_along(root):
                 outcomes[root] = outcome._replace(absorbed=sorted({*outcome.absorbed, *earlier.absorbed}))

@@ -50,7 +50,7 @@ def _lowers(op: Any, call_type: type[Any], make_launcher: Callable[..., Any]) ->
             call = as_traced or from_nodes(call_type, node.args, node.kwargs)
             with node.meta["val"][0].fake_mode:
                 outputs = call.empty_outputs()
-            outputs |= in_place.places_for(node, call, list(outputs))
+            outputs |= (places := in_place.places_for(node, call, list(outputs)))
             given = call_type(*args, **kwargs)
             buffers = call_type(*map(_as_traced, given, call))
             names, overwritten = list(outputs), in_place.overwritten_by(node, given, buffers, list(outputs))
@@ -65,7 +65,7 @@ def _lowers(op: Any, call_type: type[Any], make_launcher: Callable[..., Any]) ->
                 f"{make_launcher.__name__}({plan!r}, {chip!r}{f', {tuned!r}' if tuned else ''})",
                 arguments,
                 outputs,
-                not _has_large_gradients(node),
+                bool(places) or not _has_large_gradients(node),
                 list(overwritten.values()),
             )
             results = {name: ir.TensorBox.create(buffer) for name, buffer in launch.buffers.items()} | overwritten

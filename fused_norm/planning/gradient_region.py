@@ -89,7 +89,8 @@ class GradientRegion(Region):
                 for each in self._sources(node)
             )
         if is_backward(node):
-            return not self._traffic.is_read_earlier(node, self._stage)
+            is_own = node in self._replaced or nodes.is_widening(node)
+            return is_own or not self._traffic.is_read_earlier(node, self._stage)
         return not nodes.joins_two_tensors(node)
 
     def _is_known(self, node: Node) -> bool:

@@ -11,6 +11,7 @@ from torch.fx import Node
 from fused_norm.ops.shapes import Size, equal, same_shape
 from fused_norm.patterns import nodes
 from fused_norm.patterns.activated import Activated
+from fused_norm.patterns.gradient import is_backward
 from fused_norm.patterns.nodes import RESHAPE, is_cast, is_op, is_tensor, is_widening, operand, readers, value
 from fused_norm.patterns.norm import Norm, norm_ending_at, norms_of
 from fused_norm.patterns.pointwise import Formula, formula_of, leaves
@@ -132,9 +133,11 @@ class Region:
         return found
 
     def _is_computed(self, node: Node) -> bool:
-        """Not just another form of an operand."""
+        """Not just another form of an operand, nor what a backward repeats of the forward, whose bits must stay."""
+        if is_backward(self.anchor.root) and not is_backward(node):
+            return False
         while node in self.members and (is_cast(node) or is_op(node, *RESHAPE)):
-            if is_cast(node) and nodes.strip(node, _is_form) in self._products:
+            if is_cast(node) and self._is_a_product(node):
                 return True
             node = operand(node)
         return node in self.members or (node in self.norms and bool(self.norms[node].outputs))
@@ -164,9 +167,13 @@ class Region:
             self.operands[node] = None
 
     def _lies_in_memory(self, node: Node) -> bool:
-        if nodes.strip(node, _is_form) in self._products:
+        if self._is_a_product(node):
             return node in self._products
         return is_stored(node) or (self.is_whole(node) and self._traffic.is_read_earlier(node, self._stage))
+
+    def _is_a_product(self, node: Node) -> bool:
+        """In any form. One with an adapter in fp32 ends in a cast itself."""
+        return nodes.strip(node, lambda each: _is_form(each) and each not in self._products) in self._products
 
     def _absorb_whole(self, node: Node) -> bool:
         if len(self.members) >= _MOST_MEMBERS:

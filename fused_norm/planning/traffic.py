@@ -14,10 +14,12 @@ from fused_norm.ops.dropout import dropout_mask
 from fused_norm.ops.gemm.stand_in import quantized_mm
 from fused_norm.ops.norm_backward import norm_backward
 from fused_norm.ops.rows import rows as rows_op
-from fused_norm.patterns.gradient import is_total
+from fused_norm.patterns.gradient import is_backward, is_total
 from fused_norm.patterns.nodes import (
     CAST,
+    aten,
     has_bytes,
+    is_op,
     is_pointwise,
     is_tensor,
     is_view,
@@ -119,11 +121,24 @@ class Traffic:
         def is_outside_at_stage(each: Node) -> bool:
             return each not in site and self.stage(each) == stage
 
-        following = (reader for reader in readers_through_views(node) if not (needs_memory(reader) or is_total(reader)))
+        following = (
+            reader for reader in readers_through_views(node) if not (needs_memory(reader) or _runs_apart(reader))
+        )
         return (reader for reader in following if _cannot_wait(reader, is_outside_at_stage, fills_cats))
 
     def _is_computed_before(self, node: Node, stage: int) -> bool:
         return _cannot_wait(node, lambda each: self.stage(each) < stage)
+
+
+def _runs_apart(node: Node) -> bool:
+    """A backward's sum over rows, or its scatter into an embedding's gradient, is worth a kernel of its own."""
+    if not is_backward(node):
+        return False
+    if is_op(node, CAST, aten.where.self):
+        return all(
+            each.op != "output" and not is_total(each) and _runs_apart(each) for each in readers_through_views(node)
+        )
+    return is_total(node) or "index_put" in op_name(node)
 
 
 def _cannot_wait(node: Node, is_within: Callable[[Node], bool], fills_cats: bool = False) -> bool:

@@ -1,7 +1,9 @@
 """The GEMM and the final reduce against their references. `make sanitize` runs this file too."""
 
 from dataclasses import replace
+from functools import partial
 from random import Random
+from unittest import mock
 
 import pytest
 import torch
@@ -14,6 +16,7 @@ from fused_norm.kernels.gemm.candidates import CONFIGS, configs_for, skinny_conf
 from fused_norm.kernels.gemm.config import GemmConfig
 from fused_norm.kernels.gemm.spec import GemmSpec
 from fused_norm.kernels.rows.config import RowSpec
+from fused_norm.ops.gemm import counters
 from fused_norm.ops.gemm.launchers import FinalReduce, OurGemm
 from fused_norm.ops.gemm.samples import sample_arguments
 from fused_norm.ops.row_launcher import row_launcher
@@ -223,3 +226,56 @@ def test_activations_on_every_value(name, dtype):
     row_launcher(RowSpec(64, activation(name, dtype, False)), HOPPER.name)([(x, 64)], [out], len(x), 1, ())
     exact = ACTIVATIONS[name](x.double()).to(dtype)
     torch.testing.assert_close(out, exact, rtol=torch.finfo(dtype).eps, atol=1e-6, equal_nan=True)
+
+
+def shifting(config):
+    """A launch with many more tiles than blocks, whose result shows any tile that is missed."""
+    launch = OurGemm(GemmSpec(bf16, 512, (512,), copy(bf16)), config).launcher(HOPPER)
+    return (
+        partial(product, launch),
+        torch.eye(512, dtype=bf16, device="cuda").roll(1, 0).T,
+        rand(60001, 512, device="cuda"),
+    )
+
+
+@pytest.mark.parametrize("config", [CONFIGS[0], CONFIGS[2]], ids=["pairs of blocks", "single blocks"])
+def test_launches_that_run_at_once_claim_their_own_tiles_in_a_graph_too(config):
+    multiply, shift, start = shifting(config)
+    buffers, graphs = [(start.clone(), torch.empty_like(start)) for _ in range(4)], []
+
+    def there_and_back(one, other):
+        for _ in range(3):
+            multiply(one, shift, other)
+            multiply(other, shift, one)
+
+    for pair in buffers[:2]:
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            there_and_back(*pair)
+        graphs.append(graph.replay)
+    torch.cuda.synchronize()
+    for stream, work in [
+        (torch.cuda.Stream(), each) for each in (*graphs, *(partial(there_and_back, *pair) for pair in buffers[2:]))
+    ] * 5:
+        with torch.cuda.stream(stream):
+            work()
+    torch.cuda.synchronize()
+    assert all(torch.equal(one, start.roll(30, 1)) for one, _ in buffers)
+
+
+@pytest.mark.parametrize("carved_out", [7, 200])
+def test_a_carve_out_is_read_and_changes_no_bit(carved_out, monkeypatch):
+    (multiply, shift, start), read = shifting(CONFIGS[0]), mock.Mock(wraps=torch._C._get_sm_carveout_experimental)
+    monkeypatch.setattr(torch._C, "_get_sm_carveout_experimental", read)
+    torch._C._set_sm_carveout_experimental(carved_out)
+    try:
+        multiply(start, shift, out := torch.empty_like(start))
+    finally:
+        torch._C._set_sm_carveout_experimental(None)
+    assert read.called and torch.equal(out, start.roll(1, 1))
+
+
+def test_without_a_counter_tiles_are_dealt_in_advance(monkeypatch):
+    monkeypatch.setattr(counters, "COUNTERS", 0)
+    multiply, shift, start = shifting(CONFIGS[0])
+    multiply(start, shift, out := torch.empty_like(start))
+    assert torch.equal(out, start.roll(1, 1))

@@ -78,4 +78,4 @@ def test_each_replay_of_a_cuda_graph_draws_new_masks():
 def test_which_masks_are_ours(probability, settings, count):
     run = trace(lambda *args: block(*args, probability), *block_inputs("cpu"), force=True, **settings)
     assert len(calls(run.graphs, dropout_mask)) == count
-    assert run.count("gemm", "add") == bool(count) and any("backward" in site.absorbed for site in run.sites)
+    assert not count or run.count("gemm", "add", "backward") == 1

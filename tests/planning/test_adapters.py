@@ -3,13 +3,14 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import rand, rms, trace, weight
+from helpers import decoder, rand, rms, tokens, trace, weight
 from torch.utils.checkpoint import checkpoint
 from training_cases import calls, checked
 
 from fused_norm.ops.definition import from_nodes
 from fused_norm.ops.gemm.call import GemmCall, gemm
 from fused_norm.ops.gemm.tilings import Tiling, to_numbers
+from fused_norm.ops.norm_rope import norm_rope
 
 
 def adapted(x, w, down, up):
@@ -90,3 +91,22 @@ def test_a_scale_moves_to_the_thin_gradients():
     )
     products = calls(run.graphs[1:], torch.ops.aten.mul.Tensor)
     assert sorted(node.meta["val"].numel() for node in products) == [400 * 8, 512 * 8]
+
+
+def test_peft_with_its_dropout_under_autocast():
+    import peft
+
+    config = peft.LoraConfig(r=8, lora_dropout=0.1, target_modules="all-linear", init_lora_weights=False)
+    model = peft.get_peft_model(decoder("llama"), config).train()
+
+    def fn(ids):
+        with torch.autocast("cpu", torch.bfloat16):
+            return model(ids).last_hidden_state
+
+    with torch.enable_grad():
+        run = trace(fn, tokens(2, 40), force=True)
+        run.output.float().square().mean().backward()
+    assert sum(len(call.adapters) for call in forward_calls(run)) == 2 * 2 * 7
+    assert run.count("gemm", "add", "backward") == 4 and len(calls(run.graphs, norm_rope)) == 2 + 4
+    assert len(calls(run.graphs[1:], gemm)) == 2
+    assert all(each.grad.abs().sum() > 0 for each in model.parameters() if each.requires_grad)

@@ -80,14 +80,19 @@ def test_no_rows_give_totals_of_zero():
     checked(add_rms, x, x, gamma)
 
 
+def halves(h, gamma, merged, down):
+    gate, up = F.linear(rms(h, gamma), merged).chunk(2, -1)
+    return F.linear(F.silu(gate) * up, down)
+
+
+def halves_inputs():
+    return rows(), vector(), weight(384, 64), weight(64, 192)
+
+
 @pytest.mark.parametrize("dynamic", [False, True])
 @pytest.mark.every_case
 def test_an_activation_on_the_halves_of_one_product(dynamic):
-    def fn(h, gamma, merged, down):
-        gate, up = F.linear(rms(h, gamma), merged).chunk(2, -1)
-        return F.linear(F.silu(gate) * up, down)
-
-    run, _ = checked(fn, rows(), vector(), weight(384, 64), weight(64, 192), force=True, dynamic=dynamic)
+    run, _ = checked(halves, *halves_inputs(), force=True, dynamic=dynamic)
     forward, backward = calls(run.graphs, gemm)
     assert len(program_of(forward).stores) == 3 and len(program_of(backward).stores) == 2
     assert len(calls(run.graphs, cat_in_place)) == (not dynamic)

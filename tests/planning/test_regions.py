@@ -106,7 +106,7 @@ def test_compiled_with_changing_shapes_and_gradients(before, after):
         assert_contract(ours, with_gradients(fn, args), with_gradients(fn, in_float64(args)))
 
 
-FORWARD_OPS = [name for name in POINTWISE if not name.endswith(("_backward", "where"))]  # tested apart
+FORWARD_OPS = [name for name in POINTWISE if not name.endswith(("_backward", "where", "eq"))]  # tested apart
 SPELLINGS = {
     "silu": F.silu,
     "gelu": F.gelu,

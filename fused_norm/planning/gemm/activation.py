@@ -5,6 +5,7 @@ from typing import ClassVar
 
 from torch.fx import Node
 
+from fused_norm.patterns.gradient import is_backward
 from fused_norm.patterns.nodes import keeps_rows, strip
 from fused_norm.planning.gemm.after_norm import NextGemm
 from fused_norm.planning.gemm.fused import FusedGemm
@@ -23,6 +24,7 @@ def fuse_product(product: Node, context: Context) -> Outcome | None:
     if (linear := Linear.starting_at(product)) is None or (was_offered(product) and not linear.quantization):
         return None
     found = Readers.of([strip(linear.a, keeps_rows)], context).launches
+    found += Readers.alone(linear, context).launches if is_backward(product) else ()
     launches = [each for each in found if linear in each.linears and (each.activates or linear.gains_alone)]
     launches += [FusedGemm(context, (linear,))] * linear.gains_alone
     outcome = None

@@ -62,6 +62,11 @@ class Readers:
             others.append((linear.a, linear.steps[0]))
         return cls(tuple(_grouped(sorted(linears, key=lambda linear: linear.steps[0]), context)), tuple(others))
 
+    @classmethod
+    def alone(cls, linear: Linear, context: Context) -> Self:
+        """Its epilogue may then read what the tensor's other products lead to."""
+        return cls(tuple(_grouped([linear], context)))
+
     @property
     def linears(self) -> list[Linear]:
         return [linear for launch in self.launches for linear in launch.linears]
