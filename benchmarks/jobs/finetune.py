@@ -7,6 +7,7 @@ import torch
 import transformers
 
 import fused_norm
+from benchmarks import card
 from benchmarks.jobs.perplexity import prose
 from benchmarks.jobs.training import with_adapters
 
@@ -23,7 +24,7 @@ def losses(checkpoint: str, recipe: str) -> dict:
     model = with_adapters(model).get_base_model() if recipe == "lora" else model
     starts = torch.randint(len(tokens) - _BATCH[1], (STEPS, _BATCH[0], 1), device="cuda")
     batches = tokens[starts + torch.arange(_BATCH[1], device="cuda")]
-    with fused_norm.record() as report:
+    with card.exclusive(), fused_norm.record() as report:
         curves = {
             name: _train(copy.deepcopy(model), name, batches, _RATES[recipe])
             for name in ("eager", "inductor", "fused_norm")

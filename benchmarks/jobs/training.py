@@ -11,6 +11,7 @@ import transformers
 import fused_norm
 from benchmarks import card
 from benchmarks.jobs import forward, steps
+from benchmarks.jobs.decoders import prepare
 from benchmarks.kernels.rows import both_backends
 
 HELD = 8, 16  # SMs
@@ -25,15 +26,19 @@ def with_adapters(model: Any) -> Any:
 
 def language(architecture: str, layers: int, batch: int, length: int, recipe: str, variant: str = "") -> dict:
     """`autocast` has fp32 weights, `lora` adapts every linear, and `loss` returns no logits."""
+    prepare("llama-1b" if architecture == "gpt2" else architecture)
+    torch._dynamo.config.skip_fwd_side_effects_in_bwd_under_checkpoint = True  # for transformers' hub kernels
     with card.exclusive():
         if architecture == "gpt2":
             model = transformers.GPT2LMHeadModel(transformers.GPT2Config(n_layer=layers, vocab_size=50304)).cuda()
+            model.loss_type = "ForCausalLM"  # or it logs a warning, which breaks the graph
         else:
             model = steps.language_model(architecture, layers, tied=True)
         model.to(torch.float32 if recipe == "autocast" else torch.bfloat16).train()
+        model, ids = with_adapters(model) if recipe == "lora" else model, steps.tokens(batch, length)
         if variant == "checkpointed":
             model.gradient_checkpointing_enable({"use_reentrant": False})
-        model, ids = with_adapters(model) if recipe == "lora" else model, steps.tokens(batch, length)
+            model.disable_input_require_grads()  # a hook that breaks the graph, and that this form does not need
 
         def step(compiled: Callable[..., Any]) -> None:
             with torch.autocast("cuda", torch.bfloat16):

@@ -50,7 +50,9 @@ class Source(NamedTuple):
         **options: Any,
     ) -> None:
         """The tile with those numbers, or where blocks share it this block's part, to all of them."""
-        box = cute.local_tile(self.coordinates, (cute.size(destination, [0]), cute.size(destination, [1])), at)
+        sizes = cute.size(destination, [0]), cute.size(destination, [1])
+        # As an offset, since CuTe gives a single k-tile a stride of 0, and one past the end must read zeros.
+        box = cute.local_tile(cute.domain_offset((0, at[1] * sizes[1]), self.coordinates), sizes, (at[0], 0))
         whole = cute.group_modes(destination, 0, 2), cute.group_modes(box, 0, 2)
         destination, box = cpasync.tma_partition(self.atom, share, cute.make_layout(sharers), *whole)
         options |= {"mcast_mask": cutlass.Int16(2**sharers - 1)} if sharers > 1 else {}
