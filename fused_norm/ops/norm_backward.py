@@ -47,7 +47,7 @@ class NormBackwardCall(NamedTuple):
         for name, store in zip(list(outputs), program.stores, strict=True):
             if shape := {"column_sum": (width,), "group_sum": (self.periods, width)}.get(program.steps[store.step].op):
                 outputs[name] = outputs[name].new_empty(shape)
-        workers = plan.most_workers + self.periods * program.has_periods
+        workers = plan.most_workers + (self.periods if program.has_periods else 0)
         partials = self.inputs[0].new_empty((len(program.totals), workers, width), dtype=torch.float32)
         return outputs | ({"partials": partials} if program.totals else {})
 
