@@ -17,7 +17,7 @@ from fused_norm.ops.building import build_problem_for
 from fused_norm.ops.gemm.stand_in import quantized_mm
 from fused_norm.ops.target import Target, dsl_problem, find_target, summarize
 from fused_norm.page.changes import Changes
-from fused_norm.passes import dump, failed_builds
+from fused_norm.passes import dropout_masks, dump, failed_builds
 from fused_norm.passes.counters import advance_counters_together
 from fused_norm.passes.findings import Findings
 from fused_norm.passes.freezing import fold_norm_weights
@@ -107,8 +107,16 @@ class FusionPass(compat.CustomGraphPass):
 
     def __call__(self, graph: Graph) -> None:
         with failed_builds.watching(graph):
+            self.draw_masks(graph)
             decided = self.decide(graph)
         decided.announce()
+
+    def draw_masks(self, graph: Graph) -> None:
+        masks = list(filter(has_a_target, dropout_masks.undrawn_masks(graph)))
+        if masks and "dropout" not in self.settings_off and not unsupported_setting():
+            with undone_on_error(graph, "a bug in fused-norm leaves dropout to Inductor; please report it"):
+                for mask in masks:
+                    dropout_masks.draw(mask)
 
     def decide(self, graph: Graph, veto: str | None = None) -> Decided:
         before = dump.render(graph) if dump.wants_graphs() else None

@@ -65,6 +65,7 @@ class JointPass(compat.CustomGraphPass):
     def _fuse(self, graph: Graph) -> None:
         gemm_veto = _UNDER_A_BUDGET if recomputes_unknown_ops(graph) else None
         fusion = replace(self.fusion, may_be_recomputed=True, gemm_veto=gemm_veto, is_prepared=True)
+        fusion.draw_masks(graph)
         if any(anchors(graph)) and not unsupported_setting():
             graph = simplified(graph)
             with _rewriting(graph):

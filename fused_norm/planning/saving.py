@@ -21,6 +21,11 @@ def return_results_alone(graph: Graph) -> None:
     output.args = (operand(output)[0],)
 
 
+def saved_in(graph: Graph) -> Collection[Node]:
+    output = graph.output_node()
+    return set(operand(output)[1]) if _RETURNS_SAVED in output.meta else ()
+
+
 def is_result(node: Node) -> bool:
     """Whether the user gets it, or a view of it."""
     output = node.graph.output_node()

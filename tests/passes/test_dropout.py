@@ -42,9 +42,10 @@ def ours(fn, **options):
     )
 
 
+DYNAMIC = torch.__version__ >= "2.12"  # before that, stock fails on a dynamic checkpoint with dropout
 WAYS = {
     "plain": lambda: ours(block),
-    "checkpointed within": lambda: ours(lambda *args: checkpoint(block, *args, use_reentrant=False), dynamic=True),
+    "checkpointed within": lambda: ours(lambda *args: checkpoint(block, *args, use_reentrant=False), dynamic=DYNAMIC),
     "checkpointed around": lambda: lambda *args: checkpoint(ours(block), *args, use_reentrant=True),
 }
 
@@ -69,6 +70,14 @@ def test_each_replay_of_a_cuda_graph_draws_new_masks():
     run, inputs = ours(block, mode="reduce-overhead"), block_inputs(DEVICE)
     masks = [run(*inputs)[0] != 0 for _ in range(5)]
     assert len({tuple(mask[0].tolist()) for mask in masks}) == 5
+
+
+@pytest.mark.parametrize("has_gradients", [False, True])
+def test_a_graph_with_nothing_to_fuse_has_our_masks_too(has_gradients):
+    """Whether anything fuses can differ between a reentrant checkpoint's two graphs."""
+    with torch.set_grad_enabled(has_gradients):
+        run = trace(lambda x: F.dropout(x, 0.5), rand(8, 64).requires_grad_())
+    assert len(calls(run.graphs, dropout_mask)) == 1
 
 
 @pytest.mark.parametrize(

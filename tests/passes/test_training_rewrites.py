@@ -7,6 +7,7 @@ from helpers import DEVICE, HAS_GPU, compile_and_run, rand, rms, trace, weight
 from torch.fx.experimental.proxy_tensor import make_fx
 from training_cases import calls, checked
 
+from fused_norm.passes.preparation.causal_masks import _is_lower_triangle
 from fused_norm.passes.weight_gradients import leave_products_in_fp32
 from fused_norm.patterns.attention import ATTENTION_BACKWARDS, ATTENTIONS, bias_of, named_arguments
 
@@ -57,6 +58,13 @@ def test_only_a_constant_causal_mask_becomes_a_flag(name):
     }
     assert {named_arguments(each)["key"].meta["val"].shape[1] for each in found} == {2}
     assert not calls(run.graphs[1:], aten.sum.dim_IntList)
+
+
+def test_a_mask_may_be_built_on_another_device():
+    def moved():
+        return torch.ops.prims.device_put(torch.arange(8)[:, None] >= torch.arange(8), torch.device("meta"))
+
+    assert _is_lower_triangle(make_fx(moved, tracing_mode="fake")().graph.output_node().args[0], True, 8)
 
 
 def test_a_mask_of_a_dynamic_size_stays():

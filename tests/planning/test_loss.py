@@ -10,6 +10,7 @@ from training_cases import calls, checked, gradients, wide
 
 from fused_norm.ops import head_launcher
 from fused_norm.ops.head import head
+from fused_norm.ops.shapes import hint
 
 ROWS, WIDTH, VOCABULARY = 200, 64, 520
 
@@ -151,6 +152,44 @@ def test_a_batch_with_every_label_ignored(reduction):
     args = *floats, torch.full_like(labels, -100)
     ours = gradients(lambda *leaves: outputs.append(trace(fn, *leaves, force=True).output) or outputs[0], args)
     torch.testing.assert_close((outputs[0], *ours), (fn(*args), *gradients(fn, args)), equal_nan=True, atol=0, rtol=0)
+
+
+def test_no_labels_to_divide_by_give_gradients_of_zero():
+    fn, (*floats, labels) = with_options(reduction="sum"), inputs()
+    ours = gradients(
+        lambda *leaves: trace(fn, *leaves, force=True).output / 0, (*floats, torch.full_like(labels, -100))
+    )
+    assert not any(each.count_nonzero() for each in ours)
+
+
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+@pytest.mark.parametrize("cap", [lambda x: torch.tanh(x / 30) * 30, lambda x: x / 1.1], ids=["soft cap", "scale"])
+@pytest.mark.every_case
+def test_the_small_loss_of_a_confident_model(cap, reduction):
+    h, gamma, w, bias, labels = inputs()
+    h = (8 * F.normalize(w[labels].float()) + 0.2 * h).to(h)
+    fn = loss_of(lambda logits, labels: F.cross_entropy(wide(logits), labels, reduction=reduction), cap)
+    args = h, torch.full_like(gamma, 2.5), w / 3, 0 * bias, labels
+    ours = gradients(lambda *leaves: trace(fn, *leaves, force=True).output, args)
+    for mine, eager, truth in zip(ours, gradients(fn, args), gradients(fn, in_float64(args)), strict=True):
+        assert error(mine, truth) <= 2 * error(eager, truth)  # a few rows decide it, so it varies more than usual
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.every_case
+def test_the_last_norms_outputs_make_room_for_a_chunk(dynamic):
+    def deep(h, gamma, w, bias, labels, square):
+        for _ in range(5):
+            h = h + F.linear(rms(h, gamma), square)
+        return loss_of()(h, gamma, w, bias, labels)
+
+    def saved_rows(**settings):
+        run, _ = checked(deep, *args, force=True, dynamic=dynamic, **settings)
+        values = (node.meta["val"] for node in run.graphs[-1].find_nodes(op="placeholder"))
+        return sum(torch.is_tensor(each) and list(map(hint, each.shape)) == [ROWS, WIDTH] for each in values)
+
+    args = *inputs(), weight(WIDTH, WIDTH) / 4
+    assert saved_rows() <= saved_rows(loss=False) - 3
 
 
 def test_logits_far_from_zero_and_classes_that_are_ruled_out():

@@ -14,11 +14,11 @@ from fused_norm.kernels.gemm.claims import Claims
 from fused_norm.kernels.gemm.config import MMA_WARPS, TILE_M, WARP_ROWS, GemmConfig
 from fused_norm.kernels.gemm.drain import Drain, HeldTile
 from fused_norm.kernels.gemm.mainloop import Loader, Multiplier, Ring, Source, describe_sources
-from fused_norm.kernels.gemm.spec import CHUNK, GemmSpec
+from fused_norm.kernels.gemm.spec import CHUNK, VECTOR, GemmSpec
 from fused_norm.kernels.gemm.tiles import Schedule, Tile
 from fused_norm.kernels.overlap import can_overlap, let_next_start, wait_for_previous
 from fused_norm.kernels.tracing import ELEMENT_TYPES, Variable, either, when
-from fused_norm.kernels.units import WARP
+from fused_norm.kernels.units import ACCESS_BYTES, WARP
 from fused_norm.program.recipe import dtype_named
 
 # Registers move between whole warpgroups, so the loading warp brings three idle ones.
@@ -103,6 +103,9 @@ class Gemm:
             for start, stride, item_size in matrices:
                 address = start + (Int64(row) * stride + tile.column) * item_size
                 size = cutlass.min(spec.ns[0] - tile.column, self.config.tile_n) * item_size
+                if item_size * VECTOR < ACCESS_BYTES:  # a mask's rows are aligned to less than the instruction needs
+                    before = Int32(address) & ACCESS_BYTES - 1
+                    address, size = address - before, (before + size + ACCESS_BYTES - 1) & -ACCESS_BYTES
                 cute.arch.inline_ptx("cp.async.bulk.prefetch.L2.global [{$r0}], {$r1};", read_only_args=[address, size])
 
         if matrices:

@@ -6,7 +6,6 @@ from torch.fx import Graph, Node
 
 from fused_norm.passes.preparation.attention_copies import drop_attention_copies
 from fused_norm.passes.preparation.causal_masks import flag_causal_masks
-from fused_norm.passes.preparation.dropout_masks import draw_masks
 from fused_norm.passes.preparation.joined_tokens import rotate_after_norms
 from fused_norm.passes.preparation.late_views import take_views_first
 from fused_norm.passes.preparation.no_ops import drop_no_ops
@@ -28,7 +27,6 @@ def prepare(
     graph: Graph, find_norms: Callable[[], list[Norm]], settings_off: Collection[str], dynamic_symbols: frozenset[str]
 ) -> None:
     steps: list[tuple[str, Step]] = [
-        ("dropout", lambda _: draw_masks(graph)),
         ("next_gemm", lambda _: spell_sums_as_gemms(graph)),
         ("add_norm", lambda _: drop_no_ops(graph)),
         ("rope", lambda norms: rotate_in_real_numbers(graph, norms)),
@@ -55,7 +53,6 @@ def prepare(
 def prepare_for_training(graph: Graph, settings_off: Collection[str]) -> None:
     """The others change layouts for which a backward was traced."""
     steps = [
-        ("dropout", draw_masks),
         ("gemm_norm", embed_patches),
         ("attention", flag_causal_masks),
         ("attention", drop_repeated_heads),

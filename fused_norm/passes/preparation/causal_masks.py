@@ -42,7 +42,9 @@ def _is_lower_triangle(mask: Node, is_kept: bool, tokens: Any) -> bool:
     with compat.outside_of_compilation():
         for step in steps:
             args, kwargs = torch.fx.map_arg((step.args, step.kwargs), known.__getitem__)
-            known[step] = step.target(*args, **kwargs | ({"device": "cpu"} if "device" in kwargs else {}))  # type: ignore[operator]
+            kwargs = {**kwargs, "device": "cpu"} if "device" in kwargs else kwargs
+            is_moved = step.target is torch.ops.prims.device_put.default
+            known[step] = args[0] if is_moved else step.target(*args, **kwargs)  # type: ignore[operator]
         triangle = torch.ones(tokens, tokens, dtype=torch.bool, device="cpu").tril_()
         return torch.equal(known[mask], (triangle if is_kept else ~triangle).expand_as(known[mask]))
 

@@ -17,6 +17,7 @@ from fused_norm.planning.costs import tiled_for
 from fused_norm.planning.loss.gradient import HeadGradient
 from fused_norm.planning.loss.head import KeptLogits
 from fused_norm.planning.loss.programs import GradientSteps, LogitSteps
+from fused_norm.planning.loss.room import make_room
 from fused_norm.planning.region_program import Unfit
 from fused_norm.planning.saving import forget_saved, is_result
 from fused_norm.reasons import Cause
@@ -30,7 +31,7 @@ _DEEP = 4  # products before the head, whose roundings outweigh those of adding 
 class ChunkedLoss(KeptLogits):
     def gain(self) -> float | str:
         rows, spec, dtype = tiled_for(self._rows), self._call.spec, self._call.dweight_dtype
-        chunk, (width,) = chunk_rows(rows, dtype), spec.ns
+        chunk, (width,) = self._chunk_rows, spec.ns
         if (rows - chunk) * spec.dtype.itemsize <= (spec.k * dtype.itemsize if dtype else 0):
             return Cause.NOT_FASTER("whole logits take less memory than chunks would")
         if cost_rule.library_time(chunk, spec.k, width) < _SHORTEST_CHUNK:
@@ -39,6 +40,7 @@ class ChunkedLoss(KeptLogits):
 
     def rewrite(self) -> set[str]:
         site, first, gather = {**self._site, **self._wholes}, self.linear.steps[0], self._gather
+        chunk_bytes = self._chunk_rows * self._call.spec.ns[0] * self.linear.dtype.itemsize
         with first.graph.inserting_before(first):
             labels = editing.call(aten.reshape.default, editing.contiguous(operand(gather, 2)), [-1, 1])
             outputs = self._add_op(labels, self._unit_inputs())
@@ -51,7 +53,12 @@ class ChunkedLoss(KeptLogits):
         ends = gather, *results.values()
         forget_saved(first.graph, site)
         editing.erase_unused(nodes.ancestors([*ends, *site], lambda node: node < first or not nodes.holds_data(node)))
+        make_room(first.graph, chunk_bytes)
         return {"gemm", "loss", *["backward"] * bool(results)}
+
+    @cached_property
+    def _chunk_rows(self) -> int:
+        return chunk_rows(tiled_for(self._rows), self._call.dweight_dtype)
 
     @property
     def _stored(self) -> list[Node]:
@@ -160,9 +167,11 @@ class ChunkedLoss(KeptLogits):
         return editing.call_like(node, torch.fx.map_arg(node.args, lambda each: self._at_labels(each, picked)))
 
     def _scale(self, unit: Node, old: Node) -> None:
+        """Zeros stay zeros, as where every label is ignored and the factor divides by their count."""
         with old.graph.inserting_before(old):
             unit = unit if is_row_major(value(unit)) else editing.arranged(unit, [1, 0])
-            editing.substitute(
-                [old], scaled := editing.call(aten.mul.Tensor, unit, self._factor[0], like=old), reshapes=True
-            )
-        scaled.meta[ASIDE] = True
+            is_zero = editing.call(aten.eq.Scalar, unit, 0, like=old)
+            product = editing.call(aten.mul.Tensor, unit, self._factor[0], like=old)
+            editing.substitute([old], scaled := editing.call(aten.where.self, is_zero, unit, product), reshapes=True)
+        for step in is_zero, product, scaled:
+            step.meta[ASIDE] = True

@@ -14,7 +14,7 @@ from fused_norm.ops.head_launcher import STATISTICS
 from fused_norm.ops.shapes import hint
 from fused_norm.patterns import nodes
 from fused_norm.patterns.loss import LogSoftmax
-from fused_norm.patterns.nodes import aten, is_cast, is_op, keeps_rows, operand, readers, value
+from fused_norm.patterns.nodes import CAST, aten, is_cast, is_op, keeps_rows, operand, readers, value
 from fused_norm.planning import checkpoints, cost_rule, editing
 from fused_norm.planning.costs import Choice, Stage, tiled_for
 from fused_norm.planning.gemm.linear import Linear
@@ -138,22 +138,29 @@ class KeptLogits(Rule):
             head, HeadCall, self._operands(labels, inputs), options, self.linear.steps[0], self._site
         )
 
-    def _take_statistics(self, outputs: dict[str, Node]) -> Node:
-        """Returns what stands for `shifted`."""
+    def _take_statistics(self, outputs: dict[str, Node]) -> None:
         found, graph, width = self.found, self.found.root.graph, hint(self.linear.n)
         with graph.inserting_before(found.shifted):
             maximum, log_total, *plain = (self._for_each_row(outputs[name]) for name in STATISTICS if name in outputs)
-            scores = found.scores if found.scale == 1 else editing.call(aten.mul.Tensor, found.scores, found.scale)
-            editing.substitute(
-                [found.shifted], shifted := editing.call(aten.sub.Tensor, scores, maximum, like=found.result)
-            )
+            scores = self._unrounded(found.scores)
+            scores = scores if found.scale == 1 else editing.call(aten.mul.Tensor, scores, found.scale)
+            editing.substitute([found.shifted], editing.call(aten.sub.Tensor, scores, maximum, like=found.result))
             editing.substitute([found.root], log_total)
             for old in self._row_sums:
                 offset = editing.call(aten.mul.Tensor, editing.call(aten.add.Tensor, maximum, log_total), width)
                 editing.substitute([old], editing.call(aten.sub.Tensor, *plain, offset), reshapes=True)
         forget_saved(graph, [node for node in self._site if nodes.is_small(node)])
         editing.erase_unused(self._row_sums)
-        return shifted
+
+    def _unrounded(self, step: Node) -> Node:
+        """In fp32 from what is stored, as the statistics saw it. One rounding would swamp a small loss."""
+        if step in self._stored:
+            return editing.call(CAST, step, torch.float32)
+        if step not in self._site:
+            return step
+        if is_cast(step):
+            return self._unrounded(operand(step))
+        return editing.call_like(step, torch.fx.map_arg(step.args, self._unrounded))
 
     def _for_each_row(self, output: Node) -> Node:
         return editing.reshaped(output, value(self.found.root).shape, self.found.scores)

@@ -16,18 +16,30 @@ from fused_norm.planning import editing
 _RAREST = 2**-10  # for either outcome, so that 16 bits give its probability to within 1%
 
 
-def draw_masks(graph: Graph) -> None:
-    for mask in graph.find_nodes(op="call_function", target=aten.gt.Scalar):
-        uniform, probability = nodes.strip(operand(mask)), constant(operand(mask, 1))
-        if _is_uniform(uniform) and _RAREST <= (probability or 0) <= 1 - _RAREST and is_row_major(value(mask)):
-            shape, seed = uniform.args[:2]
-            steps = [seed, uniform, *nodes.path(uniform, mask)]
-            if all(map(nodes.sole_reader, steps[:-1])):
-                with graph.inserting_before(mask):
-                    arguments = *seed.args, shape, probability
-                    outputs = editing.call_ours(dropout_mask, DropoutMaskCall, arguments, {}, mask, [mask])
-                    editing.substitute([mask], outputs["mask"])
-                editing.erase_unused(steps)
+def undrawn_masks(graph: Graph) -> list[Node]:
+    return list(filter(_is_a_mask, graph.find_nodes(op="call_function", target=aten.gt.Scalar)))
+
+
+def draw(mask: Node) -> None:
+    steps = _steps_to(mask)
+    arguments = *steps[0].args, operand(steps[1]), constant(operand(mask, 1))
+    with mask.graph.inserting_before(mask):
+        editing.substitute(
+            [mask], editing.call_ours(dropout_mask, DropoutMaskCall, arguments, {}, mask, [mask])["mask"]
+        )
+    editing.erase_unused(steps)
+
+
+def _is_a_mask(node: Node) -> bool:
+    is_likely = _RAREST <= (constant(operand(node, 1)) or 0) <= 1 - _RAREST
+    is_drawn = is_likely and _is_uniform(nodes.strip(operand(node))) and is_row_major(value(node))
+    return is_drawn and all(map(nodes.sole_reader, _steps_to(node)[:-1]))
+
+
+def _steps_to(mask: Node) -> list[Node]:
+    """From its seed."""
+    uniform = nodes.strip(operand(mask))
+    return [operand(uniform, 1), uniform, *nodes.path(uniform, mask)]
 
 
 def _is_uniform(node: Node) -> bool:
