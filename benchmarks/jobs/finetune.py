@@ -12,6 +12,7 @@ from benchmarks.jobs.perplexity import prose
 from benchmarks.jobs.training import with_adapters
 
 STEPS = 200
+_ORDERS = 3  # of the data. Runs drift apart by chance, so one says little
 _BATCH = 8, 512
 _RATES = {"full": 2e-5, "lora": 3e-4}
 
@@ -22,21 +23,19 @@ def losses(checkpoint: str, recipe: str) -> dict:
     torch.manual_seed(0)
     model = transformers.AutoModelForCausalLM.from_pretrained(checkpoint, dtype=dtype).cuda()
     model = with_adapters(model).get_base_model() if recipe == "lora" else model
-    starts = torch.randint(len(tokens) - _BATCH[1], (STEPS, _BATCH[0], 1), device="cuda")
-    batches = tokens[starts + torch.arange(_BATCH[1], device="cuda")]
+    starts = torch.randint(len(tokens) - _BATCH[1], (_ORDERS, STEPS, _BATCH[0], 1), device="cuda")
+    orders = tokens[starts + torch.arange(_BATCH[1], device="cuda")]
     with card.exclusive(), fused_norm.record() as report:
         curves = {
-            name: _train(copy.deepcopy(model), name, batches, _RATES[recipe])
+            name: torch.stack([_train(copy.deepcopy(model), name, batches, _RATES[recipe]) for batches in orders])
             for name in ("eager", "inductor", "fused_norm")
         }
-    gaps = {
-        f"|{name} - inductor|": (curves[name] - curves["inductor"]).abs().mean() for name in ("eager", "fused_norm")
-    }
+    gaps = {name: (curves[name] - curves["inductor"]).abs().mean(1) for name in ("eager", "fused_norm")}
     return {
-        **{name: round(curve[-10:].mean().item(), 4) for name, curve in curves.items()},
-        **{name: round(gap.item(), 5) for name, gap in gaps.items()},
+        **{name: round(curve[:, -10:].mean().item(), 4) for name, curve in curves.items()},
+        **{f"|{name} - inductor|": gap.round(decimals=5).tolist() for name, gap in gaps.items()},
         "fused": sorted({part for site in report.sites for part in site.absorbed}),
-        "curves": {name: curve.round(decimals=4).tolist() for name, curve in curves.items()},
+        "curves": {name: curve[0].round(decimals=4).tolist() for name, curve in curves.items()},
     }
 
 

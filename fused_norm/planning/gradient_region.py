@@ -91,7 +91,7 @@ class GradientRegion(Region):
         if is_backward(node):
             is_own = node in self._replaced or nodes.is_widening(node)
             return is_own or not self._traffic.is_read_earlier(node, self._stage)
-        return not nodes.joins_two_tensors(node)
+        return value(node).is_floating_point() and not nodes.joins_two_tensors(node)  # a mask stays the forward's
 
     def _is_known(self, node: Node) -> bool:
         return (is_op(node, *RESHAPE) and self.is_whole(node)) or formula_of(node) is not None
