@@ -96,5 +96,6 @@ def fresh_state(monkeypatch, tmp_path):
     for remembered in (toolchain, dsl_problem):
         remembered.cache_clear()
     building.failures.clear()
-    with torch.no_grad():
+    limit = torch._dynamo.config.recompile_limit  # transformers' `generate` raises it for good
+    with torch.no_grad(), torch._dynamo.config.patch(recompile_limit=limit):
         yield
