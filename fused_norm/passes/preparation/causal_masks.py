@@ -38,7 +38,7 @@ def _is_lower_triangle(mask: Node, is_kept: bool, tokens: Any) -> bool:
     steps = sorted(nodes.ancestors([mask]))
     if not all(map(_is_constant_step, steps)) or tuple(value(mask).shape[-2:]) != (tokens, tokens):
         return False
-    known: dict[Node, torch.Tensor] = {}
+    known: dict[Node, Any] = {}
     with compat.outside_of_compilation():
         for step in steps:
             args, kwargs = torch.fx.map_arg((step.args, step.kwargs), known.__getitem__)
