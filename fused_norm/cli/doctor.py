@@ -119,7 +119,7 @@ def check_run(device: str) -> Finding:
 
     try:
         inputs = [torch.randn(64, _TRIAL_WIDTH, device=device) for _ in range(2)]
-        # A chip that has not been tuned would decline the norm.
+        # So small a norm could be timed as no faster.
         with fused_norm.record() as report, fused_norm.config.patch(force=True):
             output = torch.compile(add_norm, backend=fused_norm.fused_norm_backend)(*inputs)
         is_right = torch.allclose(output, add_norm(*inputs), atol=1e-4)

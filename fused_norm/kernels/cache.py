@@ -14,6 +14,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from fused_norm.kernels.chips import Chip, being_built_for
+
 log = logging.getLogger(__name__)
 
 _SOURCES = Path(__file__).parent, Path(__file__).parents[1] / "program"
@@ -53,16 +55,16 @@ def toolchain() -> str:
     return f"cutlass {cutlass.__version__} (CUDA {cutlass.CUDA_VERSION}), tvm-ffi {tvm_ffi.__version__}"
 
 
-def path_of(kernel_class: str, parameters: tuple[Any, ...], arch: str) -> Path:
+def path_of(kernel_class: str, parameters: tuple[Any, ...], chip: Chip) -> Path:
     """The parameters' `repr` is part of the key, so it must tell different kernels apart."""
-    key = repr((kernel_class, parameters, arch, toolchain(), os.uname().machine, *map(source_digest, _SOURCES)))
+    key = repr((kernel_class, parameters, chip, toolchain(), os.uname().machine, *map(source_digest, _SOURCES)))
     return cache_dir() / f"{hashlib.sha256(key.encode()).hexdigest()[:32]}.o"
 
 
 @functools.cache
-def load_kernel(kernel_class: str, parameters: tuple[Any, ...], arch: str) -> Callable[..., None]:
+def load_kernel(kernel_class: str, parameters: tuple[Any, ...], chip: Chip) -> Callable[..., None]:
     """The tvm-ffi function of `kernel_class(*parameters)`, named as "module.Class" within this package."""
-    path = path_of(kernel_class, parameters, arch)
+    path = path_of(kernel_class, parameters, chip)
     with _timed():
         if _is_intact(path):
             return _load(path)
@@ -70,20 +72,30 @@ def load_kernel(kernel_class: str, parameters: tuple[Any, ...], arch: str) -> Ca
             if _is_intact(path):  # another process compiled it while this one waited
                 return _load(path)
             built = Path(scratch, path.name)
-            _compile(kernel_class, parameters, arch, built)
+            _compile(kernel_class, parameters, chip, built)
             publish((code := built.read_bytes()) + _checksum(code, path), path)
             return _load(built)
 
 
-def _compile(kernel_class: str, parameters: tuple[Any, ...], arch: str, destination: Path) -> None:
+def _compile(kernel_class: str, parameters: tuple[Any, ...], chip: Chip, destination: Path) -> None:
+    log.info("compiling %s%s for %s", kernel_class, parameters, chip.arch)
+    compiled(instance_of(kernel_class, parameters), chip, "--enable-tvm-ffi").export_to_c(str(destination), _SYMBOL)
+    counters.compiled += 1
+
+
+def instance_of(kernel_class: str, parameters: tuple[Any, ...]) -> Any:
+    module, name = kernel_class.rsplit(".", 1)
+    return getattr(importlib.import_module(f"{__package__}.{module}"), name)(*parameters)
+
+
+def compiled(kernel: Any, chip: Chip, options: str = "") -> Any:
     import cutlass.cute as cute
 
-    log.info("compiling %s%s for %s", kernel_class, parameters, arch)
-    module, name = kernel_class.rsplit(".", 1)
-    kernel = getattr(importlib.import_module(f"{__package__}.{module}"), name)(*parameters)
-    compiled = cute.compile(kernel, *kernel.example_arguments(), options=f"--enable-tvm-ffi --gpu-arch {arch}")
-    compiled.export_to_c(str(destination), _SYMBOL)
-    counters.compiled += 1
+    token = being_built_for.set(chip)
+    try:
+        return cute.compile(kernel, *kernel.example_arguments(), options=f"--gpu-arch {chip.arch} {options}")
+    finally:
+        being_built_for.reset(token)
 
 
 def _load(path: Path) -> Callable[..., None]:

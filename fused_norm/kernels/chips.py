@@ -1,5 +1,6 @@
 """The chips that have kernels, and their limits."""
 
+import contextvars
 from dataclasses import dataclass, replace
 
 _KIB = 1024
@@ -13,11 +14,16 @@ class Chip:
     max_cluster: int
     multiprocessors: int  # of its largest part, which emulation stands for
     bytes_in_flight: int  # from each SM, to keep memory busy; more only lengthens the queues
-    is_measured: bool = False  # any other fuses only what the autotuner has timed on it
+    is_measured: bool = False  # our kernels have run on it, and its heuristics come from that
     has_tma: bool = True
     has_wgmma: bool = False
     converts_fp8: bool = True
     converts_e2m1: bool = False
+
+    @property
+    def has_clusters(self) -> bool:
+        """With them came dependent launch, and barriers that put a thread to sleep."""
+        return self.max_cluster > 1
 
 
 _AMPERE = Chip("sm_80", "sm_80", 163 * _KIB, 1, 108, bytes_in_flight=32 * _KIB, has_tma=False, converts_fp8=False)
@@ -33,3 +39,5 @@ CHIPS = {
         Chip("sm_120", "sm_120a", 99 * _KIB, 8, 188, bytes_in_flight=16 * _KIB, converts_e2m1=True),
     ]
 }
+
+being_built_for = contextvars.ContextVar("being_built_for", default=CHIPS["sm_90"])  # while a kernel is traced

@@ -1,6 +1,7 @@
 """Instructions that the DSL has no short spelling for. A word is two 16-bit numbers."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from cutlass import Boolean, Float32, Int32, Int64
@@ -9,7 +10,13 @@ from fused_norm.kernels.tracing import ptx, ptx_in_order, select
 from fused_norm.kernels.units import ACCESS_BYTES
 
 EVICT_FIRST = 0x12F0 << 48  # as `createpolicy` encodes it
-TYPE_NAMES = {torch.float16: "f16", torch.bfloat16: "bf16"}
+TYPE_NAMES = {
+    torch.float16: "f16",
+    torch.bfloat16: "bf16",
+    torch.float8_e4m3fn: "e4m3",
+    torch.float8_e5m2: "e5m2",
+    torch.int8: "s8",
+}
 _LOG2_E = 1.4426950408889634
 
 
@@ -32,11 +39,12 @@ def transposed(word: Int32) -> Int32:
     return ptx_in_order("movmatrix.sync.aligned.m8n8.trans.b16 $0, $1;", [Int32], word)[0]
 
 
-def multiply_add(dtype: torch.dtype, a: Sequence[Int32], b: Sequence[Int32], c: Sequence[Float32]) -> list[Float32]:
-    """16 x 16 times 16 x 8, plus `c`."""
+def multiply_add(dtypes: Sequence[torch.dtype], a: Sequence[Int32], b: Sequence[Int32], c: Sequence[Any]) -> list[Any]:
+    """16 rows of 32 bytes times 8 such columns, plus `c`. The dtypes are those of `a` and `b`."""
     operands = "{$0, $1, $2, $3}, {$4, $5, $6, $7}, {$8, $9}, {$10, $11, $12, $13}"
-    code = f"mma.sync.aligned.m16n8k16.row.col.f32.{TYPE_NAMES[dtype]}.{TYPE_NAMES[dtype]}.f32 {operands};"
-    return ptx_in_order(code, [Float32] * 4, *a, *b, *c)
+    depth, total = 32 // dtypes[0].itemsize, "s32" if isinstance(c[0], Int32) else "f32"
+    types = ".".join([total, *(TYPE_NAMES[each] for each in dtypes), total])
+    return ptx_in_order(f"mma.sync.aligned.m16n8k{depth}.row.col.{types} {operands};", [type(c[0])] * 4, *a, *b, *c)
 
 
 def exp(x: Float32) -> Float32:

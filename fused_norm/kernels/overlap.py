@@ -1,12 +1,12 @@
 """Programmatic dependent launch: a kernel starts while the one before it drains. Before Hopper these do nothing."""
 
 import cutlass.cute as cute
-from cutlass.cutlass_dsl import CuTeDSL
+
+from fused_norm.kernels.chips import being_built_for
 
 
 def can_overlap() -> bool:
-    """On the chip that is being compiled for."""
-    return CuTeDSL._get_dsl().get_arch_enum().major >= 9
+    return being_built_for.get().has_clusters
 
 
 def prefetch(source: cute.Tensor) -> None:

@@ -1,5 +1,6 @@
 """`fused_norm::_attention`: a few tokens' attention over a cache. It exists only between our pass and our lowering."""
 
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -7,10 +8,12 @@ import torch
 from torch import Tensor
 
 from fused_norm.kernels.attention.config import AttentionSpec
+from fused_norm.kernels.chips import Chip
 from fused_norm.kernels.heads.config import RopeSpec, Rotation
-from fused_norm.ops.attention_launcher import Operands, Scalars, attention_launcher
+from fused_norm.ops.attention_launcher import Operands, Scalars, attention_kernel, attention_launcher
+from fused_norm.ops.building import Kernel
 from fused_norm.ops.definition import define, times
-from fused_norm.ops.shapes import hint
+from fused_norm.ops.shapes import Size, hint
 from fused_norm.program.recipe import name_of
 
 
@@ -52,7 +55,14 @@ class AttentionCall(NamedTuple):
             outputs[name] = cache.new_empty(grown) if self.positions is None else torch.empty_like(cache)
         return outputs
 
-    def spec(self, in_place: bool) -> AttentionSpec:
+    @property
+    def rows(self) -> Size:
+        return math.prod(self.keys.shape[:-1])
+
+    def kernels(self, chip: Chip) -> list[Kernel]:
+        return [attention_kernel(self.spec(), chip)]
+
+    def spec(self, may_overwrite: bool = True) -> AttentionSpec:
         dtype, (_, heads, tokens, width) = self.q.dtype, map(hint, self.q.shape)
         has_angle_per_pair = bool(self.tables) and hint(self.tables[0].shape[-1]) < self.rotated
         rope = RopeSpec(
@@ -71,7 +81,7 @@ class AttentionCall(NamedTuple):
             tokens,
             writes=bool(self.new),
             positions=None if self.positions is None else name_of(self.positions.dtype),
-            copies=bool(self.new) and not in_place,
+            copies=bool(self.new) and not (self.updatable and may_overwrite),
             bias=self.mask[0].dtype if self.mask else None,
             caps=self.cap is not None,
         )
@@ -88,7 +98,7 @@ class AttentionCall(NamedTuple):
 
 def _interpret(call: AttentionCall, outputs: dict[str, Tensor], chip: str | None) -> None:
     arguments = call.launch_arguments(call, list(outputs.values()), times(call.eps, call.eps_factor), is_settled=False)
-    attention_launcher(call.spec(in_place=False), chip)(*arguments)
+    attention_launcher(call.spec(outputs.get("keys") is call.keys), chip)(*arguments)
 
 
 attention = define("_attention", AttentionCall, _interpret)

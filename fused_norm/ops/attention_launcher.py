@@ -1,5 +1,6 @@
 """What generated code calls for `_attention`."""
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -48,23 +49,23 @@ def attention_kernel(spec: AttentionSpec, chip: Chip) -> Kernel:
 def attention_launcher(spec: AttentionSpec, chip_name: str | None) -> Launcher:
     """It takes the operands and then the scalars, flat."""
     chip, count = usable_chip(chip_name, lambda chip: [attention_kernel(spec, chip)]), len(Operands._fields)
-    kernel = chip and attention_kernel(spec, chip).load()
+    run = chip and functools.partial(_launch, attention_kernel(spec, chip).load(), chip, spec)
 
     def launch(*arguments: Any) -> None:
         operands, scalars = Operands(*arguments[:count]), Scalars(*arguments[count:])
-        if kernel is None:
+        if not run:
             _run_reference(spec, operands, scalars)
         elif len(operands.q) and spec.writes and not spec.copies:
             with aligned_for_writing(operands.cache) as cache:
                 is_settled = scalars.is_settled and cache is operands.cache
-                _launch(kernel, spec, operands._replace(cache=cache), scalars._replace(is_settled=is_settled))
+                run(operands._replace(cache=cache), scalars._replace(is_settled=is_settled))
         elif len(operands.q):
-            _launch(kernel, spec, operands, scalars)
+            run(operands, scalars)
 
     return launch
 
 
-def _launch(kernel: Any, spec: AttentionSpec, operands: Operands, scalars: Scalars) -> None:
+def _launch(kernel: Any, chip: Chip, spec: AttentionSpec, operands: Operands, scalars: Scalars) -> None:
     q, cache, new, mask, tables, weights, positions, out, updated = operands
     copies: list[Tensor] = []  # of misaligned operands, alive until the launch
 
@@ -74,7 +75,7 @@ def _launch(kernel: Any, spec: AttentionSpec, operands: Operands, scalars: Scala
     cache_places = pair(cache, FULL_ALIGNMENT, 3)
     device, vector, (sequences, kv_heads, cached, _) = q.get_device(), spec.heads.vector, cache[0].shape
     length = updated[0].shape[2] if updated else cached
-    parts, splits = choose_splits(spec, sequences * kv_heads, length, multiprocessors(device))
+    parts, splits = choose_splits(spec, sequences * kv_heads, length, chip, multiprocessors(device))
     shares = sequences * kv_heads * spec.chunks * spec.pieces * parts
     partials = q.new_empty(shares, 2 * PIECE, dtype=torch.float32) if parts > 1 else None
     tensors = (

@@ -18,7 +18,7 @@ class Kernel(NamedTuple):
     chip: Chip
 
     def load(self) -> Callable[..., None]:
-        return cache.load_kernel(self.class_name, self.parameters, self.chip.arch)
+        return cache.load_kernel(*self)
 
 
 failures: dict[Kernel, str] = {}  # of this process, which does not try again for every layer

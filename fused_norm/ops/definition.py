@@ -58,9 +58,9 @@ def define(name: str, call_type: type[Any], interpret: Callable[[Any, dict[str, 
     return op
 
 
-def run(op: Any, call: Any, chip: str | None) -> dict[str, Tensor]:
-    """On real tensors, without Inductor."""
-    outputs = call.empty_outputs()
+def run(op: Any, call: Any, chip: str | None, in_place: Sequence[str] = ()) -> dict[str, Tensor]:
+    """On real tensors, without Inductor. The outputs `in_place` are the inputs of the same names."""
+    outputs = call.empty_outputs() | {name: getattr(call, name) for name in in_place}
     with torch.cuda.device_of(next(iter(outputs.values()))):
         _interpreters[op](call, outputs, chip)
     return outputs

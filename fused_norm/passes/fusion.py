@@ -26,17 +26,18 @@ from fused_norm.passes.padded_splits import cut_before_splitting
 from fused_norm.passes.preparation import prepare, prepare_for_training
 from fused_norm.passes.preparation.summed_products import restore_sums
 from fused_norm.passes.snapshot import Snapshot, undone_on_error
+from fused_norm.passes.targets import has_a_measured_chip, has_a_target
 from fused_norm.patterns.activated import Activated
 from fused_norm.patterns.attention import is_attention
 from fused_norm.patterns.gradient import is_backward, is_in_training
 from fused_norm.patterns.loss import loss_at
-from fused_norm.patterns.nodes import first_tensor, has_bytes, is_aside, is_op, operand, readers, value
+from fused_norm.patterns.nodes import has_bytes, is_aside, is_op, operand, readers, value
 from fused_norm.patterns.norm import NearMiss, Norm, recognise, recognise_l2, recognise_statistic, root_power
 from fused_norm.patterns.pointwise import is_nonlinear
 from fused_norm.patterns.products import is_activated_product
 from fused_norm.patterns.quantized_product import quantized_product_at
 from fused_norm.patterns.sums import add_after
-from fused_norm.planning import ACTIVATION_RULES, L2_RULES, RULES, STATISTIC_RULES, editing
+from fused_norm.planning import ACTIVATION_RULES, L2_RULES, RULES, STATISTIC_RULES, cost_rule, editing
 from fused_norm.planning.attention import MaskSpans, fuse_attention
 from fused_norm.planning.choice import apply
 from fused_norm.planning.costs import Costs
@@ -50,7 +51,8 @@ from fused_norm.planning.traffic import Traffic
 from fused_norm.reasons import Cause, code_in
 from fused_norm.report import Report, Site
 from fused_norm.tuning import table
-from fused_norm.tuning.tuned_costs import EveryCandidate, TunedCosts, UntimedCosts, progress
+from fused_norm.tuning.checked_costs import CheckedCosts
+from fused_norm.tuning.tuned_costs import TunedCosts, UntimedCosts, progress
 
 log = logging.getLogger(__name__)
 
@@ -112,7 +114,7 @@ class FusionPass(compat.CustomGraphPass):
         decided.announce()
 
     def draw_masks(self, graph: Graph) -> None:
-        masks = list(filter(has_a_target, dropout_masks.undrawn_masks(graph)))
+        masks = list(filter(has_a_measured_chip, dropout_masks.undrawn_masks(graph)))
         if masks and "dropout" not in self.settings_off and not unsupported_setting():
             with undone_on_error(graph, "a bug in fused-norm leaves dropout to Inductor; please report it"):
                 for mask in masks:
@@ -308,14 +310,13 @@ class FusionPass(compat.CustomGraphPass):
         )
 
     def _costs(self, target: Target, may_measure: bool) -> Costs:
-        if self.findings and self.findings.wants_kernels and not target.chip.is_measured:
-            return EveryCandidate(target.chip, self.findings.note_kernels)
-        settings = compat.inductor_config
+        settings, is_fitted = compat.inductor_config, cost_rule.is_fitted_to(target)
         if progress.get() is None and forbids_timing():
-            return UntimedCosts(target)
+            return Costs() if is_fitted else UntimedCosts(target.chip)
+        can_run = may_measure and not self.findings and not target.emulated
         autotunes = settings.max_autotune or settings.max_autotune_gemm
-        is_asked = progress.get() is not None or (autotunes and not target.emulated)
-        return TunedCosts(target, measures=bool(may_measure and is_asked and not self.findings))
+        measures = may_measure and not self.findings if progress.get() else can_run and autotunes
+        return TunedCosts(target, measures) if is_fitted else CheckedCosts(target, measures, can_run)
 
 
 def anchors(graph: Graph) -> Iterator[Node]:
@@ -340,12 +341,6 @@ def _undecided(graph: Graph) -> Iterator[Node]:
 def _norms(graph: Graph) -> list[Norm]:
     roots = (root for root in _undecided(graph) if root_power(root) and has_a_target(root))
     return [norm for norm in map(recognise, roots) if isinstance(norm, Norm)]
-
-
-def has_a_target(node: Node) -> bool:
-    return (
-        isinstance(target := find_target(first_tensor(node).device, config.emulate), Target) and target.chip.is_measured
-    )
 
 
 def _branches_last(roots: Iterable[Node]) -> list[Node]:

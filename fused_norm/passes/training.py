@@ -18,10 +18,11 @@ from fused_norm.compat.training import gradients, recomputes_unknown_ops, simpli
 from fused_norm.ops.shapes import example_count
 from fused_norm.passes import failed_builds
 from fused_norm.passes.forward_view import forward_alone
-from fused_norm.passes.fusion import Decided, FusionPass, anchors, has_a_target
+from fused_norm.passes.fusion import Decided, FusionPass, anchors
 from fused_norm.passes.preparation.patches import multiply_for_gradients
 from fused_norm.passes.recomputation import drop_what_only_the_backward_needs, save_what_later_checkpoints_read
 from fused_norm.passes.snapshot import undone_on_error
+from fused_norm.passes.targets import has_a_target
 from fused_norm.passes.weight_gradients import leave_products_in_fp32, scatter_into_tied_gradients
 from fused_norm.patterns.attention import ATTENTION_BACKWARDS
 from fused_norm.patterns.gradient import has_input_gradient, is_backward

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from fused_norm.kernels.gemm.candidates import CONFIGS, SKINNY_ROWS
 from fused_norm.kernels.gemm.config import TILE_M, GemmConfig
 from fused_norm.kernels.gemm.spec import GemmSpec
+from fused_norm.ops.target import Target
 from fused_norm.program.recipe import dtype_named
 
 MULTIPROCESSORS = 132
@@ -29,6 +30,10 @@ _HIDDEN_INSTRUCTIONS = 3  # of the 4 that an SM can issue for each accumulator d
 SHORTEST_PASS = 1.9  # Inductor's norm of one row
 _STALL = 1.2  # a million elements of an activation's backward: the most that two timed shapes exceeded the fit
 _DEFERRED_MEAN = 12.0  # for the longer epilogues on both sides: what four encoders lost, a norm, against the fit
+
+
+def is_fitted_to(target: Target) -> bool:
+    return target.chip.is_measured and target.multiprocessors == MULTIPROCESSORS
 
 
 def _kernel_terms(spec: GemmSpec, config: GemmConfig, rows: int) -> list[float]:

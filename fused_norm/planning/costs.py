@@ -3,7 +3,7 @@
 import functools
 import itertools
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Self
 
@@ -16,6 +16,7 @@ from fused_norm.kernels.gemm.spec import MOST_ROWS, GemmSpec
 from fused_norm.kernels.rows.config import moved_item_sizes
 from fused_norm.ops.gemm.routes import GemmProblem
 from fused_norm.ops.gemm.tilings import Tiling, Tilings, only
+from fused_norm.ops.rows import RowsCall
 from fused_norm.ops.shapes import Size, hint, symbols
 from fused_norm.planning import cost_rule
 from fused_norm.reasons import Cause
@@ -37,6 +38,7 @@ class Stage:
     own_pass: int = 0
     replaced: Collection[Node] = field(default=(), compare=False)
     side_passes: tuple[int, ...] = ()  # the bytes of those that come before it and do not grow with the rows
+    rest: RowsCall | None = field(default=None, compare=False)  # the launch of the row kernel after it
 
     @classmethod
     def of(cls, problem: GemmProblem, replaced: Collection[Node], **changes: Any) -> Self:
@@ -46,14 +48,25 @@ class Stage:
         own_pass += 4 * (problem.partial_counts[0] + 1) if problem.rstd_output else 0
         return cls(replace(problem.spec, **changes), problem.weight_ns, stock_pass, own_pass, set(replaced))
 
+    def for_the_table(self) -> "Stage":
+        """Without what hardly changes its time."""
+        return Stage(replace(self.spec, partials=min(self.spec.partials, 1)), self.library_widths, self.stock_pass)
+
 
 class Costs:
     """Microseconds by the fitted rule. The large tiles' are padded, so that a near tie goes to stock."""
 
-    @property
-    def has_timings(self) -> bool:
-        """From this very GPU."""
-        return False
+    def doubt(self, rows: Size) -> str | None:
+        """Why it cannot tell whether a GEMM of that many rows would pay."""
+        return None
+
+    def refute_gemms(self, stages: Sequence[Stage], configs: Sequence[GemmConfig], rows: int) -> str | None:
+        """Once they are picked: why they turn out to be wrong or slower on this GPU."""
+        return None
+
+    def refute(self, op: Any, call: Any, replaced: Collection[Node]) -> str | None:
+        """The same for one of our other ops, in its usual config."""
+        return None
 
     def launch_config(self, op: Any, call: Any, replaced: Collection[Node]) -> tuple[int, ...] | str:
         """For one of our ops that has no GEMM: its `config`, or why it should not run."""
@@ -105,6 +118,7 @@ class _RouteCosts(Costs):
 class Choice(NamedTuple):
     tilings: tuple[Tilings, ...]  # for each stage; all change at the same row counts
     gain: float  # microseconds, at the row counts that they were tiled for
+    refute: Callable[[], str | None] = lambda: None  # for `Rule.build`
 
     def gain_at(self, rows: Size) -> float | str:
         """As `Rule.gain` gives it."""
@@ -128,8 +142,9 @@ def choose(stages: Sequence[Stage], rows: Size, costs: Costs, forced: bool, batc
     if not symbols(rows) and forced:
         return Choice(tuple(map(only, configs)), 0.0)
     if not symbols(rows):
-        best = [costs.best(stage, tiled_for(rows)) for stage in stages]
-        return Choice(tuple(only(config) for config, _ in best), sum(gain for _, gain in best))
+        configs, own_gains = zip(*(costs.best(stage, tiled_for(rows)) for stage in stages), strict=True)
+        refute = functools.partial(costs.refute_gemms, stages, configs, tiled_for(rows))
+        return Choice(tuple(map(only, configs)), sum(own_gains), refute)
 
     forced = forced or any(each.spec.quantization and not each.spec.quantization.has_library for each in stages)
     starts = 0, *(count + 1 for count in _DYNAMIC_SKINNY_ROWS)
@@ -140,7 +155,9 @@ def choose(stages: Sequence[Stage], rows: Size, costs: Costs, forced: bool, batc
         judged = count if count <= SKINNY_ROWS[-1] else start  # stacked tiles take as long for their fewest rows
         gains.append(_gain(stages, configs_at(count), judged) if is_reached else 0.0)
         taken[start] = configs_at(count) if is_reached and (forced or gains[-1] > 0) else None
-    without_nodes = tuple(replace(stage, replaced=()) for stage in stages)  # the cache must not keep graphs alive
+    without_nodes = tuple(
+        replace(stage, replaced=(), rest=None) for stage in stages
+    )  # the cache must not keep graphs alive
     changes = (starts[-1], MOST_ROWS) if forced else _winning_rows(without_nodes, configs)
     taken |= {starts[-1]: None} | dict(zip(changes, itertools.cycle([configs, None])))
     tilings = (

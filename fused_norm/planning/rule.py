@@ -56,6 +56,9 @@ class Context:
     def launch_config(self, op: Any, call: Any, replaced: Collection[Node]) -> tuple[int, ...] | str:
         return self.costs.launch_config(op, call, replaced) if self.checks_profit else ()
 
+    def refute(self, op: Any, call: Any, replaced: Collection[Node]) -> str | None:
+        return self.costs.refute(op, call, replaced) if self.checks_profit else None
+
 
 class Rule:
     """One way to rewrite a site."""

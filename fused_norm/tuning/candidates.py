@@ -1,7 +1,7 @@
 """Builds, checks and times our candidates for one site, on random inputs of its sizes."""
 
 import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -9,13 +9,16 @@ import torch
 from torch import Tensor
 
 from fused_norm import compat
+from fused_norm.kernels.gemm.config import GemmConfig
 from fused_norm.kernels.gemm.spec import GemmSpec
 from fused_norm.ops import definition
+from fused_norm.ops.attention import AttentionCall
 from fused_norm.ops.building import Kernel, build_problem_for
 from fused_norm.ops.gemm.launchers import OurGemm
 from fused_norm.ops.gemm.samples import sample_arguments
+from fused_norm.ops.rows import RowsCall
+from fused_norm.ops.rows import rows as rows_op
 from fused_norm.ops.target import Target
-from fused_norm.tuning import spaces
 from fused_norm.tuning.stock import random_like
 
 log = logging.getLogger(__name__)
@@ -31,12 +34,12 @@ class Candidate(NamedTuple):
 
 
 def for_op(op: Any, call: Any, configs: Sequence[tuple[int, ...]], target: Target) -> Iterator[Candidate]:
-    """`call` has fake tensors."""
-    real = type(call)(*compat.tree_map_only(Tensor, random_like, tuple(call)))
+    """`call` has fake tensors. What it can update in place, it does."""
+    real = _sample_of(call)
     expected = definition.run(op, real, chip=None)
 
     def prepare(configured: Any) -> tuple[Callable[[], Any], bool]:
-        launch = partial(definition.run, op, configured, target.chip_to_run)
+        launch = partial(definition.run, op, configured, target.chip_to_run, getattr(call, "updatable", ()))
         return launch, all(_agree(each, expected[name]) for name, each in launch().items() if name not in _SCRATCH)
 
     for config in configs:
@@ -44,17 +47,34 @@ def for_op(op: Any, call: Any, configs: Sequence[tuple[int, ...]], target: Targe
         yield Candidate(config, configured.kernels(target.chip), partial(prepare, configured))
 
 
-def for_gemm(spec: GemmSpec, rows: int, target: Target) -> Iterator[Candidate]:
-    def prepare(config: Any) -> tuple[Callable[[], Any], bool]:
+def _sample_of(call: Any) -> Any:
+    """Random, but no two tokens go to one position, and attention skips none."""
+    real = type(call)(*compat.tree_map_only(Tensor, random_like, tuple(call)))
+    if (positions := getattr(real, "positions", None)) is not None:
+        positions.copy_(torch.arange(len(positions)))
+    if isinstance(real, AttentionCall) and real.mask:
+        real.mask[2].fill_(max(real.keys.shape[2], real.mask[0].shape[3]))
+    return real
+
+
+def for_gemm(
+    spec: GemmSpec, configs: Iterable[GemmConfig], rows: int, target: Target, rest: RowsCall | None = None
+) -> Iterator[Candidate]:
+    """Each with the row kernel's launch for the `rest`."""
+    following = list(for_op(rows_op, rest, [()], target)) if rest else []
+
+    def prepare(config: GemmConfig) -> tuple[Callable[[], Any], bool]:
         gemm, arguments = OurGemm(spec, config), sample_arguments(spec, config, rows, target.device)
         launch = partial(gemm.launcher(None if target.emulated else target.chip), *arguments)
         launch()
         ours = [each.clone() for each in arguments.outputs]
         gemm.launcher(None)(*arguments)
-        return launch, all(map(_agree, ours, arguments.outputs))
+        steps = [(launch, all(map(_agree, ours, arguments.outputs))), *(each.prepare() for each in following)]
+        return lambda: [step() for step, _ in steps], all(is_right for _, is_right in steps)
 
-    for config in spaces.gemm_configs(spec, rows):
-        yield Candidate(config.to_numbers(), OurGemm(spec, config).kernels(target.chip), partial(prepare, config))
+    for config in configs:
+        kernels = [*OurGemm(spec, config).kernels(target.chip), *(one for each in following for one in each.kernels)]
+        yield Candidate(config.to_numbers(), kernels, partial(prepare, config))
 
 
 def microseconds(candidate: Candidate, target: Target) -> float | None:

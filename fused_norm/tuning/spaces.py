@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 from fused_norm.kernels.chips import Chip
 from fused_norm.kernels.gemm.candidates import SPLITS, configs_for
@@ -14,11 +15,23 @@ from fused_norm.kernels.rows.backward_config import (
 )
 from fused_norm.kernels.rows.config import MOST_THREADS, RowConfig, RowSpec, choose_config, exceeded_limit
 from fused_norm.kernels.units import WARP, round_up
+from fused_norm.ops.norm_backward import NormBackwardCall
+from fused_norm.ops.rows import RowsCall
 from fused_norm.planning.costs import Costs
 
 _MOST_HELD = 32  # elements of a row in one thread's registers
 _MOST_SKINNY_BLOCKS = 300
 _LIKELIEST_STACKED = 4
+
+
+def for_call(call: Any, chip: Chip) -> tuple[Any, list[tuple[int, ...]]]:
+    """Of one of our ops that has no GEMM: what its kernel computes, and its configs."""
+    if isinstance(call, RowsCall):
+        return call.spec(), [each.to_numbers() for each in row_configs(call.spec(), chip)]
+    if isinstance(call, NormBackwardCall):
+        spec = call.plan().spec
+        return spec, [each.to_numbers() for each in backward_configs(spec, chip)]
+    return call.spec(), [()]
 
 
 def row_configs(spec: RowSpec, chip: Chip) -> list[RowConfig]:

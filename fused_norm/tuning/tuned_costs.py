@@ -6,7 +6,6 @@ import logging
 import math
 import os
 from collections.abc import Callable, Collection, Iterable, Iterator
-from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any
 
@@ -17,12 +16,8 @@ from fused_norm import compat
 from fused_norm.kernels.chips import Chip
 from fused_norm.kernels.gemm.config import GemmConfig
 from fused_norm.ops import building
-from fused_norm.ops.building import Kernel
-from fused_norm.ops.norm_backward import NormBackwardCall
-from fused_norm.ops.rows import RowsCall
-from fused_norm.ops.shapes import hint
+from fused_norm.ops.shapes import Size, hint
 from fused_norm.ops.target import Target
-from fused_norm.planning import cost_rule
 from fused_norm.planning.costs import Costs, Stage
 from fused_norm.reasons import Cause
 from fused_norm.tuning import candidates, spaces, stock, table
@@ -36,8 +31,9 @@ progress: contextvars.ContextVar[Callable[[str, int, int], None] | None] = conte
     "progress", default=None
 )
 
-_NEAR = 2  # a row kernel's entry holds for this factor of its rows
+NEAR = 2  # a row kernel's entry holds for this factor of its rows
 _TIE = 1.02  # two timings of one kernel differ by as much
+_UNTIMED = Cause.NOT_MEASURED("not known to be faster on this GPU: deterministic mode uses no timings")
 
 
 @contextlib.contextmanager
@@ -57,43 +53,38 @@ class TunedCosts(Costs):
     def _table(self) -> Table:
         return Table(self._target.gpu)
 
-    @property
-    def has_timings(self) -> bool:
-        return self._measures or (os.path.isdir(table.folder()) and bool(self._table.entries))
-
     def best(self, stage: Stage, rows: int) -> tuple[GemmConfig, float]:
-        spec, target = stage.spec, self._target
-        if self.has_timings:
-            site = describe(
-                Stage(replace(spec, partials=min(spec.partials, 1)), stage.library_widths, stage.stock_pass)
-            )
-            configs = {each.to_numbers(): each for each in spaces.gemm_configs(spec, rows)}
-            ours = partial(candidates.for_gemm, spec, rows, target)
-            if entry := self._entry(site, rows, 1, configs.__contains__, stage.replaced, ours):
-                if entry.config is None or entry.microseconds is None:
-                    return self.fastest(spec, rows), -math.inf
-                gain = entry.stock_microseconds - entry.microseconds - self.own_pass(stage, rows)
-                return configs[entry.config], gain
-        config, gain = super().best(stage, rows)
-        return config, gain if target.multiprocessors == cost_rule.MULTIPROCESSORS else -math.inf
+        if not (entry := self._tuned_gemm(stage, rows)):
+            return super().best(stage, rows)
+        if entry.config is None or entry.microseconds is None:
+            return self.fastest(stage.spec, rows), -math.inf
+        gain = entry.stock_microseconds - entry.microseconds - self.own_pass(stage, rows)
+        return self._gemm_configs(stage, rows)[entry.config], gain
 
     def launch_config(self, op: Any, call: Any, replaced: Collection[Node]) -> tuple[int, ...] | str:
-        target, rows = self._target, hint(call.rows)
-        if self.has_timings and rows:
-            spec, configs = _space(call, target.chip)
-            ours = partial(candidates.for_op, op, call, configs, target)
-            if entry := self._entry(describe(spec), rows, _NEAR, configs.__contains__, replaced, ours):
-                if entry.config is None or entry.microseconds is None:
-                    return Cause.NOT_MEASURED("none of its kernels ran and gave the right result on this GPU")
-                if entry.microseconds <= _TIE * entry.stock_microseconds:
-                    return entry.config
-                times = f"{entry.microseconds:.1f} against Inductor's {entry.stock_microseconds:.1f} microseconds"
-                return Cause.NOT_FASTER(f"not faster: at {entry.rows} rows it measured {times}")
-        if target.chip.is_measured:
-            return ()
-        return Cause.NOT_MEASURED(
-            f'not known to be faster on {target.chip.name}: `fused-norm tune` or mode="max-autotune" measures it'
-        )
+        if self._has_timings and (rows := hint(call.rows)):
+            spec, configs = spaces.for_call(call, self._target.chip)
+            ours = partial(candidates.for_op, op, call, configs, self._target)
+            if entry := self._entry(describe(spec), rows, NEAR, configs.__contains__, replaced, ours):
+                return loss_in(entry) or entry.config or ()
+        return self._untuned_config(op, call, replaced)
+
+    def _untuned_config(self, op: Any, call: Any, replaced: Collection[Node]) -> tuple[int, ...] | str:
+        return ()
+
+    @property
+    def _has_timings(self) -> bool:
+        return self._measures or (os.path.isdir(table.folder()) and bool(self._table.entries))
+
+    def _gemm_configs(self, stage: Stage, rows: int) -> dict[tuple[int, ...], GemmConfig]:
+        return {each.to_numbers(): each for each in spaces.gemm_configs(stage.spec, rows)}
+
+    def _tuned_gemm(self, stage: Stage, rows: int) -> Entry | None:
+        if not self._has_timings:
+            return None
+        configs = self._gemm_configs(stage, rows)
+        ours = partial(candidates.for_gemm, stage.spec, configs.values(), rows, self._target)
+        return self._entry(describe(stage.for_the_table()), rows, 1, configs.__contains__, stage.replaced, ours)
 
     def _entry(
         self,
@@ -108,8 +99,11 @@ class TunedCosts(Costs):
         entry = self._table.find(site, rows, within)
         if entry and (not self._measures if entry.config is None else can_run(entry.config)):
             return entry
-        if not self._measures:
-            return None
+        return self._new_entry(site, rows, replaced, ours) if self._measures else None
+
+    def _new_entry(
+        self, site: str, rows: int, replaced: Collection[Node], ours: Callable[[], Iterable[Candidate]]
+    ) -> Entry | None:
         try:
             with compat.outside_of_compilation():
                 measured = self._measure(site, rows, replaced, tried := list(ours()))
@@ -134,39 +128,27 @@ class TunedCosts(Costs):
         return Entry(site, rows, winner, None if winner is None else times[winner][1], stock_time)
 
 
-class UntimedCosts(TunedCosts):
-    """For deterministic mode, in which the bits must not depend on what an earlier process happened to measure."""
+class UntimedCosts(Costs):
+    """For deterministic mode on a GPU that the rule was not fitted to. No bit may depend on what was measured."""
 
-    @property
-    def has_timings(self) -> bool:
-        return False
+    def __init__(self, chip: Chip) -> None:
+        self._chip = chip
+
+    def doubt(self, rows: Size) -> str | None:
+        return _UNTIMED
 
     def launch_config(self, op: Any, call: Any, replaced: Collection[Node]) -> tuple[int, ...] | str:
-        chip = self._target.chip
-        return (
-            ()
-            if chip.is_measured
-            else Cause.NOT_MEASURED(f"not known to be faster on {chip.name}: deterministic mode uses no timings")
-        )
+        return self.refute(op, call, replaced) or ()
+
+    def refute(self, op: Any, call: Any, replaced: Collection[Node]) -> str | None:
+        return None if self._chip.is_measured else _UNTIMED
 
 
-@dataclass(frozen=True)
-class EveryCandidate(Costs):
-    """For building ahead on a chip that fuses only once it is tuned, where any config may turn out to win."""
-
-    chip: Chip
-    note_kernels: Callable[[Iterable[Kernel]], None]
-
-    def launch_config(self, op: Any, call: Any, replaced: Collection[Node]) -> tuple[int, ...]:
-        for config in filter(None, _space(call, self.chip)[1]):
-            self.note_kernels(call._replace(config=config).kernels(self.chip))
-        return ()
-
-
-def _space(call: Any, chip: Chip) -> tuple[Any, list[tuple[int, ...]]]:
-    if isinstance(call, RowsCall):
-        return call.spec(), [each.to_numbers() for each in spaces.row_configs(call.spec(), chip)]
-    if isinstance(call, NormBackwardCall):
-        spec = call.plan().spec
-        return spec, [each.to_numbers() for each in spaces.backward_configs(spec, chip)]
-    return call.spec(), [()]
+def loss_in(entry: Entry, tie: float = _TIE) -> str | None:
+    """Why stock should run instead."""
+    if entry.microseconds is None:
+        return Cause.NOT_MEASURED("none of its kernels ran and gave the right result on this GPU")
+    if entry.microseconds <= tie * entry.stock_microseconds:
+        return None
+    times = f"{entry.microseconds:.1f} against Inductor's {entry.stock_microseconds:.1f} microseconds"
+    return Cause.NOT_FASTER(f"not faster: at {entry.rows} rows it measured {times}")

@@ -26,7 +26,7 @@ class TestExplain:
         assert "bf16" not in page and "fused GEMM" not in page
 
     def test_the_chip_reaches_the_rules(self, cli, model, block):
-        assert "not known to be faster on sm_100" in cli("explain", model(), "--chip", "sm_100").out
+        assert "sm_100 ours takes" in cli("explain", model(), "--chip", "sm_100").out
 
     def test_an_encoder_with_a_decoder(self, cli, tmp_path):
         config = dict(model_type="t5", d_model=64, d_ff=128, num_layers=1, num_heads=1)

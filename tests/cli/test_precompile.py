@@ -12,7 +12,6 @@ from fused_norm.kernels.chips import CHIPS
 from fused_norm.ops.building import Kernel
 from fused_norm.ops.definition import from_nodes
 from fused_norm.passes import lowering
-from fused_norm.tuning import spaces
 
 
 class TestPrecompile:
@@ -41,15 +40,10 @@ class TestPrecompile:
         assert len(list((tmp_path / "cache").glob("*.o"))) == 1
         assert cli(*arguments).out.endswith("0 built, 1 already there\n")
 
-    def test_a_chip_that_needs_tuning_gets_every_candidate(self, model, block):
+    def test_another_chip_gets_the_kernels_that_its_first_compile_will_time(self, model, block):
         found = precompile.kernels_of(workload(model(), training=True), "sm_80", dynamic=False)
-        for name, space in (
-            ("rows.kernel.RowKernel", spaces.row_configs),
-            ("rows.backward.NormBackward", spaces.backward_configs),
-        ):
-            built = [kernel.parameters for kernel in found if kernel.class_name == name]
-            assert len(built) > 1
-            assert set(built) == {(spec, config) for spec, _ in built for config in space(spec, CHIPS["sm_80"])}
+        assert {"rows.kernel.RowKernel", "rows.backward.NormBackward"} <= {kernel.class_name for kernel in found}
+        assert {kernel.chip.name for kernel in found} == {"sm_80"}
 
     def test_a_kernel_that_does_not_build(self):
         with pytest.raises(CommandError, match=r"1 of 1 kernels failed; a kernel could not be built \(AttributeError"):

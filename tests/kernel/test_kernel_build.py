@@ -8,7 +8,7 @@ from dataclasses import replace
 
 import pytest
 from attention_cases import ATTENTION_SPECS
-from gemm_cases import CASES, QUANTIZED_CASES, SKINNY_CASES
+from gemm_cases import CASES, INT8, QUANTIZED_CASES, SKINNY_CASES, int4
 from helpers import some
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -27,12 +27,14 @@ from kernel_cases import (
     backward_spec,
     spec,
 )
+from other_chips import OTHERS, gemm_cases, on_hopper
 from quantizers import every_step, quant_spec, with_recipe
 
 from fused_norm.kernels import cache
 from fused_norm.kernels.attention.config import exceeded_attention_limit
 from fused_norm.kernels.chips import CHIPS
 from fused_norm.kernels.gemm.candidates import CONFIGS, configs_for, skinny_config
+from fused_norm.kernels.gemm.quantization import Quantization
 from fused_norm.kernels.gemm.spec import GemmSpec
 from fused_norm.kernels.heads.config import exceeded_rope_limit
 from fused_norm.kernels.rows.backward_config import choose_backward_config, exceeded_backward_limit
@@ -56,7 +58,7 @@ def stack_bytes(kernels):
     """Builds them, and reads the largest frame from their cubins. The PTX shows no spills."""
     kernels = list(kernels)
     assert first_build_problem(kernels) is None
-    files = (cache.path_of(name, parameters, chip.arch).read_bytes() for name, parameters, chip in kernels)
+    files = (cache.path_of(*kernel).read_bytes() for kernel in kernels)
     records = (each for code in files for each in struct.iter_unpack("<4sII", attributes_of(code)))
     return max(size for kind, _, size in records if kind == FRAME_SIZE)
 
@@ -81,10 +83,7 @@ def test_a_store_into_a_cat_spills_nothing(name):
 
 
 def ptx_of(kernel, folder, chip=HOPPER):
-    import cutlass.cute as cute
-
-    options = f"--enable-tvm-ffi --gpu-arch {chip.arch} --keep-ptx --dump-dir {folder}"
-    cute.compile(kernel, *kernel.example_arguments(), options=options)
+    cache.compiled(kernel, chip, f"--enable-tvm-ffi --keep-ptx --dump-dir {folder}")
     return next(folder.glob("*.ptx")).read_text()
 
 
@@ -215,12 +214,36 @@ def test_the_skinny_gemm_compiles_and_lets_the_next_kernel_start_only_after_its_
     assert ptx.index("griddepcontrol.wait") < ptx.index("griddepcontrol.launch_dependents")
 
 
-@given(depth=st.integers(1, 4000), width=st.integers(1, 20000), gated=st.booleans(), rows=st.integers(1, 64))
-def test_every_skinny_config_has_work_and_room_for_its_ring(depth, width, gated, rows):
-    gemm = GemmSpec(BF16, 8 * depth, (8 * width,), activation("silu", BF16, gated), 1 + gated)
+@given(
+    chip=st.sampled_from(list(CHIPS.values())),
+    depth=st.integers(1, 4000),
+    width=st.integers(1, 20000),
+    gated=st.booleans(),
+    rows=st.integers(1, 64),
+    quantization=st.sampled_from([None, int4(32), Quantization("int8"), INT8]),
+)
+def test_every_skinny_config_has_work_and_room_for_its_ring(chip, depth, width, gated, rows, quantization):
+    gemm = GemmSpec(
+        BF16, 8 * depth, (8 * width,), activation("silu", BF16, gated), 1 + gated, quantization=quantization
+    )
     config = skinny_config(gemm, rows)
     assert rows <= config.tile_m and config.cluster <= min(gemm.k_tiles, HOPPER.max_cluster)
-    assert config.stages(gemm, HOPPER) >= min(2, -(-gemm.k_tiles // config.cluster))  # a stage is freed a turn late
+    assert config.stages(gemm, chip) >= min(2, -(-gemm.k_tiles // config.cluster))  # a stage is freed a turn late
+
+
+@pytest.mark.parametrize("chip", OTHERS.values(), ids=OTHERS)
+def test_the_few_row_kernels_compile_for_every_other_chip_and_spill_nothing(chip):
+    cases = some(gemm_cases(chip).values(), every=7)
+    assert stack_bytes(kernel for case in cases for kernel in OurGemm(*case).kernels(chip)) == 0
+    assert stack_bytes([attention_kernel(ATTENTION_SPECS["llama"], chip)]) <= 8  # for the message about a position
+
+
+def test_ampere_splits_k_with_no_float_atomic_and_nothing_that_it_lacks(tmp_path):
+    chip = on_hopper(CHIPS["sm_80"])
+    (kernel,) = OurGemm(*SKINNY_CASES["skinny qkv"]).kernels(chip)
+    ptx = ptx_of(cache.instance_of(*kernel[:2]), tmp_path, chip)
+    assert {each[-3:] for each in re.findall(r"\b(?:atom|red)\.\S+", ptx)} == {"b64", "u64"}
+    assert not re.search(r"cluster|griddepcontrol|cp\.async\.bulk|wgmma|try_wait|elect\.", ptx)
 
 
 @pytest.mark.parametrize("name", ROPE_SPECS)
@@ -236,7 +259,7 @@ def test_rope_into_a_cache_compiles():
 @pytest.mark.parametrize("name", ATTENTION_SPECS)
 def test_attention_compiles(name):
     attention = ATTENTION_SPECS[name]
-    assert exceeded_attention_limit(attention) is None and exceeded_rope_limit(attention.heads) is None
+    assert exceeded_attention_limit(attention, HOPPER) is None and exceeded_rope_limit(attention.heads) is None
     assert stack_bytes([attention_kernel(attention, HOPPER)]) <= 8 * bool(attention.positions)
 
 

@@ -26,10 +26,10 @@ class Disk:
     def __init__(self, monkeypatch):
         self.refuses, real = lambda parameters: False, cache.load_kernel
 
-        def load_kernel(name, parameters, arch):
+        def load_kernel(name, parameters, chip):
             if self.refuses(parameters):
                 raise RuntimeError("DSL failure") from OSError(errno.ENOSPC, "No space left on device")
-            return real(name, parameters, arch) if DEVICE == "cuda" else None
+            return real(name, parameters, chip) if DEVICE == "cuda" else None
 
         monkeypatch.setattr(cache, "load_kernel", load_kernel)
         for module in fusion, candidates:

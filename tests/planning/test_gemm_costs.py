@@ -1,7 +1,5 @@
 """Decisions under default settings, at sizes that are only traced."""
 
-from dataclasses import replace
-
 import pytest
 import torch
 import torch.nn.functional as F
@@ -10,7 +8,6 @@ from helpers import add_rms, block_inputs, mlp_block, padded_block, rms
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 import fused_norm
-from fused_norm.kernels.chips import CHIPS
 from fused_norm.kernels.gemm.spec import MOST_ROWS, GemmSpec
 from fused_norm.ops.gemm.tilings import from_numbers, to_numbers
 from fused_norm.planning.costs import Costs, Stage, choose
@@ -71,12 +68,6 @@ def test_an_activation_stays_fusible_where_inductor_padded_the_gemm_after_it():
         return F.linear(F.pad(out, (0, 0, 0, 6)), args[-1].T)[:-6], h
 
     assert "activation" in site_of(block, 2).absorbed
-
-
-def test_the_fitted_rule_is_not_trusted_on_another_number_of_sms(monkeypatch):
-    monkeypatch.setitem(CHIPS, "sm_90", replace(CHIPS["sm_90"], multiprocessors=78))
-    site = site_of(mlp_block, 8192)
-    assert site.absorbed == {"add"} and "this GPU has 78" in site.reason
 
 
 @pytest.mark.parametrize(

@@ -401,11 +401,11 @@ def test_a_permuted_input_is_declined():
     assert "quant" not in run.site.absorbed and "its quantizer" in run.site.reason
 
 
-def test_blackwell_gets_the_row_kernel_and_not_hoppers_gemm():
+def test_blackwell_gets_the_row_kernel_and_not_hoppers_large_tiles():
     run = trace(after_add_norm(ao_nvfp4), *quant_inputs(8, 256), emulate="sm_100", force=True)
     assert run.site.absorbed == {"add", "quant"}
-    run = checked(lambda x, w, g: rms(x @ w, g), rand(8, 64), rand(64, 64), rand(64), emulate="sm_100", force=True)
-    assert run.site.fused and not run.site.absorbed and "ours is for Hopper" in run.site.reason
+    run = checked(lambda x, w, g: rms(x @ w, g), rand(80, 64), rand(64, 64), rand(64), emulate="sm_100", force=True)
+    assert run.site.fused and not run.site.absorbed and "up to 64 rows" in run.site.reason
 
 
 @pytest.mark.parametrize("config", ["per row", "per tensor", "int8"])

@@ -59,20 +59,19 @@ def made_up_clock(monkeypatch, stock_time, *ours):
 
 
 def config_in(run):
-    return next(tuple(node.kwargs["config"]) for node in run.graphs[0].nodes if node.target is rows_op)
+    return next(tuple(node.kwargs.get("config", ())) for node in run.graphs[0].nodes if node.target is rows_op)
 
 
 CONFIGS = [each.to_numbers() for each in spaces.row_configs(spec(512), CHIPS["sm_80"])]
 
 
-def test_a_chip_that_was_never_measured_earns_its_fusions(monkeypatch):
+def test_a_tuned_config_holds_for_nearby_row_counts(monkeypatch):
     args = row_inputs(64, 512)
-    assert "not known to be faster on sm_80" in trace(add_rms, *args, emulate="sm_80").site.reason
     made_up_clock(monkeypatch, 9.0, 10.0, 8.0, 9.5)
     with measuring(lambda *_: None):
         assert config_in(checked(add_rms, *args, emulate="sm_80")) == CONFIGS[1]
     assert config_in(checked(add_rms, *row_inputs(100, 512), emulate="sm_80")) == CONFIGS[1]
-    assert not trace(add_rms, *row_inputs(4000, 512), emulate="sm_80").site.fused
+    assert config_in(trace(add_rms, *row_inputs(4000, 512), emulate="sm_80")) == ()
 
 
 def test_deterministic_mode_is_not_swayed_by_timings(monkeypatch):
@@ -92,8 +91,8 @@ def test_stock_can_win(monkeypatch, tuning):
 
 
 def test_a_wrong_result_is_rejected_however_fast(monkeypatch, tuning, caplog):
-    def spoiled(op, call, chip, run=definition.run):
-        outputs = run(op, call, chip)
+    def spoiled(op, call, chip, in_place=(), run=definition.run):
+        outputs = run(op, call, chip, in_place)
         outputs["out0"][-1, -1] += tuple(call.config) == CONFIGS[0]
         return outputs
 
@@ -113,7 +112,7 @@ def test_gemms_follow_their_timings(monkeypatch, tuning, stock_time):
 def test_a_table_of_version_1_opens_whole_and_keeps_the_entries_of_kernels_that_are_gone(tmp_path, monkeypatch):
     (tmp_path / "emulated-sm-80-108-sms.json").write_text(VERSION_1)
     before = list(Table("emulated sm_80, 108 SMs").entries.values())
-    assert len(before) == 2 and not trace(add_rms, *row_inputs(64, 512), emulate="sm_80").site.fused
+    assert len(before) == 2 and config_in(trace(add_rms, *row_inputs(64, 512), emulate="sm_80")) == ()
     made_up_clock(monkeypatch, 20.0)
     with measuring(lambda *_: None):
         assert trace(add_rms, *row_inputs(64, 512), emulate="sm_80").site.fused
@@ -145,7 +144,7 @@ def test_a_config_that_the_kernel_does_not_have_is_not_launched(monkeypatch, con
     stored = Table("emulated sm_80, 108 SMs")
     (entry,) = stored.entries.values()
     stored.add(replace(entry, config=(*map(int, config.split(",")), 0, 0)))
-    assert not trace(add_rms, *row_inputs(64, 512), emulate="sm_80").site.fused
+    assert config_in(trace(add_rms, *row_inputs(64, 512), emulate="sm_80")) == ()
 
 
 def test_processes_keep_each_others_entries():

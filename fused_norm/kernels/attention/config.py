@@ -1,11 +1,14 @@
 """What an attention kernel computes (`AttentionSpec`), and how its work is divided."""
 
+import operator
 from dataclasses import dataclass
+from functools import reduce
 
 import torch
 
+from fused_norm.kernels.chips import Chip
 from fused_norm.kernels.heads.config import RopeSpec
-from fused_norm.kernels.units import ACCESS_BYTES, WARP, ceil_div
+from fused_norm.kernels.units import ACCESS_BYTES, WARP, ceil_div, round_up
 
 ATTENTION_DTYPES = (torch.float16, torch.bfloat16)
 MOST_TOKENS = 8
@@ -14,7 +17,7 @@ MOST_POSITIONS = 2**30
 REPLACES_SCORE = -1e30  # a lower bias would absorb any finite one
 SPLIT_BITS = 4
 PARTS = 2**SPLIT_BITS  # clusters that share a long cache
-_LARGEST_CLUSTER = 8  # that every Hopper can place
+_FEWEST_SPLITS_TO_MERGE = 8  # in a second launch, on a chip with no clusters
 WARPS = 4
 THREADS = WARPS * WARP
 TILE = 16  # positions that a warp takes at a time: M of the first product, and K of the second
@@ -80,30 +83,41 @@ class AttentionSpec:
         return 2 * TILE * self.pitch
 
     @property
+    def shared_bytes(self) -> int:
+        """The rings, the new tokens, the shares that are merged, and their barrier."""
+        tokens = (self.queries + 2 * self.tokens * self.writes) * self.pitch
+        return WARPS * STAGES * self.stage_bytes + tokens + 4 * (PIECE + 2) * round_up(self.pieces, WARP) + 8
+
+    @property
     def blocks_per_multiprocessor(self) -> int:
         """That shared memory has room for. Registers must leave the same."""
         return 1 if self.query_tiles > 1 or self.width > 128 else 3 if self.width > 64 else 4
 
 
-def exceeded_attention_limit(spec: AttentionSpec) -> str | None:
+def exceeded_attention_limit(spec: AttentionSpec, chip: Chip) -> str | None:
     if spec.width % TILE or not 32 <= spec.width <= 256:
         return f"its heads are {spec.width} wide, and the attention kernel takes multiples of {TILE} from 32 to 256"
+    if spec.shared_bytes > chip.shared_memory:
+        return f"its heads are {spec.width} wide, and their tiles do not fit the shared memory of {chip.name}"
     return None
 
 
-def choose_splits(spec: AttentionSpec, heads: int, length: int, multiprocessors: int) -> tuple[int, int]:
+def choose_splits(spec: AttentionSpec, heads: int, length: int, chip: Chip, multiprocessors: int) -> tuple[int, int]:
     """For `heads` caches of `length` positions: how many clusters share one, and how many blocks a cluster has.
 
     Clusters need a second launch to merge them. It pays for a long cache, since large clusters fill the GPU unevenly.
     """
 
     def is_worth_doubling(splits: int) -> bool:
-        blocks, tiles = heads * spec.chunks * splits, length / (splits * WARPS * TILE)  # of each warp
+        blocks, round_of_tiles = heads * spec.chunks * splits, splits * WARPS * TILE
         at_once = multiprocessors * spec.blocks_per_multiprocessor
         wanted = (multiprocessors, 1), (at_once // 2, 7), (2 * at_once, 31)
-        return any(blocks <= most_blocks and tiles > fewest_tiles for most_blocks, fewest_tiles in wanted)
+        # With no branches, of which C++ would get every combination.
+        return reduce(operator.or_, ((blocks <= most) & (length > tiles * round_of_tiles) for most, tiles in wanted))
 
     splits = 1
-    while splits < PARTS * _LARGEST_CLUSTER and is_worth_doubling(splits):
+    while splits < PARTS * chip.max_cluster and is_worth_doubling(splits):
         splits *= 2
-    return (PARTS, splits // PARTS) if splits >= PARTS and length >= _LONG_CACHE else (1, min(splits, _LARGEST_CLUSTER))
+    if not chip.has_clusters:
+        return PARTS if splits >= _FEWEST_SPLITS_TO_MERGE else 1, 1
+    return (PARTS, splits // PARTS) if splits >= PARTS and length >= _LONG_CACHE else (1, min(splits, chip.max_cluster))

@@ -17,6 +17,7 @@ from fused_norm.kernels.attention.merge import Merge, Partials, merge_parts
 from fused_norm.kernels.attention.softmax import RunningSoftmax
 from fused_norm.kernels.attention.staged_tokens import StagedTokens
 from fused_norm.kernels.attention.tiles import Tiles
+from fused_norm.kernels.chips import being_built_for
 from fused_norm.kernels.overlap import can_overlap, let_next_start, wait_for_previous
 from fused_norm.kernels.tracing import repeat, select, when, zeros_of
 from fused_norm.kernels.units import ACCESS_BYTES, ceil_div
@@ -37,7 +38,7 @@ class Attention:
         self.kernel(args).launch(
             grid=[clusters << args.split_bits, args.kv_heads, parts],
             block=[THREADS, 1, 1],
-            cluster=[Int32(1) << args.split_bits, 1, 1],
+            cluster=[Int32(1) << args.split_bits, 1, 1] if being_built_for.get().has_clusters else None,
             min_blocks_per_mp=self.spec.blocks_per_multiprocessor,
             preferred_smem_carveout=100,
             stream=stream,
@@ -53,7 +54,7 @@ class Attention:
 
     @cute.kernel
     def kernel(self, args: AttentionArguments) -> None:
-        _attend(Block(self.spec, args, cute.arch.cluster_idx()[0], cute.arch.block_idx_in_cluster()))
+        _attend(Block(self.spec, args, *_cluster_and_split()))
 
     @cute.kernel
     def merge(self, args: AttentionArguments) -> None:
@@ -61,6 +62,12 @@ class Attention:
         wait_for_previous()
         let_next_start()
         merge_parts(Block(self.spec, args, cluster, Int32(0)), pieces * _PIECES_AT_ONCE)
+
+
+def _cluster_and_split() -> tuple[Int32, Int32]:
+    if being_built_for.get().has_clusters:
+        return cute.arch.cluster_idx()[0], cute.arch.block_idx_in_cluster()
+    return cute.arch.block_idx()[0], Int32(0)
 
 
 def _attend(block: Block) -> None:

@@ -18,6 +18,7 @@ from cutlass.memory import SmemAllocator
 
 from fused_norm.kernels.attention.arguments import Block
 from fused_norm.kernels.attention.config import MMA_N, PARTS, PIECE, SPLIT_BITS, STAGES, THREADS, AttentionSpec
+from fused_norm.kernels.chips import being_built_for
 from fused_norm.kernels.instructions import exp, larger
 from fused_norm.kernels.tracing import (
     ELEMENT_TYPES,
@@ -87,17 +88,21 @@ class Merge:
         most_slots = round_up(self._pieces, WARP)
         self._outputs = Int32(shared.allocate(4 * PIECE * most_slots, ACCESS_BYTES).toint())
         self._statistics = Int32(shared.allocate(8 * most_slots, 8).toint())
-        self._arrived = shared.allocate_array(Int64, 1, byte_alignment=8)
-        when(block.thread == 0, lambda: cute.arch.mbarrier_init(self._arrived, 1))
-        cute.arch.mbarrier_init_fence()
-        cute.arch.cluster_arrive_relaxed()
+        self._has_clusters = being_built_for.get().has_clusters
+        if self._has_clusters:
+            self._arrived = shared.allocate_array(Int64, 1, byte_alignment=8)
+            when(block.thread == 0, lambda: cute.arch.mbarrier_init(self._arrived, 1))
+            cute.arch.mbarrier_init_fence()
+            cute.arch.cluster_arrive_relaxed()
 
     def run(self, partials: Sequence[Partials]) -> None:
         """All threads call this, once their warp has left its own."""
         block = self._block
-        cute.arch.cluster_wait()
+        if self._has_clusters:
+            cute.arch.cluster_wait()
         cute.arch.sync_threads()
-        either(self._bits == 0, partial(self._keep_all, partials), partial(self._exchange, partials))
+        keep_all = partial(self._keep_all, partials)
+        either(self._bits == 0, keep_all, partial(self._exchange, partials)) if self._has_clusters else keep_all()
         repeat(block.warp * WARP, self._slots, THREADS, lambda first: self._finish(first + block.lane))
 
     def _keep_all(self, partials: Sequence[Partials]) -> None:

@@ -61,7 +61,9 @@ class RunningSoftmax:
             for tile, terms in enumerate(weights):
                 outputs = self._outputs[None, step, tile]
                 for term in terms:
-                    outputs.store(vector_of(multiply_add(self._spec.dtype, columns, term, scalars_of(outputs.load()))))
+                    outputs.store(
+                        vector_of(multiply_add([self._spec.dtype] * 2, columns, term, scalars_of(outputs.load())))
+                    )
 
     def leave(self, partials: Partials) -> None:
         for tile in self._query_tiles:
@@ -82,7 +84,9 @@ class RunningSoftmax:
         for at in (step * _STEP_BYTES for step in self._steps):
             columns = load_matrices(row + at, 4)
             pairs = zip(queries, products, strict=True)
-            products = [multiply_add(spec.dtype, columns, load_matrices(query + at, 2), sums) for query, sums in pairs]
+            products = [
+                multiply_add([spec.dtype] * 2, columns, load_matrices(query + at, 2), sums) for query, sums in pairs
+            ]
         return products
 
     def _scores(self, number: Int32, tile: int, products: Sequence[Float32]) -> list[Float32]:

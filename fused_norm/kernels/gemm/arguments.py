@@ -33,11 +33,13 @@ class GemmArguments(NamedTuple):
     multiprocessors: Int32
     weights_are_settled: Int32  # no kernel that may still be running writes them
     counter: Int32  # from which large tiles are claimed: one that no running launch has, or else -1
+    meeting: Int64  # the address of scratch memory, where blocks that split K have no cluster
 
 
 def example_arguments(spec: GemmSpec) -> list[Any]:
     words = sum(1 + operand.stride_count for operand in spec.inputs) + spec.output_count
-    return [*[Int32(0)] * 2, *[Int64(0)] * words, *[Float32(0)] * (spec.epilogue.scalar_count + 4), *[Int32(0)] * 3]
+    scalars = [Float32(0)] * (spec.epilogue.scalar_count + 4)
+    return [*[Int32(0)] * 2, *[Int64(0)] * words, *scalars, *[Int32(0)] * 3, Int64(0)]
 
 
 def unpacked(spec: GemmSpec, arguments: Iterable[Any]) -> GemmArguments:

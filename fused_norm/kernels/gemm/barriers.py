@@ -6,7 +6,15 @@ import cutlass.cute as cute
 from cutlass import Int32, Int64
 from cutlass.memory import SmemAllocator
 
-from fused_norm.kernels.tracing import Variable, select, when
+from fused_norm.kernels.chips import being_built_for
+from fused_norm.kernels.tracing import Variable, ptx_in_order, select, when
+
+_POLL = """{
+    .reg .pred has_passed;
+    poll: mbarrier.test_wait.parity.shared.b64 has_passed, [$0], $1;
+    @!has_passed nanosleep.u32 20;
+    @!has_passed bra poll;
+}"""
 
 
 class Barriers:
@@ -21,7 +29,8 @@ class Barriers:
             for stage in range(self.stages):
                 cute.arch.mbarrier_init(self.full + stage, self._fillers)
                 cute.arch.mbarrier_init(self.free + stage, self._readers)
-            cute.arch.mbarrier_init_fence()
+            if being_built_for.get().has_clusters:
+                cute.arch.mbarrier_init_fence()
 
         when(cute.arch.thread_idx()[0] == 0, initialise_each)
         if for_the_cluster:
@@ -48,8 +57,24 @@ class Cursor:
     def take(self) -> Int32:
         """Waits for the next stage."""
         stage, parity = self._stage.get(), self._parity.get()
-        cute.arch.mbarrier_wait(self._awaited + stage, parity)
+        _wait(self._awaited + stage, parity)
         wraps = stage == self._stages - 1
         self._stage.set(select(wraps, Int32(0), stage + 1))
         self._parity.set(select(wraps, parity ^ 1, parity))
         return stage
+
+
+def arrive(barrier: cute.Pointer) -> None:
+    """The DSL's own spellings of this and the next ask for Hopper."""
+    ptx_in_order("{ .reg .b64 state; mbarrier.arrive.shared.b64 state, [$0]; }", (), Int32(barrier.toint()))
+
+
+def arrive_after_copies(barrier: cute.Pointer) -> None:
+    ptx_in_order("cp.async.mbarrier.arrive.noinc.shared.b64 [$0];", (), Int32(barrier.toint()))
+
+
+def _wait(barrier: cute.Pointer, parity: Int32) -> None:
+    if being_built_for.get().has_clusters:
+        cute.arch.mbarrier_wait(barrier, parity)
+    else:
+        ptx_in_order(_POLL, (), Int32(barrier.toint()), parity)

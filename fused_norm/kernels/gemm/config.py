@@ -4,15 +4,17 @@ from dataclasses import dataclass
 
 from fused_norm.kernels.chips import Chip
 from fused_norm.kernels.gemm.spec import CHUNK, QUANTIZED_TILE_K, TILE_K, GemmSpec
-from fused_norm.kernels.units import ceil_div
+from fused_norm.kernels.units import ACCESS_BYTES, ceil_div, round_up
 
 TILE_M = 128
 WARP_ROWS = 16
 MMA_WARPS = TILE_M // WARP_ROWS
 PAIR_WORDS = 2 * CHUNK + 4  # two rows of fp32 sums in shared memory, padded to spread them over the banks
 COUNTERS = 4096  # of each kernel with large tiles, in its own module
+LINE = 128  # bytes of the caches
 
 _MOST_STAGES = 32
+_SMALL_SHARED_MEMORY = 100 * 1024
 _RESERVED_BYTES = 1024  # of shared memory, by the system for each block
 
 
@@ -44,7 +46,7 @@ class GemmConfig:
 
     @property
     def decodes_for_wgmma(self) -> bool:
-        """Where only the weights are quantized. With fewer rows, `mma.sync` keeps up with memory."""
+        """On Hopper, where only the weights are quantized. With fewer rows, `mma.sync` keeps up with memory."""
         return self.tile_m > 16
 
     @property
@@ -60,22 +62,28 @@ class GemmConfig:
         """At most, of a skinny one."""
         return ceil_div(spec.k_tiles, self.cluster)
 
-    def blocks_per_multiprocessor(self, spec: GemmSpec) -> int:
-        """One block's four warps are too few to decode as fast as memory delivers."""
-        return 2 if spec.decodes and self.tile_m * spec.products <= 64 else 1
+    def blocks_per_multiprocessor(self, spec: GemmSpec, chip: Chip) -> int:
+        """One block's four warps are too few to take weights through their registers as fast as memory delivers."""
+        has_room = self.tile_m * spec.products <= (64 if chip.shared_memory > _SMALL_SHARED_MEMORY else 16)
+        return 2 if (spec.decodes or not chip.has_wgmma) and has_room else 1
+
+    def meets_in_memory(self, chip: Chip) -> bool:
+        """Whether the blocks that split K do. Only the main loops for Hopper form clusters."""
+        return self.cluster > 1 and not chip.has_wgmma
+
+    @property
+    def meeting_bytes(self) -> int:
+        """For one tile: a line with its ticket, and then each block's sums."""
+        return LINE + round_up(4 * self.cluster * self.tile_n // CHUNK * self.tile_m // 2 * PAIR_WORDS, LINE)
 
     @property
     def staged_chunks(self) -> int:
         return 2 if self.tile_n % (2 * CHUNK) == 0 else 1
 
     @property
-    def pairs_per_block(self) -> int:
-        """Of rows, whose epilogue one block of a skinny cluster does."""
-        return ceil_div(self.tile_m // 2, self.cluster)
-
-    @property
     def exchanged_words(self) -> int:
-        return self.cluster * self.tile_n // CHUNK * self.pairs_per_block * PAIR_WORDS
+        """In the shared memory of one block of a skinny cluster."""
+        return self.cluster * self.tile_n // CHUNK * ceil_div(self.tile_m // 2, self.cluster) * PAIR_WORDS
 
     def own_scales(self, spec: GemmSpec) -> int:
         """Of the rows that it quantizes itself: for each one scale a k-tile, and after those one maximum a warp."""
@@ -85,12 +93,11 @@ class GemmConfig:
         if not self.is_skinny:
             barriers_and_padding, staging = 2048, 2 * TILE_M * CHUNK * self.staged_chunks
             return (chip.shared_memory - staging - barriers_and_padding) // self.stage_bytes(spec)
-        room = (chip.shared_memory + _RESERVED_BYTES) // self.blocks_per_multiprocessor(spec) - _RESERVED_BYTES
+        room = (chip.shared_memory + _RESERVED_BYTES) // self.blocks_per_multiprocessor(spec, chip) - _RESERVED_BYTES
         barriers, k_tiles = 16 * _MOST_STAGES, self.k_tiles_per_block(spec)
         own_rows = (self.tile_m * k_tiles * spec.tile_k + 4 * self.own_scales(spec)) * spec.quantizes_rows
-        return min(
-            (room - 4 * self.exchanged_words - barriers - own_rows) // self.stage_bytes(spec), k_tiles, _MOST_STAGES
-        )
+        exchanged = ACCESS_BYTES if self.meets_in_memory(chip) else 4 * self.exchanged_words
+        return min((room - exchanged - barriers - own_rows) // self.stage_bytes(spec), k_tiles, _MOST_STAGES)
 
     def output_n(self, spec: GemmSpec) -> int:
         """Of one tile."""

@@ -1,26 +1,28 @@
-"""The main loop for few rows and quantized weights, which are decoded in registers.
+"""The main loops for few rows whose weights pass through registers, where any that are quantized alone are decoded.
 
-The weights are the instruction's first operand, so the accumulators lie as in the loop for few rows in 16 bits. A
-fragment is a lane's four words of 16 columns by 16 along K, the same for `mma.sync` and for WGMMA.
+The weights are the instruction's first operand, so the accumulators lie as in the other loop for few rows. A fragment
+is a lane's four words of 16 columns by 32 bytes along K, the same for `mma.sync` and for WGMMA.
 """
 
+import operator
 from collections.abc import Iterator, Sequence
-from functools import partial
+from functools import partial, reduce
 
 import cutlass
 import cutlass.cute as cute
 from cutlass import Float32, Int32
 from cutlass.cute.nvgpu import OperandMajorMode, warpgroup
 
-from fused_norm.kernels.gemm.accumulators import QUAD
-from fused_norm.kernels.gemm.barriers import Cursor
+from fused_norm.kernels.gemm.accumulators import QUAD, block_scales
+from fused_norm.kernels.gemm.barriers import Cursor, arrive
 from fused_norm.kernels.gemm.codes import decoded_int4, decoded_pair, scale_and_zero
 from fused_norm.kernels.gemm.config import WARP_ROWS
-from fused_norm.kernels.gemm.packed_ring import SCALE_ROW_BYTES, PackedRing, byte_offset
+from fused_norm.kernels.gemm.packed_ring import LINE_ACCESSES, SCALE_ROW_BYTES, PackedRing, byte_offset
 from fused_norm.kernels.gemm.spec import CHUNK, QUANTIZED_TILE_K
 from fused_norm.kernels.instructions import load_matrices, multiply_add
 from fused_norm.kernels.tracing import Variable, in_shared, load, repeat, scalars_of, vector_of, when
 from fused_norm.kernels.units import ACCESS_BYTES, WARP
+from fused_norm.program.recipe import dtype_named
 
 _MMA_K = 16
 _STEPS = QUANTIZED_TILE_K // _MMA_K
@@ -41,7 +43,18 @@ class _Decoder:
 
     def _fragments(self, stage: Int32, side: int) -> Iterator[Fragment]:
         """In the order of K."""
-        return self._int4_fragments(stage, side) if self._ring.quantization.is_int4 else self._pairs(stage, side)
+        if not self._spec.decodes:
+            return self._as_stored(stage, side)
+        return self._int4_fragments(stage, side) if self._spec.groups_per_tile else self._pairs(stage, side)
+
+    def _as_stored(self, stage: Int32, side: int) -> Iterator[Fragment]:
+        lane, start = self._lane, self._ring.weights(stage, side)
+        for step in range(LINE_ACCESSES // 2):
+            if self._spec.k_major:
+                offset = byte_offset(self._warp * WARP_ROWS + lane % WARP_ROWS, 2 * step + lane // WARP_ROWS)
+            else:
+                offset = byte_offset(step * _MMA_K + lane // 16 * 8 + lane % 8, 2 * self._warp + lane // 8 % 2)
+            yield load_matrices(start + offset, 4, transposed=not self._spec.k_major)
 
     def _pairs(self, stage: Int32, side: int) -> Iterator[Fragment]:
         start = self._ring.weights(stage, side) + self._lane % QUAD * 2
@@ -50,7 +63,8 @@ class _Decoder:
             yield [self._decoded(Int32(in_shared(place, cutlass.Uint16, 1)[0]), 0) for place in places]
 
     def _decoded(self, word: Int32, half: int) -> Int32:
-        return decoded_pair(word, half, self._ring.quantization.weights, self._spec.dtype)
+        assert self._spec.quantization is not None
+        return decoded_pair(word, half, self._spec.quantization.weights, self._spec.dtype)
 
     def _int4_fragments(self, stage: Int32, side: int) -> Iterator[Fragment]:
         """They are stored as the instruction takes them: a word has a lane's share of 32 along K."""
@@ -68,29 +82,38 @@ class _Decoder:
 
     def _release(self, stage: Int32, is_held: cutlass.Boolean | bool = True) -> None:
         """Each lane for itself: racecheck does not see that one could stand for its warp."""
-        when(is_held, lambda: cute.arch.mbarrier_arrive(self._ring.barriers.free + stage))
+        when(is_held, lambda: arrive(self._ring.barriers.free + stage))
 
 
 class WarpMultiplier(_Decoder):
-    """By `mma.sync`, which keeps up with memory for the fewest rows."""
+    """By `mma.sync`, which on Hopper keeps up with memory for the fewest rows."""
 
-    def multiply(self, k_tiles: Int32) -> cute.Tensor:
-        tiles = self._spec.products * self._blocks
-        sums, *others = self._chains = [
-            cute.make_rmem_tensor(4 * tiles, Float32) for _ in range(max(1, _FEWEST_CHAINS // tiles))
-        ]
+    def multiply(self, first: Int32, end: Int32) -> cute.TensorSSA:
+        spec, tiles = self._spec, self._spec.products * self._blocks
+        codes = spec.quantization and spec.quantization.a and (spec.quantization.weights, spec.quantization.a)
+        self._factors = list(map(dtype_named, codes)) if codes else [spec.dtype] * 2
+        sum_type = Float32 if self._factors[0].is_floating_point else Int32
+        self._chains = [cute.make_rmem_tensor(4 * tiles, sum_type) for _ in range(max(1, _FEWEST_CHAINS // tiles))]
+        promoted = cute.make_rmem_tensor(4 * tiles, Float32)
+        scales = None if spec.decodes else block_scales(self._ring.operands, self._ring.tile, first, end)
 
         def consume(_: Int32) -> None:
-            (self._consume_int4 if self._ring.quantization.is_int4 else self._consume_bytes)(
-                stage := self._cursor.take()
-            )
+            has_bytes = spec.decodes and not spec.groups_per_tile
+            (self._consume_bytes if has_bytes else self._consume_in_order)(stage := self._cursor.take())
             self._release(stage)
+            if spec.promotes:
+                promoted.store(promoted.load() + self._take_sums() * (vector_of(scales.take()) if scales else 1.0))
 
+        for sums in (*self._chains, promoted):
+            sums.fill(0)
+        repeat(0, end - first, 1, consume)
+        return promoted.load() if spec.promotes else self._take_sums()
+
+    def _take_sums(self) -> cute.TensorSSA:
+        total = reduce(operator.add, (each.load() for each in self._chains))
         for chain in self._chains:
-            chain.fill(0.0)
-        repeat(0, k_tiles, 1, consume)
-        sums.store(sum((each.load() for each in others), sums.load()))
-        return sums
+            chain.fill(0)
+        return total.to(Float32)
 
     def _consume_bytes(self, stage: Int32) -> None:
         """The order of K is free here, so a lane takes 16 neighbours from both operands, for four instructions."""
@@ -106,7 +129,7 @@ class WarpMultiplier(_Decoder):
                         words = [column[2 * half + step] for column in columns]
                         self._add(side, step, [self._decoded(word, pair) for pair in range(2) for word in words], rows)
 
-    def _consume_int4(self, stage: Int32) -> None:
+    def _consume_in_order(self, stage: Int32) -> None:
         sides = (self._fragments(stage, side) for side in range(self._spec.products))
         for step, fragments in enumerate(zip(*sides, strict=True)):
             if step % 2 == 0:
@@ -121,7 +144,7 @@ class WarpMultiplier(_Decoder):
         for block, row in enumerate(rows):
             places = range(start := 4 * (side * self._blocks + block), start + 4)
             before = [sums[place] for place in places]
-            after = multiply_add(self._spec.dtype, weights, row[2 * step : 2 * step + 2], before)
+            after = multiply_add(self._factors, weights, row[2 * step : 2 * step + 2], before)
             for place, total in zip(places, after, strict=True):
                 sums[place] = total
 
@@ -129,13 +152,13 @@ class WarpMultiplier(_Decoder):
 class WarpgroupMultiplier(_Decoder):
     """By WGMMA, which reads the rows from shared memory once for all four warps."""
 
-    def multiply(self, k_tiles: Int32) -> cute.TensorSSA:
+    def multiply(self, first: Int32, end: Int32) -> cute.TensorSSA:
         mma, rows, sides = self._mma(), 8 * self._blocks, range(self._spec.products)
         self._rows = mma.make_fragment_B(mma.get_slice(0).partition_B(self._ring.a))
         self._sums = [cute.make_rmem_tensor(mma.partition_shape_C((CHUNK, rows)), Float32) for _ in sides]
         for each in self._sums:
             each.fill(0.0)
-        repeat(0, k_tiles, 1, partial(self._consume, Variable(Int32(0))))
+        repeat(0, end - first, 1, partial(self._consume, Variable(Int32(0))))
         warpgroup.wait_group(0)
         return vector_of([total for each in self._sums for total in scalars_of(each.load())])
 

@@ -1,6 +1,6 @@
 """The GEMM for up to a few hundred rows, where streaming the weights counts and large tiles would be too few.
 
-Each cluster has 64 columns of one output, and its blocks split K. As a kernel drains, the next one's blocks
+Some blocks split K for each 64 columns of one output, as a cluster on Hopper. As a kernel drains, the next one's blocks
 start wherever there is room, and fill their rings with weights before their input is ready.
 """
 
@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import cutlass
 import cutlass.cute as cute
-from cutlass import Float32, Int32
+from cutlass import Float32, Int32, Int64
 from cutlass.memory import SmemAllocator
 
 from fused_norm.kernels.chips import Chip
@@ -19,7 +19,7 @@ from fused_norm.kernels.gemm.arguments import GemmArguments, example_arguments, 
 from fused_norm.kernels.gemm.config import GemmConfig
 from fused_norm.kernels.gemm.decoding import WarpgroupMultiplier, WarpMultiplier
 from fused_norm.kernels.gemm.epilogue import Epilogue
-from fused_norm.kernels.gemm.exchange import Exchange
+from fused_norm.kernels.gemm.exchange import Exchange, ExchangeInMemory
 from fused_norm.kernels.gemm.mainloop import Loader, Multiplier, Ring, Source, describe_rows, describe_sources
 from fused_norm.kernels.gemm.packed_ring import PackedLoader, PackedRing
 from fused_norm.kernels.gemm.quantized_rows import QuantizedRows
@@ -45,6 +45,8 @@ class SkinnyGemm:
     def __init__(self, spec: GemmSpec, config: GemmConfig, chip: Chip) -> None:
         assert not spec.centers, "with few rows, folding a LayerNorm into the weights costs more than it saves"
         self.spec, self.config, self.chip = spec, config, chip
+        self._uses_registers = spec.decodes or not chip.has_wgmma
+        self._decodes_for_wgmma = spec.decodes and chip.has_wgmma and config.decodes_for_wgmma
 
     def example_arguments(self) -> tuple[Any, ...]:
         return *example_arguments(self.spec), cute.runtime.make_fake_stream()
@@ -55,9 +57,9 @@ class SkinnyGemm:
         row_tiles = (args.rows + config.tile_m - 1) // config.tile_m if config.is_stacked else 1
         self.kernel(arguments[:-1], self._sources(args)).launch(
             grid=[config.skinny_blocks(spec), row_tiles, 1],
-            block=[(config.mma_warps + 1 + spec.decodes) * WARP, 1, 1],
-            cluster=[config.cluster, 1, 1] if config.cluster > 1 else None,
-            min_blocks_per_mp=config.blocks_per_multiprocessor(spec),
+            block=[(config.mma_warps + 1 + self._uses_registers) * WARP, 1, 1],
+            cluster=[config.cluster, 1, 1] if config.cluster > 1 and not config.meets_in_memory(self.chip) else None,
+            min_blocks_per_mp=config.blocks_per_multiprocessor(spec, self.chip),
             preferred_smem_carveout=100,
             stream=arguments[-1],
             use_pdl=can_overlap(),
@@ -68,9 +70,9 @@ class SkinnyGemm:
         self._run(unpacked(self.spec, arguments), sources)
 
     def _sources(self, args: GemmArguments) -> tuple[Source, ...]:
-        if not self.spec.decodes:
+        if not self._uses_registers:
             return describe_sources(self.spec, self.config, args)
-        return (describe_rows(self.spec.dequantized(), self.config, args),) if self.config.decodes_for_wgmma else ()
+        return (describe_rows(self.spec.dequantized(), self.config, args),) if self._decodes_for_wgmma else ()
 
     def _run(self, args: GemmArguments, sources: tuple[Source, ...]) -> None:
         spec, config = self.spec, self.config
@@ -79,7 +81,7 @@ class SkinnyGemm:
         tile, rows = Tile.at(spec, config, first_row, column_tile), cutlass.min(args.rows - first_row, config.tile_m)
         first, end = (each * spec.k_tiles // config.cluster for each in (rank, rank + 1))
         share = _Share(tile, rows, rank, first, end, cute.arch.make_warp_uniform(cute.arch.warp_idx()))
-        (self._decode if spec.decodes else self._multiply)(args, sources, share)
+        (self._through_registers if self._uses_registers else self._multiply)(args, sources, share)
 
     def _multiply(self, args: GemmArguments, sources: tuple[Source, ...], share: _Share) -> None:
         """By TMA and WGMMA."""
@@ -110,12 +112,12 @@ class SkinnyGemm:
 
         either(warp < config.mma_warps, compute, lambda: loader.with_weights(tile, stream))
 
-    def _decode(self, args: GemmArguments, sources: tuple[Source, ...], share: _Share) -> None:
-        """By `cp.async`, through registers."""
-        spec, config, shared, (tile, rows, rank, first, end, warp) = self.spec, self.config, SmemAllocator(), share
+    def _through_registers(self, args: GemmArguments, sources: tuple[Source, ...], share: _Share) -> None:
+        """By `cp.async`: for quantized weights, and on every other chip."""
+        spec, config, shared, (tile, rows, _, first, end, warp) = self.spec, self.config, SmemAllocator(), share
         operands = Operands(spec, config, args, Int32(0))
-        ring = PackedRing(operands, tile, config.stages(spec, self.chip), shared)
-        loader, exchange = PackedLoader(ring, first, end), Exchange(config, rows, rank, shared)
+        ring = PackedRing(operands, tile, config.stages(spec, self.chip), self._decodes_for_wgmma, shared)
+        loader, exchange = PackedLoader(ring, first, end), self._exchange(args, share, shared)
         ring.barriers.initialise()
 
         def stream_rows() -> None:
@@ -131,10 +133,18 @@ class SkinnyGemm:
             cute.arch.cp_async_wait_group(0)
 
         def compute() -> None:
-            multiplier = WarpgroupMultiplier if config.decodes_for_wgmma else WarpMultiplier
-            self._compute(operands, tile, exchange, partial(multiplier(ring, warp).multiply, end - first))
+            multiplier = WarpgroupMultiplier if self._decodes_for_wgmma else WarpMultiplier
+            self._compute(operands, tile, exchange, partial(multiplier(ring, warp).multiply, first, end))
 
         either(warp < config.mma_warps, compute, stream)
+
+    def _exchange(self, args: GemmArguments, share: _Share, shared: SmemAllocator) -> Exchange:
+        config = self.config
+        if not config.meets_in_memory(self.chip):
+            return Exchange(config, share.rows, share.rank, shared)
+        assert not config.is_stacked, "each column tile has one place to meet"
+        place = args.meeting + Int64(share.tile.column_tile) * config.meeting_bytes
+        return ExchangeInMemory(config, share.rows, share.rank, shared, place)
 
     def _compute(
         self,
@@ -153,9 +163,13 @@ class SkinnyGemm:
             own_rows.store()
         finish = FinishSums(operands, places[0])
         fetched = [(finish.fetch(place), epilogue.fetch(place)) for place in places]
-        exchange.send(multiply())
-        for step, (place, (for_sums, for_epilogue)) in enumerate(zip(places, fetched, strict=True)):
-            epilogue.run(finish.apply(exchange.sums(step), for_sums), place, for_epilogue)
+        exchange.open()
+
+        def run_epilogue() -> None:
+            for step, (place, (for_sums, for_epilogue)) in enumerate(zip(places, fetched, strict=True)):
+                epilogue.run(finish.apply(exchange.sums(step), for_sums), place, for_epilogue)
+
+        exchange.send(multiply(), run_epilogue)
 
 
 SkinnyGemm.kernel.set_name_prefix("fused_norm_skinny_gemm", remove_cutlass_symbol=True, keep_mangled_name=False)

@@ -15,7 +15,7 @@ from fused_norm.ops.plan import Plan, plan_launcher
 from fused_norm.ops.rows import RowsCall
 from fused_norm.ops.shapes import equal, hint, k_major, row_stride
 from fused_norm.program.ir import Program
-from fused_norm.program.recipe import name_of
+from fused_norm.program.recipe import dtype_named, name_of
 
 # A schema has no such defaults.
 NO_VALUES: dict[str, Any] = {"scalars": (), "factors": (), "recipe_inputs": (), "scales": (), "adapters": ()}
@@ -102,6 +102,15 @@ class GemmCall(NamedTuple):
 
     def plan(self, weights_are_settled: bool = False) -> Plan:
         return self.problem().plan(weights_are_settled)
+
+    def rest_call(self) -> RowsCall | None:
+        """The row kernel's launch after our GEMM, as an op of its own."""
+        if not (rest := (problem := self.problem()).rest):
+            return None
+        whole = self._rows_call()
+        stored = torch.empty_like(whole.inputs[0], dtype=dtype_named(rest.operands[0].dtype))
+        inputs = [stored, *(whole.inputs[number] for number in problem.rest_operands)]
+        return whole._replace(inputs=inputs, text=rest.to_text())
 
     def can_write(self, name: str, place: Tensor) -> bool:
         """Whether that output may have the layout of `place`."""

@@ -43,24 +43,29 @@ class OurGemm:
         if chip is None:
             return functools.partial(reference.gemm, spec, self.config)
 
-        def retry(
-            inputs: Any, outputs: Any, rows: int, period: int, scalars: Any, blocks: int, _: int, counter: int
-        ) -> None:
+        def retry(inputs: Any, outputs: Any, rows: int, period: int, scalars: Any, blocks: int, *more: int) -> None:
             copies = _realigned(spec.inputs, spec.input_sizes(rows), period, inputs)
-            direct(copies, outputs, rows, period, scalars, blocks, 0, counter)
+            direct(copies, outputs, rows, period, scalars, blocks, 0, *more[1:])
 
         def launch_skinny(inputs: Any, outputs: Sequence[Tensor], rows: int, period: int, scalars: Any) -> None:
-            direct(inputs, outputs, rows, period, scalars, 0, is_settled, -1)
+            direct(inputs, outputs, rows, period, scalars, 0, is_settled, -1, 0)
+
+        def launch_meeting(inputs: Any, outputs: Sequence[Tensor], rows: int, period: int, scalars: Any) -> None:
+            meeting = outputs[0].new_empty((meeting_bytes,), dtype=torch.uint8)
+            direct(inputs, outputs, rows, period, scalars, 0, is_settled, -1, meeting.data_ptr())
 
         def launch(inputs: Any, outputs: Sequence[Tensor], rows: int, period: int, scalars: Any) -> None:
             device = outputs[0].get_device()
             blocks = max(multiprocessors(device) - compat.carved_out_multiprocessors(), self.config.cluster)
-            direct(inputs, outputs, rows, period, scalars, blocks, is_settled, pick_counter(device))
+            direct(inputs, outputs, rows, period, scalars, blocks, is_settled, pick_counter(device), 0)
 
         (kernel,) = self.kernels(chip)
         direct = direct_launcher(kernel, spec.inputs, spec.output_count, _vectors(spec.inputs), retry)
-        pick_counter = counter_picker(kernel)
-        return launch_skinny if self.config.is_skinny else launch
+        if not self.config.is_skinny:
+            pick_counter = counter_picker(kernel)
+            return launch
+        meeting_bytes = sum(self.config.column_tiles(spec)) * self.config.meeting_bytes
+        return launch_meeting if self.config.meets_in_memory(chip) else launch_skinny
 
     @property
     def _dequantize(self) -> "Dequantize | None":

@@ -99,6 +99,11 @@ class GemmProblem:
         return self._parts[1].program if len(self._parts) > 1 else None
 
     @property
+    def rest_operands(self) -> tuple[int, ...]:
+        """Of the program, which that reads after what our GEMM has stored."""
+        return self._parts[1].operands
+
+    @property
     def partial_counts(self) -> list[int]:
         """That it writes, for each tiling."""
         return [self._partial_count(each.config) if each.config else 0 for each in self.tilings]

@@ -17,6 +17,7 @@ from fused_norm.passes.preparation.spellings import copy_last, permute_last, rot
 from fused_norm.passes.preparation.streams import straighten_streams
 from fused_norm.passes.preparation.summed_products import spell_sums_as_gemms
 from fused_norm.passes.preparation.transposed_inputs import store_transposed_inputs
+from fused_norm.passes.targets import has_a_measured_chip
 from fused_norm.patterns.norm import Norm
 from fused_norm.planning import editing
 
@@ -36,7 +37,10 @@ def prepare(
         ("plain_norm", _for_each(copy_last)),
         ("add_norm", straighten_streams),
         ("gemm_norm", lambda _: embed_patches(graph)),
-        ("add_norm", lambda norms: store_transposed_inputs(graph, norms)),
+        (
+            "add_norm",
+            lambda norms: store_transposed_inputs(graph, [each for each in norms if has_a_measured_chip(each.root)]),
+        ),
         ("attention", lambda _: flag_causal_masks(graph)),
         ("attention", lambda _: drop_repeated_heads(graph)),
         ("attention", lambda _: share_masks(graph)),

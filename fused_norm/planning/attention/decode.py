@@ -9,10 +9,9 @@ from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import guard_bool
 
 from fused_norm.kernels.attention import config as limits
-from fused_norm.kernels.attention.config import AttentionSpec, exceeded_attention_limit
+from fused_norm.kernels.attention.config import exceeded_attention_limit
 from fused_norm.kernels.units import DTYPES, FULL_ALIGNMENT
 from fused_norm.ops.attention import AttentionCall, attention
-from fused_norm.ops.attention_launcher import attention_kernel
 from fused_norm.ops.definition import without_defaults
 from fused_norm.ops.shapes import hint, is_dense, is_row_major, symbols
 from fused_norm.patterns import nodes
@@ -20,7 +19,7 @@ from fused_norm.patterns.attention import Attention
 from fused_norm.patterns.nodes import aten, is_contiguous_copy, is_op, op_name, operand, sole_reader, value
 from fused_norm.planning import editing
 from fused_norm.planning.attention.heads import TOKENS_FIRST, PreparedHeads
-from fused_norm.planning.attention.mask_spans import MaskSpans
+from fused_norm.planning.attention.mask_spans import MaskSpan, MaskSpans
 from fused_norm.planning.attention.new_tokens import NewTokens, Read
 from fused_norm.planning.heads import is_in_vectors, table_as_read, table_to_read
 from fused_norm.planning.rule import Context, Rule
@@ -64,7 +63,10 @@ class FusedAttention(Rule):
         )
 
     def build(self) -> str | None:
-        return self.context.build_problem([attention_kernel(self._spec, self.context.target.chip)])
+        context, overwritten = self.context, [write.updated for write in self.new.writes if write.positions]
+        attending = [node for node in self._site if node not in overwritten]  # alone, stock would copy the cache
+        problem = context.build_problem(self._call.kernels(context.target.chip))
+        return problem or context.refute(attention, self._call, attending)
 
     def rewrite(self) -> set[str]:
         output, site, absorbed = self.found.output, self._site, {"attention", *self.new.absorbed}
@@ -129,12 +131,11 @@ class FusedAttention(Rule):
         return without_defaults(AttentionCall, options | self.new.options)
 
     @cached_property
-    def _spec(self) -> AttentionSpec:
+    def _call(self) -> AttentionCall:
         q, mask = value(self.found.q), self.found.mask
         with q.fake_mode:
-            operands = self._operands(value, table_as_read, [q.new_empty(0, dtype=mask.dtype)] if mask else [])
-        call = AttentionCall(*operands, **editing.values_of(self._options))
-        return call.spec(in_place=bool(call.updatable))
+            operands = self._operands(value, table_as_read, MaskSpan.fakes(mask) if mask else [])
+        return AttentionCall(*operands, **editing.values_of(self._options))
 
     def _check_use(self) -> str | None:
         context = self.context
@@ -142,8 +143,6 @@ class FusedAttention(Rule):
             return Cause.RECOMPUTATION("a backward may need it, and the attention kernel has none")
         if context.batch_invariant:
             return Cause.BATCH_INVARIANT("under batch_invariant it stays with PyTorch, since ours splits by the batch")
-        if not context.target.chip.is_measured:
-            return Cause.DEVICE(f"it stays with PyTorch on {context.target.chip.name}, since ours is for Hopper")
         return None
 
     def _check_sizes(self) -> str | None:
@@ -166,10 +165,10 @@ class FusedAttention(Rule):
             return Cause.DTYPE("the attention kernel takes queries, keys and values all in float16 or all in bfloat16")
         if found.mask and found.mask.dtype not in DTYPES:
             return Cause.DTYPE("its mask is not in float16, bfloat16 or float32")
-        if reason := exceeded_attention_limit(self._spec):
+        if reason := exceeded_attention_limit(spec := self._call.spec(), self.context.target.chip):
             return Cause.KERNEL_LIMIT(reason)
         if not all(is_in_vectors(value(each), FULL_ALIGNMENT) for each in self._caches):
             return Cause.LAYOUT("the heads in its cache are not contiguous and aligned")
         if self._result is found.output and not (is_row_major(output) or is_dense(output, TOKENS_FIRST)):
             return Cause.LAYOUT("its result is not dense")
-        return self.new.check_layout(self._spec.heads)
+        return self.new.check_layout(spec.heads)

@@ -23,6 +23,13 @@ class MaskSpan:
     end: Node
     last_reader: Node | None = None
 
+    @staticmethod
+    def fakes(mask: Mask) -> list[torch.Tensor]:
+        """Of its three tensors."""
+        source = value(mask.source)
+        bias = source.new_empty((*[1] * (4 - source.ndim), *source.shape), dtype=mask.dtype)
+        return [bias, *(bias.new_empty(bias.shape[:1], dtype=torch.int32) for _ in range(2))]
+
     @classmethod
     def add_nodes(cls, mask: Mask, like: Node) -> Self:
         """At the graph's insertion point."""

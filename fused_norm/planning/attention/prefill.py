@@ -39,7 +39,7 @@ class RopeBeforeAttention(Rule):
     @classmethod
     def widest_first(cls, attention: Node, context: Context) -> Iterator[Self]:
         q, keys, values = (operand(attention, index) for index in range(3))
-        if not context.target.chip.is_measured or value(q).ndim != 4 or q is keys:
+        if value(q).ndim != 4 or q is keys:
             return
         writes = tuple(each for each in NewTokens.writes_before(q, keys, values) if each.positions)
         for new in () if writes and context.may_be_recomputed else NewTokens.widest_first(q, keys, writes):
@@ -64,7 +64,9 @@ class RopeBeforeAttention(Rule):
         )
 
     def build(self) -> str | None:
-        return self.context.build_problem(self._call.kernels(self.context.target.chip))
+        context, overwritten = self.context, [write.updated for write in self.new.writes]
+        problem = context.build_problem(self._call.kernels(context.target.chip))
+        return problem or context.refute(norm_rope, self._call, self._site.keys() - overwritten)
 
     def rewrite(self) -> set[str]:
         site, last = self._site, max(self._results)

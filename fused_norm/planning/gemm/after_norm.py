@@ -65,7 +65,12 @@ class NextGemm(Rule):
         return sum(choice.gain for _, choice in self.choices)
 
     def build(self) -> str | None:
-        return next(filter(None, (each.build(choice.tilings[0]) for each, choice in self.choices)), None)
+        if problem := next(filter(None, (each.build(choice.tilings[0]) for each, choice in self.choices)), None):
+            return problem
+        for number, (launch, verdict) in enumerate(self._verdicts):
+            if isinstance(verdict, Choice) and (reason := verdict.refute()):
+                self._verdicts[number] = launch, reason
+        return self.check()
 
     def rewrite(self) -> set[str]:
         absorbed = set[str]().union(*(absorbed_by(launch) for launch, _ in self.choices))

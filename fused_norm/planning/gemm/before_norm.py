@@ -64,7 +64,7 @@ class GemmNorm(Rule):
         return self.gemm.check_neighbours() or self.choice.gain_at(self.gemm.m)
 
     def build(self) -> str | None:
-        return self.gemm.build(self.choice.tilings[0])
+        return self.gemm.build(self.choice.tilings[0]) or self.choice.refute()
 
     def rewrite(self) -> set[str]:
         absorbed = self.absorbed

@@ -75,9 +75,9 @@ class GemmChain(Rule):
         pairs = zip(self.readers.launches, self._next_tilings, strict=True)
         problems = (each.build(tilings, **self._scaling(self.first)) for each, tilings in pairs)
         problem = self.producer.gemm.build(self._choice.tilings[0]) or next(filter(None, problems), None)
-        if problem or not self._folding:
-            return problem
-        return self.context.build_problem(self._folding.kernels(self.readers.linears, self.context.target.chip))
+        if self._folding and not problem:
+            problem = self.context.build_problem(self._folding.kernels(self.readers.linears, self.context.target.chip))
+        return problem or self._choice.refute()
 
     def rewrite(self) -> set[str]:
         absorbed = self.producer.absorbed.union(*map(absorbed_by, self.readers.launches))

@@ -97,7 +97,8 @@ class FusedGemm:
     def stage(self, partials: int = 0, **changes: Any) -> Stage:
         stage = Stage.of(replace(self.problem(), **changes), self.nodes, partials=partials)
         sizes = ((hint(value(node).numel()) or 1) * value(node).itemsize for node in self._computed_apart)
-        return replace(stage, side_passes=tuple(2 * size for size in sizes))
+        with value(self.linears[0].a).fake_mode:
+            return replace(stage, side_passes=tuple(2 * size for size in sizes), rest=self._call.rest_call())
 
     def build(self, tilings: Tilings, **changes: Any) -> str | None:
         return self.context.build_problem(self._kernels(replace(self.problem(tilings), **changes)))

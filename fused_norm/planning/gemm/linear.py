@@ -8,6 +8,7 @@ import torch
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import guard_int
 
+from fused_norm.kernels.gemm.candidates import SKINNY_ROWS
 from fused_norm.kernels.gemm.quantization import Quantization
 from fused_norm.kernels.gemm.spec import GEMM_DTYPES, MOST_ROWS, VECTOR, vector_length
 from fused_norm.kernels.units import ACCESS_BYTES
@@ -28,7 +29,6 @@ from fused_norm.patterns.nodes import (
     value,
 )
 from fused_norm.patterns.scalars import constant
-from fused_norm.planning import cost_rule
 from fused_norm.planning.gemm.adapter import Adapter
 from fused_norm.planning.rule import DYNAMIC_WIDTH, Context
 from fused_norm.reasons import Cause
@@ -181,7 +181,7 @@ class Linear:
             return Cause.KERNEL_LIMIT(f"{{gemm}} is empty, or has {MOST_ROWS} rows or more")
         if alignment([a.shape[1], self.n]) < VECTOR:
             k, n = hint(a.shape[1]), hint(self.n)
-            return Cause.KERNEL_LIMIT(f"{{gemm}}'s weight is {n} x {k}, and TMA needs multiples of {VECTOR}")
+            return Cause.KERNEL_LIMIT(f"{{gemm}}'s weight is {n} x {k}, and ours needs multiples of {VECTOR}")
         return None
 
     def _check_codes(self) -> str | None:
@@ -204,21 +204,26 @@ class Linear:
             contiguous_axes["bias"] = value(self.bias), -1
         for name, (tensor, axis) in contiguous_axes.items():
             if not _is_aligned(tensor, axis):
-                return Cause.LAYOUT(f"{{gemm}}'s {name} lacks the contiguous rows on 16-byte boundaries that TMA needs")
+                return Cause.LAYOUT(
+                    f"{{gemm}}'s {name} lacks the contiguous rows on 16-byte boundaries that ours needs"
+                )
         return None
 
     def _check_chip(self, context: Context) -> str | None:
         if context.gemm_veto:
             return Cause.RECOMPUTATION(f"{{gemm}} stays with cuBLAS {context.gemm_veto}")
-        if not context.target.chip.has_wgmma:
-            return Cause.DEVICE(f"{{gemm}} stays with cuBLAS on {context.target.chip.name}, since ours is for Hopper")
-        is_measured = context.costs.has_timings and not symbols(value(self.a).shape[0])
-        if is_measured or not context.checks_profit or context.target.multiprocessors == cost_rule.MULTIPROCESSORS:
-            return None
-        return Cause.NOT_MEASURED(
-            f"not known to be faster: the GEMM's costs were fitted on {cost_rule.MULTIPROCESSORS} SMs and this GPU has "
-            f"{context.target.multiprocessors}; with static shapes, the autotuner measures them"
-        )
+        chip, rows = context.target.chip, value(self.a).shape[0]
+        if not chip.has_wgmma and (lack := self._lack_without_wgmma(context)):
+            return Cause.DEVICE(f"{{gemm}} stays with PyTorch, since on {chip.name} ours {lack}")
+        return context.costs.doubt(rows) if context.checks_profit else None
+
+    def _lack_without_wgmma(self, context: Context) -> str | None:
+        rows, quantization = value(self.a).shape[0], self.quantization
+        if symbols(rows) or hint(rows) > SKINNY_ROWS[-1] or context.batch_invariant:
+            return f"takes only a static count of up to {SKINNY_ROWS[-1]} rows"
+        if quantization and "float8" in quantization.weights and not context.target.chip.converts_fp8:
+            return "takes no FP8"
+        return "takes no adapter" if self.adapter else None
 
     def specialize(self) -> None:
         for size in self._fixed_sizes:

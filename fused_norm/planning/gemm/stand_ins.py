@@ -95,6 +95,8 @@ def _with_quantizer(product: QuantizedProduct, context: Context) -> QuantizedPro
     rows, k = value(product.a).shape
     if not product.a_scales or symbols(rows * k) or not quantizes_on_the_way_in(hint(rows), hint(k)):
         return product
+    if not context.target.chip.has_wgmma:
+        return product
     found = {"norm_quant", "activation_quant"}.isdisjoint(context.switches_off) and rows_quantized_for(product)
     if not found:
         return product

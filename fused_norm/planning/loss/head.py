@@ -41,6 +41,8 @@ class KeptLogits(Rule):
         linear = self.linear
         if reason := linear.check(self.context, "its head"):
             return reason
+        if not (chip := self.context.target.chip).has_wgmma:
+            return Cause.DEVICE(f"its head stays with cuBLAS, since on {chip.name} our GEMM gathers no softmax")
         if self.context.batch_invariant:
             return Cause.BATCH_INVARIANT(
                 "under batch_invariant a GEMM, whose tiles depend on the row count, sums no row"
@@ -54,10 +56,8 @@ class KeptLogits(Rule):
         return editing.crossed_boundary(self._site) or checkpoints.crossed(self._site)
 
     def gain(self) -> float | str:
-        if self.context.target.multiprocessors != cost_rule.MULTIPROCESSORS:
-            return Cause.NOT_MEASURED(
-                f"not known to be faster: its costs were fitted on {cost_rule.MULTIPROCESSORS} SMs"
-            )
+        if not cost_rule.is_fitted_to(self.context.target):
+            return Cause.NOT_MEASURED(f"not known to be faster on {self.context.target.gpu}")
         spec = self._call.spec
         stock = spec.ns[0] * spec.dtype.itemsize * (1 + (spec.ns[0] >= _WIDE))
         stage = Stage(spec, spec.ns, stock, own_pass=4 * sum(self._call.plan().partials))
