@@ -20,6 +20,8 @@ from torch._dynamo.utils import counters
 from torch._guards import CompileContext, TracingContext, tracing
 from torch._inductor import config as inductor_config
 from torch._inductor import constant_folding, custom_graph_pass, freezing_utils, ir, lowering
+from torch._inductor.codegen.cpp_wrapper_cpu import CppWrapperCpu
+from torch._inductor.cpp_builder import get_cpp_compiler
 from torch._inductor.custom_graph_pass import CustomGraphPass
 from torch._inductor.output_code import MockFXGraphCacheOutput
 from torch._inductor.pattern_matcher import stable_topological_sort
@@ -31,7 +33,7 @@ from torch._prims_common import make_contiguous_strides_for as contiguous_stride
 from torch._subclasses.fake_tensor import FakeTensor, unset_fake_temporarily
 from torch.autograd import forward_ad
 from torch.fx import Graph, GraphModule, Node
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only
 
 __all__ = [
     "CustomGraphPass",
@@ -41,6 +43,7 @@ __all__ = [
     "contiguous_strides",
     "inductor_config",
     "ir",
+    "tree_flatten",
     "tree_leaves",
     "tree_map_only",
 ]
@@ -68,7 +71,8 @@ def outside_of_compilation() -> Iterator[None]:
 
 def compile_with_stock(gm: GraphModule, example_inputs: Sequence[Any]) -> Any:
     patches = {"fused_norm": False, "post_grad_custom_pre_pass": None, "triton.cudagraphs": False, "freezing": False}
-    return compile_fx(gm, example_inputs, config_patches=patches)
+    with V.set_aot_compilation(False):
+        return compile_fx(gm, example_inputs, config_patches=patches | {"cpp_wrapper": False})
 
 
 def microseconds(fn: Callable[[], Any], device: torch.device) -> float:
@@ -209,6 +213,18 @@ def root_wrapper(wrapper: Any) -> Any:
     while hasattr(wrapper, "parent_wrapper"):
         wrapper = wrapper.parent_wrapper
     return wrapper
+
+
+def is_cpp(wrapper: Any) -> bool:
+    return isinstance(wrapper, CppWrapperCpu)
+
+
+def is_ahead_of_time() -> bool:
+    return V.aot_compilation is True
+
+
+def cpp_compiler() -> str:
+    return get_cpp_compiler()
 
 
 def raw_stream_getter() -> Callable[[int], int]:

@@ -21,12 +21,21 @@ _EAGER_NUMERICS: dict[str, tuple[Any, str]] = {
 
 def unsupported_setting() -> str | None:
     """Why no kernel of ours may run in the graph that is being compiled."""
-    if _setting("cpp_wrapper") or _setting("fx_wrapper"):
-        return "cpp_wrapper, fx_wrapper and AOTInductor cannot call the kernels' Python launcher"
+    if _setting("fx_wrapper"):
+        return "Inductor's setting fx_wrapper cannot call the kernels' launchers"
+    if wants_cpp() and _setting("aot_inductor.use_runtime_constant_folding"):
+        return "under AOTInductor's use_runtime_constant_folding, the folded graph cannot call the kernels' launchers"
+    if wants_cpp() and torch.version.cuda and tuple(map(int, torch.version.cuda.split("."))) < (12, 8):
+        return "cpp_wrapper and AOTInductor load the kernels only with a PyTorch built for CUDA 12.8 or later"
     for name, (neutral, promise) in _EAGER_NUMERICS.items():
         if _setting(name, neutral) != neutral:
             return f"Inductor's setting {name} asks for eager's {promise}"
     return None
+
+
+def wants_cpp() -> bool:
+    """Under `cpp_wrapper` and AOTInductor."""
+    return bool(_setting("cpp_wrapper"))
 
 
 def wants_batch_invariance(patches: Mapping[str, Any]) -> bool:

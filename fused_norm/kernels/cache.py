@@ -12,11 +12,13 @@ import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from fused_norm.kernels.chips import Chip, being_built_for
 
 log = logging.getLogger(__name__)
+
+Result = TypeVar("Result")
 
 _SOURCES = Path(__file__).parent, Path(__file__).parents[1] / "program"
 _SYMBOL = "fused_norm_kernel"
@@ -41,7 +43,8 @@ def cache_dir() -> Path:
 
 @functools.cache
 def source_digest(folder: Path) -> str:
-    return hashlib.sha256(b"".join(path.read_bytes() for path in sorted(folder.rglob("*.py")))).hexdigest()
+    sources = (path for path in sorted(folder.rglob("*")) if path.suffix in (".py", ".c", ".h"))
+    return hashlib.sha256(b"".join(map(Path.read_bytes, sources))).hexdigest()
 
 
 @functools.cache
@@ -64,23 +67,26 @@ def path_of(kernel_class: str, parameters: tuple[Any, ...], chip: Chip) -> Path:
 @functools.cache
 def load_kernel(kernel_class: str, parameters: tuple[Any, ...], chip: Chip) -> Callable[..., None]:
     """The tvm-ffi function of `kernel_class(*parameters)`, named as "module.Class" within this package."""
-    path = path_of(kernel_class, parameters, chip)
+
+    def build(destination: Path) -> None:
+        log.info("compiling %s%s for %s", kernel_class, parameters, chip.arch)
+        compiled(instance_of(kernel_class, parameters), chip, "--enable-tvm-ffi").export_to_c(str(destination), _SYMBOL)
+
+    return kept(path_of(kernel_class, parameters, chip), build, _load)
+
+
+def kept(path: Path, build: Callable[[Path], None], read: Callable[[Path], Result]) -> Result:
+    """Of a file in the cache. If that lacks it, it is built first, in a folder of its own."""
     with _timed():
         if _is_intact(path):
-            return _load(path)
+            return read(path)
         with lock(path), tempfile.TemporaryDirectory() as scratch:
             if _is_intact(path):  # another process compiled it while this one waited
-                return _load(path)
-            built = Path(scratch, path.name)
-            _compile(kernel_class, parameters, chip, built)
+                return read(path)
+            build(built := Path(scratch, path.name))
+            counters.compiled += 1
             publish((code := built.read_bytes()) + _checksum(code, path), path)
-            return _load(built)
-
-
-def _compile(kernel_class: str, parameters: tuple[Any, ...], chip: Chip, destination: Path) -> None:
-    log.info("compiling %s%s for %s", kernel_class, parameters, chip.arch)
-    compiled(instance_of(kernel_class, parameters), chip, "--enable-tvm-ffi").export_to_c(str(destination), _SYMBOL)
-    counters.compiled += 1
+            return read(built)
 
 
 def instance_of(kernel_class: str, parameters: tuple[Any, ...]) -> Any:

@@ -55,11 +55,11 @@ def attention_launcher(spec: AttentionSpec, chip_name: str | None) -> Launcher:
         operands, scalars = Operands(*arguments[:count]), Scalars(*arguments[count:])
         if not run:
             _run_reference(spec, operands, scalars)
-        elif len(operands.q) and spec.writes and not spec.copies:
+        elif operands.q.shape[0] and spec.writes and not spec.copies:
             with aligned_for_writing(operands.cache) as cache:
                 is_settled = scalars.is_settled and cache is operands.cache
                 run(operands._replace(cache=cache), scalars._replace(is_settled=is_settled))
-        elif len(operands.q):
+        elif operands.q.shape[0]:
             run(operands, scalars)
 
     return launch
@@ -77,7 +77,7 @@ def _launch(kernel: Any, chip: Chip, spec: AttentionSpec, operands: Operands, sc
     length = updated[0].shape[2] if updated else cached
     parts, splits = choose_splits(spec, sequences * kv_heads, length, chip, multiprocessors(device))
     shares = sequences * kv_heads * spec.chunks * spec.pieces * parts
-    partials = q.new_empty(shares, 2 * PIECE, dtype=torch.float32) if parts > 1 else None
+    partials = q.new_empty((shares, 2 * PIECE), dtype=torch.float32) if parts > 1 else None
     tensors = (
         addressed(q, vector, copies),
         pair(new, vector, 3),
@@ -85,7 +85,7 @@ def _launch(kernel: Any, chip: Chip, spec: AttentionSpec, operands: Operands, sc
         pair(updated, 1, 3) if spec.copies else cache_places,
         addressed(out, 1, copies),
         addressed(mask[0], 1, copies) if mask else (0, 0, 0, 0),
-        (mask[1].data_ptr(), mask[2].data_ptr(), int(len(mask[1]) > 1)) if mask else (0, 0, 0),
+        (mask[1].data_ptr(), mask[2].data_ptr(), 1 if mask[1].shape[0] > 1 else 0) if mask else (0, 0, 0),
         positions_in(length, positions, scalars.position_step),
         pair(tables, spec.heads.table_vector, 2),
         tuple(place[0] for place in pair(weights, vector, 0)),

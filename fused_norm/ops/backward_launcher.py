@@ -52,9 +52,8 @@ def backward_launcher(plan: BackwardPlan, chip_name: str | None) -> Launcher:
         workers = min(ceil_div(rows // periods, plan.config.row.rows_per_block), plan.most_workers // periods or 1)
         first(inputs, [*outputs[:wholes], partials], rows, rows // periods, scalars, periods, workers)
         if column_sum:
-            column_sum(
-                partials.data_ptr(), *map(Tensor.data_ptr, totals), workers, current_stream(partials.get_device())
-            )
+            addresses = (each.data_ptr() for each in (partials, *totals))
+            column_sum(*addresses, workers, current_stream(partials.get_device()))
         elif totals:
             _add_up(partials, totals, periods * workers, plan.spec.width)
 

@@ -1,8 +1,10 @@
 """Builds kernels, and says why where that fails."""
 
+import contextlib
+import contextvars
 import logging
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 from fused_norm.kernels import cache
@@ -18,7 +20,24 @@ class Kernel(NamedTuple):
     chip: Chip
 
     def load(self) -> Callable[..., None]:
-        return cache.load_kernel(*self)
+        return loader(self) if (loader := _loader.get()) else cache.load_kernel(*self)
+
+
+_loader = contextvars.ContextVar[Callable[[Kernel], Any] | None]("loader", default=None)
+
+
+@contextlib.contextmanager
+def loading_by(loader: Callable[[Kernel], Any]) -> Iterator[None]:
+    """For kernels that C++ will launch."""
+    token = _loader.set(loader)
+    try:
+        yield
+    finally:
+        _loader.reset(token)
+
+
+def is_for_cpp() -> bool:
+    return _loader.get() is not None
 
 
 failures: dict[Kernel, str] = {}  # of this process, which does not try again for every layer

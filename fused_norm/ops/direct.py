@@ -95,5 +95,5 @@ def realigned(
     moving = strides[: view.ndim - 1]
     if not (steps or any(stride % vector for stride in moving)):
         return tensor, *strides
-    dense = compat.contiguous_strides(view.shape)
-    return view.new_empty(view.shape).copy_(view), *dense[:-1], *strides[len(moving) :]
+    copy = view.new_empty(view.shape).copy_(view)
+    return copy, *copy.stride()[:-1], *strides[len(moving) :]

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -87,7 +86,7 @@ def positions_in(length: int, positions: Tensor | None, step: int) -> tuple[int,
     """As the kernels take them."""
     if positions is None:
         return 0, 0, 0, length
-    return positions.data_ptr(), positions.stride(0) * (len(positions) > 1), step, length
+    return positions.data_ptr(), positions.stride(0) if positions.shape[0] > 1 else 0, step, length
 
 
 def addressed(tensor: Tensor, vector: int, copies: list[Tensor]) -> tuple[int, ...]:
@@ -103,7 +102,8 @@ def _leading_strides(tensor: Tensor) -> list[int]:
 
 
 def _is_aligned(tensor: Tensor, vector: int, strides: Sequence[int]) -> bool:
-    return not (tensor.data_ptr() % min(ACCESS_BYTES, vector * tensor.itemsize) or math.gcd(*strides) % vector)
+    is_shifted = tensor.data_ptr() % min(ACCESS_BYTES, vector * tensor.itemsize)
+    return not (is_shifted or any(stride % vector for stride in strides))
 
 
 def _run_reference(spec: RopeSpec, *operands: Any) -> None:

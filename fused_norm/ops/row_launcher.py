@@ -102,7 +102,7 @@ def _quantizing_launcher(spec: RowSpec, stages: Sequence[Launcher], given_maxima
             largest = outputs[-1].as_strided((rows + 1,), (1,))[rows]
             maxima, count = torch.amax(maxima.as_strided((count,), (1,)), 0, out=largest), 1
         maxima_at = 0 if maxima is None else maxima.data_ptr()
-        results = map(Tensor.data_ptr, outputs[store_count : store_count + 1 + scale_count])
+        results = (each.data_ptr() for each in outputs[store_count : store_count + 1 + scale_count])
         stages[-1](inputs, outputs, rows, period, scalars, *results, *absent_scales, maxima_at, count, *words)
 
     return launch

@@ -1,5 +1,6 @@
 """The pass: offers each norm in a forward graph to the rules, and notes what became of it."""
 
+import contextlib
 import json
 import logging
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -11,11 +12,12 @@ from typing import Any, NamedTuple
 from torch.fx import Graph, GraphModule, Node
 
 from fused_norm import compat, config
-from fused_norm.compat.settings import forbids_timing, unsupported_setting
+from fused_norm.compat.settings import forbids_timing, unsupported_setting, wants_cpp
+from fused_norm.cpp.library import library_of
 from fused_norm.kernels import cache
-from fused_norm.ops.building import build_problem_for
+from fused_norm.ops.building import Kernel, build_problem_for, loading_by
 from fused_norm.ops.gemm.stand_in import quantized_mm
-from fused_norm.ops.target import Target, dsl_problem, find_target, summarize
+from fused_norm.ops.target import Target, dsl_problem, summarize
 from fused_norm.page.changes import Changes
 from fused_norm.passes import dropout_masks, dump, failed_builds
 from fused_norm.passes.counters import advance_counters_together
@@ -26,12 +28,12 @@ from fused_norm.passes.padded_splits import cut_before_splitting
 from fused_norm.passes.preparation import prepare, prepare_for_training
 from fused_norm.passes.preparation.summed_products import restore_sums
 from fused_norm.passes.snapshot import Snapshot, undone_on_error
-from fused_norm.passes.targets import has_a_measured_chip, has_a_target
+from fused_norm.passes.targets import has_a_measured_chip, has_a_target, target_of
 from fused_norm.patterns.activated import Activated
 from fused_norm.patterns.attention import is_attention
 from fused_norm.patterns.gradient import is_backward, is_in_training
 from fused_norm.patterns.loss import loss_at
-from fused_norm.patterns.nodes import has_bytes, is_aside, is_op, operand, readers, value
+from fused_norm.patterns.nodes import has_bytes, is_aside, is_op, operand, readers
 from fused_norm.patterns.norm import NearMiss, Norm, recognise, recognise_l2, recognise_statistic, root_power
 from fused_norm.patterns.pointwise import is_nonlinear
 from fused_norm.patterns.products import is_activated_product
@@ -288,11 +290,10 @@ class FusionPass(compat.CustomGraphPass):
         return fuse_product(product, context)
 
     def context(self, node: Node, traffic: Traffic, may_measure: bool = True) -> Context | str:
-        device, settings = value(node).device, compat.inductor_config
-        target = find_target(device, config.emulate)
+        target, settings = target_of(node), compat.inductor_config
         if isinstance(target, str):
             return Cause.DEVICE(target)
-        build = self.findings.note_kernels if self.findings else partial(build_problem_for, target)
+        build = self.findings.note_kernels if self.findings else partial(_build_problem, target)
         return Context(
             target,
             traffic,
@@ -306,6 +307,7 @@ class FusionPass(compat.CustomGraphPass):
             batch_invariant=config.batch_invariant,
             may_be_recomputed=self.may_be_recomputed,
             gemm_veto=self.gemm_veto,
+            is_for_cpp=wants_cpp(),
             build_problem=lambda kernels: Cause.BUILD.of(build(kernels)),
         )
 
@@ -317,6 +319,11 @@ class FusionPass(compat.CustomGraphPass):
         autotunes = settings.max_autotune or settings.max_autotune_gemm
         measures = may_measure and not self.findings if progress.get() else can_run and autotunes
         return TunedCosts(target, measures) if is_fitted else CheckedCosts(target, measures, can_run)
+
+
+def _build_problem(target: Target, kernels: Iterable[Kernel]) -> str | None:
+    with loading_by(library_of) if wants_cpp() else contextlib.nullcontext():
+        return build_problem_for(target, kernels)
 
 
 def anchors(graph: Graph) -> Iterator[Node]:

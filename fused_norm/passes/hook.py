@@ -52,7 +52,7 @@ def compile_fx(
     fusion = FusionPass(
         Origins(model_),
         uses_gpu=uses_gpu,
-        dynamic_symbols=specialization.dynamic_symbols(example_inputs_),
+        dynamic_symbols=specialization.dynamic_symbols(model_, example_inputs_),
         changing_symbols=specialization.changing_symbols(),
         input_alignments=specialization.input_alignments(example_inputs_),
         findings=findings.wanted.get(),

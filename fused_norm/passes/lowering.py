@@ -1,8 +1,7 @@
 """Lowers each of our ops to a `Launch`."""
 
-import dataclasses
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -27,7 +26,7 @@ from fused_norm.ops.row_launcher import row_launcher
 from fused_norm.ops.rows import RowsCall, rows
 from fused_norm.ops.target import chip_name
 from fused_norm.passes import in_place
-from fused_norm.passes.launch import Launch, expression, was_read
+from fused_norm.passes.launch import Launch, Launcher, expression, was_read
 from fused_norm.patterns.gradient import is_backward
 from fused_norm.planning.editing import AS_TRACED
 
@@ -59,10 +58,8 @@ def _lowers(op: Any, call_type: type[Any], make_launcher: Callable[..., Any]) ->
             device = node.meta["val"][0].device
             chip = chip_name(device) if device.type == "cuda" else None
             tuned = getattr(call, "tuned", None)
-            imports = sorted({*_imports((plan, tuned)), _import(make_launcher)})
             launch = Launch(
-                imports,
-                f"{make_launcher.__name__}({plan!r}, {chip!r}{f', {tuned!r}' if tuned else ''})",
+                Launcher(make_launcher, (plan, chip, *filter(None, [tuned]))),
                 arguments,
                 outputs,
                 bool(places) or not _has_large_gradients(node),
@@ -79,19 +76,6 @@ def _lowers(op: Any, call_type: type[Any], make_launcher: Callable[..., Any]) ->
 def _has_large_gradients(node: Node) -> bool:
     """Inductor would keep one layer's for the next, on top of attention's workspace, which it does not count."""
     return node.target is gemm and is_backward(node)
-
-
-def _imports(plan: Any) -> Iterator[str]:
-    """Of the classes in its `repr`."""
-    if dataclasses.is_dataclass(plan):
-        yield _import(type(plan))
-        yield from _imports(tuple(vars(plan).values()))
-    for member in plan if isinstance(plan, tuple) else ():
-        yield from _imports(member)
-
-
-def _import(thing: Any) -> str:
-    return f"from {thing.__module__} import {thing.__name__}"
 
 
 def _as_traced(lowered: Any, fake: Any) -> Any:

@@ -17,8 +17,11 @@ _CLAMPS = torch.clamp, torch.clip, torch.clamp_min, torch.clamp_max, "clamp", "c
 _ROOTS = torch.rsqrt, torch.sqrt, torch.pow, operator.pow, "rsqrt", "rsqrt_", "sqrt", "sqrt_", "pow"
 
 
-def dynamic_symbols(example_inputs: Sequence[Any]) -> frozenset[str]:
+def dynamic_symbols(gm: GraphModule, example_inputs: Sequence[Any]) -> frozenset[str]:
     """The sizes that must stay symbolic. Each new width recompiles, and Dynamo gives up if that happens too often."""
+    if compat.is_ahead_of_time():  # where nothing would check a guard
+        inputs = (node.meta.get("val") for node in gm.graph.find_nodes(op="placeholder"))
+        return frozenset().union(*(symbols(size) for each in inputs for size in getattr(each, "shape", [each])))
     if compat.is_near_recompile_limit():
         return frozenset().union(*(symbols(each) for each in example_inputs if isinstance(each, torch.SymInt)))
     return frozenset().union(*map(symbols, compat.sizes_marked_dynamic()))

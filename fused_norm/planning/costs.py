@@ -151,7 +151,7 @@ def choose(stages: Sequence[Stage], rows: Size, costs: Costs, forced: bool, batc
     taken: dict[int, Configs | None] = {}
     gains = [_gain(stages, configs, tiled_for(rows))]  # stock can be timed only at the sizes of this call
     for start, count in zip(starts, _DYNAMIC_SKINNY_ROWS, strict=False):
-        is_reached = not statically_known_true(rows > count)
+        is_reached = not (statically_known_true(rows > count) or statically_known_true(rows < start))
         judged = count if count <= SKINNY_ROWS[-1] else start  # stacked tiles take as long for their fewest rows
         gains.append(_gain(stages, configs_at(count), judged) if is_reached else 0.0)
         taken[start] = configs_at(count) if is_reached and (forced or gains[-1] > 0) else None
@@ -159,6 +159,7 @@ def choose(stages: Sequence[Stage], rows: Size, costs: Costs, forced: bool, batc
         replace(stage, replaced=(), rest=None) for stage in stages
     )  # the cache must not keep graphs alive
     changes = (starts[-1], MOST_ROWS) if forced else _winning_rows(without_nodes, configs)
+    changes = tuple(each for each in changes if not statically_known_true(rows < each))
     taken |= {starts[-1]: None} | dict(zip(changes, itertools.cycle([configs, None])))
     tilings = (
         tuple(Tiling(at, each[index] if each else None) for at, each in taken.items()) for index in range(len(stages))

@@ -24,7 +24,7 @@ from fused_norm.planning import editing
 from fused_norm.planning.gradient_region import GradientRegion
 from fused_norm.planning.region_program import RegionProgram, Unfit
 from fused_norm.planning.row_profit import INSTRUCTIONS_PER_BYTE
-from fused_norm.planning.rule import DYNAMIC_WIDTH, FROZEN_FLOAT, Context, Rule
+from fused_norm.planning.rule import DYNAMIC_WIDTH, FROZEN_FLOAT, NEEDS_PYTHON, Context, Rule
 from fused_norm.reasons import Cause
 
 _SHORTEST_PERIOD = 32  # rows. Each period has a worker, which starts cold and stores its own totals
@@ -50,6 +50,8 @@ class NormBackward(Rule):
             return self._source
         if not self.region.results:
             return Cause.DEPENDENCY("only sums read its input's gradient")
+        if self.context.is_for_cpp and self._source.program.has_periods:
+            return Cause.SETTING(f"a sum over each group of rows {NEEDS_PYTHON}")
         return (
             self._check_operands()
             or Cause.KERNEL_LIMIT.of(exceeded_backward_limit(self._call.plan().spec, self.context.target.chip))

@@ -38,7 +38,7 @@ from fused_norm.planning.joins import Join
 from fused_norm.planning.region import Region
 from fused_norm.planning.region_program import Input, RegionProgram, Unfit
 from fused_norm.planning.row_profit import check_profit
-from fused_norm.planning.rule import DYNAMIC_WIDTH, FROZEN_FLOAT, Context, Rule, take_along
+from fused_norm.planning.rule import DYNAMIC_WIDTH, FROZEN_FLOAT, NEEDS_PYTHON, Context, Rule, take_along
 from fused_norm.program import parts
 from fused_norm.program.ir import Program
 from fused_norm.program.parts import Part
@@ -118,6 +118,9 @@ class RowFusion(Rule):
             return self._source
         if self.context.may_be_recomputed and any(step.op in COMPARISONS for step in self._source.program.steps):
             return Cause.RECOMPUTATION("the backward would compare rounded values, and could choose otherwise")
+        recipe = self.context.is_for_cpp and self._source.program.recipe
+        if recipe and (recipe.has_two_stages or any(leaf[0] == "host" for leaf in recipe.leaves())):
+            return Cause.SETTING(f"a quantizer with one computed scale, or a dynamic float, {NEEDS_PYTHON}")
         return (
             self._check_invariance()
             or self._check_cycle()

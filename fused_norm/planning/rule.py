@@ -22,6 +22,7 @@ _BACKWARD = "fused_norm_backward"
 DYNAMIC_WIDTH = Cause.DYNAMIC_SIZE(
     "a kernel has one width, and this one is marked dynamic or Dynamo is close to its recompile_limit"
 )
+NEEDS_PYTHON = "has launches that cpp_wrapper and AOTInductor cannot make"
 FROZEN_FLOAT = "a dynamic float, which a CUDA graph would freeze: set torch._dynamo.config.specialize_float = True"
 
 
@@ -38,6 +39,7 @@ class Context:
     batch_invariant: bool
     may_be_recomputed: bool  # by a backward, from the tensors that were stored
     gemm_veto: str | None  # why every GEMM stays with cuBLAS
+    is_for_cpp: bool  # where a launcher has our kernels, products and copies, but none of PyTorch's other ops
     build_problem: Callable[[Iterable[Kernel]], str | None]  # builds them, or says why it cannot
 
     def weigh(self, plan: "Rule") -> float | str:

@@ -205,13 +205,6 @@ def test_inductor_options(options):
     assert checked(model, rand(8, 64, dtype=torch.float32), options=options).count() == 2
 
 
-@pytest.mark.skipif(DEVICE == "cuda", reason="the same guard, behind a far longer C++ build")
-def test_cpp_wrapper_runs_the_decomposed_graph():
-    options = {"cpp_wrapper": True, "cpp_cache_precompile_headers": False}  # which no other test would use
-    site = checked(add_rms, *row_inputs(8, 64), options=options).site
-    assert not site.fused and "cpp_wrapper" in site.reason
-
-
 def test_a_model():
     layers = 2 if DEVICE == "cuda" else 1
     model = decoder("llama", num_hidden_layers=layers).to(DEVICE)

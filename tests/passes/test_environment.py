@@ -10,7 +10,6 @@ from helpers import (
     checked,
     compile_and_run,
     in_float64,
-    listing,
     mlp_block,
     rms,
     row_inputs,
@@ -20,7 +19,6 @@ from torch._inductor.utils import run_and_get_code
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 import fused_norm
-from fused_norm import compat
 from fused_norm.kernels import cache
 
 
@@ -60,24 +58,6 @@ def test_one_tensor_may_later_be_both_input_and_residual(emulating):
         assert_contract(compiled(x, residual, w), add_rms(x, residual, w), add_rms(*in_float64((x, residual, w))))
     assert torch.equal(x, before)
     assert emulating.sites and all(site.absorbed == {"add"} for site in emulating.sites)
-
-
-def test_aot_inductor_gets_the_graph_as_it_was(emulating, monkeypatch):
-    class Seen(Exception):
-        """Stops the compile short of its long C++ build."""
-
-    def stop(graph):
-        raise Seen(listing(graph))
-
-    notes, x = [], row_inputs(8, 64, device=DEVICE)[0]
-    monkeypatch.setattr(compat, "leave_note", lambda prefix, note: notes.append(note))
-    program = torch.export.export(torch.nn.RMSNorm(64, device=DEVICE, dtype=x.dtype), (x,))
-    with pytest.raises(Exception, match="rsqrt") as caught:
-        torch._inductor.aot_compile(
-            program.module(), (x,), options={"fused_norm": True, "post_grad_custom_post_pass": stop}
-        )
-    assert "_rows" not in str(caught.value)
-    assert len(notes) == 1 and "AOTInductor" in notes[0]
 
 
 @pytest.mark.parametrize("coordinate_descent", [False, True])

@@ -8,6 +8,8 @@ from fused_norm import compat
 from fused_norm.kernels.gemm.config import COUNTERS
 from fused_norm.ops.building import Kernel
 
+NO_COUNTER = -1
+
 
 @functools.cache
 def counter_picker(kernel: Kernel) -> Callable[[int], int]:
@@ -23,6 +25,6 @@ def counter_picker(kernel: Kernel) -> Callable[[int], int]:
             number = next(numbers)
         elif (number := of_streams.get(stream := current_stream(device), -1)) < 0:
             number = of_streams.setdefault(stream, next(numbers))
-        return number if number < COUNTERS else -1
+        return number if number < COUNTERS else NO_COUNTER
 
     return pick

@@ -13,10 +13,10 @@ from fused_norm.kernels.chips import Chip
 from fused_norm.kernels.gemm.config import GemmConfig
 from fused_norm.kernels.gemm.quantization import Quantization
 from fused_norm.kernels.gemm.spec import MOST_ROWS, GemmSpec, packed_sizes, vector_length
-from fused_norm.ops.building import Kernel
+from fused_norm.ops.building import Kernel, is_for_cpp
 from fused_norm.ops.direct import Launcher, direct_launcher, realigned
 from fused_norm.ops.gemm import reference
-from fused_norm.ops.gemm.counters import counter_picker
+from fused_norm.ops.gemm.counters import NO_COUNTER, counter_picker
 from fused_norm.ops.target import multiprocessors
 from fused_norm.program.ir import Operand
 from fused_norm.program.recipe import dtype_named
@@ -48,11 +48,11 @@ class OurGemm:
             direct(copies, outputs, rows, period, scalars, blocks, 0, *more[1:])
 
         def launch_skinny(inputs: Any, outputs: Sequence[Tensor], rows: int, period: int, scalars: Any) -> None:
-            direct(inputs, outputs, rows, period, scalars, 0, is_settled, -1, 0)
+            direct(inputs, outputs, rows, period, scalars, 0, is_settled, NO_COUNTER, 0)
 
         def launch_meeting(inputs: Any, outputs: Sequence[Tensor], rows: int, period: int, scalars: Any) -> None:
             meeting = outputs[0].new_empty((meeting_bytes,), dtype=torch.uint8)
-            direct(inputs, outputs, rows, period, scalars, 0, is_settled, -1, meeting.data_ptr())
+            direct(inputs, outputs, rows, period, scalars, 0, is_settled, NO_COUNTER, meeting.data_ptr())
 
         def launch(inputs: Any, outputs: Sequence[Tensor], rows: int, period: int, scalars: Any) -> None:
             device = outputs[0].get_device()
@@ -62,7 +62,7 @@ class OurGemm:
         (kernel,) = self.kernels(chip)
         direct = direct_launcher(kernel, spec.inputs, spec.output_count, _vectors(spec.inputs), retry)
         if not self.config.is_skinny:
-            pick_counter = counter_picker(kernel)
+            pick_counter = (lambda _: NO_COUNTER) if is_for_cpp() else counter_picker(kernel)
             return launch
         meeting_bytes = sum(self.config.column_tiles(spec)) * self.config.meeting_bytes
         return launch_meeting if self.config.meets_in_memory(chip) else launch_skinny

@@ -20,7 +20,7 @@ from fused_norm.planning.costs import Choice, Stage, tiled_for
 from fused_norm.planning.gemm.linear import Linear
 from fused_norm.planning.loss.programs import LogitSteps
 from fused_norm.planning.region_program import Unfit
-from fused_norm.planning.rule import Context, Rule
+from fused_norm.planning.rule import NEEDS_PYTHON, Context, Rule
 from fused_norm.planning.saving import forget_saved, is_result
 from fused_norm.reasons import Cause
 
@@ -43,6 +43,8 @@ class KeptLogits(Rule):
             return reason
         if not (chip := self.context.target.chip).has_wgmma:
             return Cause.DEVICE(f"its head stays with cuBLAS, since on {chip.name} our GEMM gathers no softmax")
+        if self.context.is_for_cpp:
+            return Cause.SETTING(f"our loss {NEEDS_PYTHON}")
         if self.context.batch_invariant:
             return Cause.BATCH_INVARIANT(
                 "under batch_invariant a GEMM, whose tiles depend on the row count, sums no row"
