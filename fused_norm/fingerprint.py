@@ -6,6 +6,7 @@ from pathlib import Path
 
 from fused_norm import config
 from fused_norm.kernels import cache
+from fused_norm.ops import aiter_target
 from fused_norm.tuning import table
 
 
@@ -17,4 +18,5 @@ def of_compiles() -> str:
     """Of all that our passes decide by, besides the graph. It does not load the DSL, since the process may yet fork."""
     settings = sorted((name, value) for name, value in config.current().items() if name != "dump_dir")
     dsl = [each.version for each in importlib.metadata.distributions(name="nvidia-cutlass-dsl")]
-    return hashlib.sha256(repr((of_source(), settings, table.digest(), dsl)).encode()).hexdigest()
+    aiter = aiter_target.installed_release()
+    return hashlib.sha256(repr((of_source(), settings, table.digest(), dsl, aiter)).encode()).hexdigest()

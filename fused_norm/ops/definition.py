@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from fused_norm import compat
+from fused_norm.ops.aiter_target import chip_to_launch_on
 from fused_norm.ops.shapes import Size
-from fused_norm.ops.target import chip_name
 
 Call = TypeVar("Call", bound=tuple[Any, ...])
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -49,7 +49,7 @@ def define(name: str, call_type: type[Any], interpret: Callable[[Any, dict[str, 
 
     def kernel(*args: Any) -> list[Tensor]:
         first = compat.tree_leaves(args[0])[0]
-        return list(run(op, call_type(*args), chip_name(first.device) if first.is_cuda else None).values())
+        return list(run(op, call_type(*args), chip_to_launch_on(first.device)).values())
 
     torch.library.register_fake(f"fused_norm::{name}", fake, lib=_library)
     _library.impl(name, kernel, "CompositeExplicitAutograd")

@@ -15,6 +15,8 @@ from torch import Tensor
 from fused_norm.kernels.chips import Chip
 from fused_norm.kernels.rows.config import RowConfig, RowSpec, choose_config
 from fused_norm.ops import row_reference
+from fused_norm.ops.aiter_launcher import aiter_launcher
+from fused_norm.ops.aiter_target import AITER
 from fused_norm.ops.building import Kernel, usable_chip
 from fused_norm.ops.direct import Launcher, direct_launcher, realigned
 from fused_norm.program.parts import resumed
@@ -44,6 +46,8 @@ def row_kernels(spec: RowSpec, chip: Chip, config: RowConfig | None = None, is_m
 
 
 def row_launcher(spec: RowSpec, chip_name: str | None, config: RowConfig | None = None) -> Launcher:
+    if chip_name == AITER.name:
+        return aiter_launcher(spec)
     chip = usable_chip(chip_name, lambda chip: row_kernels(spec, chip, config))
     if chip is None:
         return functools.partial(row_reference.run, spec)

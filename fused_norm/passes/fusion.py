@@ -13,6 +13,7 @@ from torch.fx import Graph, GraphModule, Node
 from fused_norm import compat, config
 from fused_norm.compat.settings import forbids_timing, unsupported_setting
 from fused_norm.kernels import cache
+from fused_norm.ops import aiter_target
 from fused_norm.ops.building import build_problem_for
 from fused_norm.ops.gemm.stand_in import quantized_mm
 from fused_norm.ops.target import Target, dsl_problem, find_target, summarize
@@ -38,6 +39,7 @@ from fused_norm.patterns.products import is_activated_product
 from fused_norm.patterns.quantized_product import quantized_product_at
 from fused_norm.patterns.sums import add_after
 from fused_norm.planning import ACTIVATION_RULES, L2_RULES, RULES, STATISTIC_RULES, cost_rule, editing
+from fused_norm.planning.aiter_rows import AiterRows
 from fused_norm.planning.attention import MaskSpans, fuse_attention
 from fused_norm.planning.choice import apply
 from fused_norm.planning.costs import Costs
@@ -51,6 +53,7 @@ from fused_norm.planning.traffic import Traffic
 from fused_norm.reasons import Cause, code_in
 from fused_norm.report import Report, Site
 from fused_norm.tuning import table
+from fused_norm.tuning.aiter_costs import AiterCosts
 from fused_norm.tuning.checked_costs import CheckedCosts
 from fused_norm.tuning.tuned_costs import TunedCosts, UntimedCosts, progress
 
@@ -94,6 +97,7 @@ class FusionPass(compat.CustomGraphPass):
         return (
             cache.source_digest(Path(__file__).parents[1]),
             (dsl_problem() or cache.toolchain()) if self.uses_gpu else None,
+            aiter_target.cache_key() if self.uses_gpu else None,
             failed_builds.key(),
             self.origins.digest,
             sorted(self.dynamic_symbols),
@@ -268,8 +272,12 @@ class FusionPass(compat.CustomGraphPass):
             context = veto or self.context(norm.input, traffic)
             return Outcome(norm.kind, reason=context) if isinstance(context, str) else apply(rules, norm, context)
 
+        if isinstance(found, Activated):
+            return by(ACTIVATION_RULES, found)
         if isinstance(found, Norm):
-            return by(ACTIVATION_RULES if isinstance(found, Activated) else RULES, found)
+            if not veto and (target := aiter_target.find(value(found.input).device)):
+                return apply([AiterRows.plans], found, self._context_on(target, traffic))
+            return by(RULES, found)
         near_miss = Outcome("near_miss", reason=Cause.NOT_A_NORM(found.difference))
         outcome = by(L2_RULES, l2) if (l2 := recognise_l2(root)) else near_miss
         statistic = None if veto or outcome.fused else recognise_statistic(root)
@@ -288,10 +296,10 @@ class FusionPass(compat.CustomGraphPass):
         return fuse_product(product, context)
 
     def context(self, node: Node, traffic: Traffic, may_measure: bool = True) -> Context | str:
-        device, settings = value(node).device, compat.inductor_config
-        target = find_target(device, config.emulate)
-        if isinstance(target, str):
-            return Cause.DEVICE(target)
+        target = find_target(value(node).device, config.emulate)
+        return Cause.DEVICE(target) if isinstance(target, str) else self._context_on(target, traffic, may_measure)
+
+    def _context_on(self, target: Target, traffic: Traffic, may_measure: bool = True) -> Context:
         build = self.findings.note_kernels if self.findings else partial(build_problem_for, target)
         return Context(
             target,
@@ -302,7 +310,7 @@ class FusionPass(compat.CustomGraphPass):
             self.dynamic_symbols,
             self.changing_symbols,
             self.settings_off,
-            cuda_graphs=settings.triton.cudagraphs,
+            cuda_graphs=compat.inductor_config.triton.cudagraphs,
             batch_invariant=config.batch_invariant,
             may_be_recomputed=self.may_be_recomputed,
             gemm_veto=self.gemm_veto,
@@ -316,6 +324,8 @@ class FusionPass(compat.CustomGraphPass):
         can_run = may_measure and not self.findings and not target.emulated
         autotunes = settings.max_autotune or settings.max_autotune_gemm
         measures = may_measure and not self.findings if progress.get() else can_run and autotunes
+        if target.chip is aiter_target.AITER:
+            return AiterCosts(target, measures, can_run)
         return TunedCosts(target, measures) if is_fitted else CheckedCosts(target, measures, can_run)
 
 

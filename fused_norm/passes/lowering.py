@@ -11,6 +11,7 @@ from torch.fx import Node
 from fused_norm import compat
 from fused_norm.compat import V, ir
 from fused_norm.ops import norm_backward
+from fused_norm.ops.aiter_target import chip_to_launch_on
 from fused_norm.ops.attention import AttentionCall, attention
 from fused_norm.ops.attention_launcher import attention_launcher
 from fused_norm.ops.backward_launcher import backward_launcher
@@ -25,7 +26,6 @@ from fused_norm.ops.plan import plan_launcher
 from fused_norm.ops.rope_launcher import rope_launcher
 from fused_norm.ops.row_launcher import row_launcher
 from fused_norm.ops.rows import RowsCall, rows
-from fused_norm.ops.target import chip_name
 from fused_norm.passes import in_place
 from fused_norm.passes.launch import Launch, expression, was_read
 from fused_norm.patterns.gradient import is_backward
@@ -57,7 +57,7 @@ def _lowers(op: Any, call_type: type[Any], make_launcher: Callable[..., Any]) ->
             outputs = {name: output for name, output in outputs.items() if name not in overwritten}
             plan, arguments = describe(call, buffers, outputs)
             device = node.meta["val"][0].device
-            chip = chip_name(device) if device.type == "cuda" else None
+            chip = chip_to_launch_on(device)
             tuned = getattr(call, "tuned", None)
             imports = sorted({*_imports((plan, tuned)), _import(make_launcher)})
             launch = Launch(

@@ -122,7 +122,7 @@ class RowFusion(Rule):
             self._check_invariance()
             or self._check_cycle()
             or self._check_symbols()
-            or Cause.KERNEL_LIMIT.of(exceeded_limit(self.spec, self.context.target.chip))
+            or self._check_limits()
             or editing.crossed_boundary(region.site)
             or checkpoints.crossed(self._after_sum)
         )
@@ -315,6 +315,9 @@ class RowFusion(Rule):
         dims, inputs = self.region.dims, () if isinstance(self._source, str) else self._source.inputs
         split = (each for each in inputs if each.sizes and not same_shape(each.sizes[-1:], value(each.node).shape[-1:]))
         return [each.sizes[-dims - 1] for each in split if each.sizes and len(each.sizes) > dims]
+
+    def _check_limits(self) -> str | None:
+        return Cause.KERNEL_LIMIT.of(exceeded_limit(self.spec, self.context.target.chip))
 
     def _check_invariance(self) -> str | None:
         """A batch of one hides that an operand is broadcast, so only what would be fused either way may be."""

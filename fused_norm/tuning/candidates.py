@@ -35,19 +35,19 @@ class Candidate(NamedTuple):
 
 def for_op(op: Any, call: Any, configs: Sequence[tuple[int, ...]], target: Target) -> Iterator[Candidate]:
     """`call` has fake tensors. What it can update in place, it does."""
-    real = _sample_of(call)
+    real = sample_of(call)
     expected = definition.run(op, real, chip=None)
 
     def prepare(configured: Any) -> tuple[Callable[[], Any], bool]:
         launch = partial(definition.run, op, configured, target.chip_to_run, getattr(call, "updatable", ()))
-        return launch, all(_agree(each, expected[name]) for name, each in launch().items() if name not in _SCRATCH)
+        return launch, all(agree(each, expected[name]) for name, each in launch().items() if name not in _SCRATCH)
 
     for config in configs:
         configured = real._replace(config=config) if config else real
         yield Candidate(config, configured.kernels(target.chip), partial(prepare, configured))
 
 
-def _sample_of(call: Any) -> Any:
+def sample_of(call: Any) -> Any:
     """Random, but no two tokens go to one position, and attention skips none."""
     real = type(call)(*compat.tree_map_only(Tensor, random_like, tuple(call)))
     if (positions := getattr(real, "positions", None)) is not None:
@@ -69,7 +69,7 @@ def for_gemm(
         launch()
         ours = [each.clone() for each in arguments.outputs]
         gemm.launcher(None)(*arguments)
-        steps = [(launch, all(map(_agree, ours, arguments.outputs))), *(each.prepare() for each in following)]
+        steps = [(launch, all(map(agree, ours, arguments.outputs))), *(each.prepare() for each in following)]
         return lambda: [step() for step, _ in steps], all(is_right for _, is_right in steps)
 
     for config in configs:
@@ -96,7 +96,7 @@ def microseconds(candidate: Candidate, target: Target) -> float | None:
     return compat.microseconds(launch, target.device)
 
 
-def _agree(ours: Tensor, expected: Tensor) -> bool:
+def agree(ours: Tensor, expected: Tensor) -> bool:
     if ours.itemsize == 1:
         return bool((ours.view(torch.uint8) != expected.view(torch.uint8)).float().mean() <= _TOLERANCE)
     ours, expected = ours.float(), expected.float()

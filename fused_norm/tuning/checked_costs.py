@@ -45,7 +45,7 @@ class CheckedCosts(TunedCosts):
                 called = f"a GEMM of {rows} x {spec.k} x {sum(spec.weight_ns)}"
                 tried = partial(candidates.for_gemm, spec, [config], rows, self._target, stage.rest)
                 if not (checked := self._checked(site, rows, 1, called, stage.replaced, tried)):
-                    return _NO_ROOM if self._can_run else None
+                    return self._without_an_entry
                 entry, unmeasured = checked, replace(stage, own_pass=0) if stage.rest else stage
             if entry.microseconds is None:
                 return loss_in(entry)
@@ -62,7 +62,11 @@ class CheckedCosts(TunedCosts):
         entry = self._checked(
             site, rows, NEAR, f"{op.overloadpacket.__name__.strip('_')} on {rows} rows", replaced, tried
         )
-        return loss_in(entry) if entry else _NO_ROOM if self._can_run else None
+        return loss_in(entry) if entry else self._without_an_entry
+
+    @property
+    def _without_an_entry(self) -> str | None:
+        return _NO_ROOM if self._can_run else None
 
     def _untuned_config(self, op: Any, call: Any, replaced: Collection[Node]) -> tuple[int, ...] | str:
         return self.refute(op, call, replaced) or ()

@@ -119,13 +119,19 @@ class TunedCosts(Costs):
         times: dict[tuple[int, ...], tuple[float, float]] = {}
         for done, candidate in enumerate(ours):
             report(site, done, steps)
-            if (time := candidates.microseconds(candidate, self._target)) is not None:
+            if (time := self._time(candidate)) is not None:
                 times[candidate.config] = time * (_TIE if times else 1), time  # the heuristic's keeps a tie
         report(site, steps - 1, steps)
-        stock_time = stock.microseconds(replaced, self._target.device)
+        stock_time = self._time_stock(replaced)
         report(site, steps, steps)
         winner = min(times, key=times.__getitem__, default=None)
         return Entry(site, rows, winner, None if winner is None else times[winner][1], stock_time)
+
+    def _time(self, candidate: Candidate) -> float | None:
+        return candidates.microseconds(candidate, self._target)
+
+    def _time_stock(self, replaced: Collection[Node]) -> float:
+        return stock.microseconds(replaced, self._target.device)
 
 
 class UntimedCosts(Costs):
