@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fused_norm.eager import rows, shortcut
+from fused_norm.eager import aiter_norm, rows, shortcut
 
 
 def norm(
@@ -29,6 +29,8 @@ def norm(
             if torch.is_grad_enabled() and any(each.requires_grad for each in tensors):
                 if rows.target_of(x.device):
                     return _Norm.apply(x, residual, weight, bias, eps, centered)
+            elif bias is None and not centered and (results := aiter_norm.forward(x, residual, weight, eps, reference)):
+                return results
             elif outputs := rows.forward(x, residual, weight, bias, eps, centered):
                 if variance_size is None:
                     shortcut.remember(x, residual, weight, bias, centered)
