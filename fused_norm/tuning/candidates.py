@@ -65,7 +65,7 @@ def for_gemm(
 
     def prepare(config: GemmConfig) -> tuple[Callable[[], Any], bool]:
         gemm, arguments = OurGemm(spec, config), sample_arguments(spec, config, rows, target.device)
-        launch = partial(gemm.launcher(None if target.emulated else target.chip), *arguments)
+        launch: Callable[[], Any] = partial(gemm.launcher(None if target.emulated else target.chip), *arguments)
         launch()
         ours = [each.clone() for each in arguments.outputs]
         gemm.launcher(None)(*arguments)
