@@ -19,6 +19,7 @@ from benchmarks import plot
 from benchmarks.jobs import (
     compile_time,
     decoders,
+    deployment,
     families,
     finetune,
     forward,
@@ -89,6 +90,8 @@ SUITES: dict[str, tuple[Callable[..., dict], list[tuple]]] = {
     "families": (families.beside_stock, [(place,) for place in range(families.COUNT)]),
     "decode": (steps.decode, DECODING),
     "prompts": (steps.prompt, [("llama-1b", 8, 1, 256), ("llama-1b", 4, 4, 2048)]),
+    "other-gpus": (deployment.posing, [("sm_80", "step"), ("sm_90", "step"), ("sm_90", "prompt")]),
+    "packages": (deployment.packaged, [("step",), ("prompt",)]),
     "generate": (generation.beside_stock, [("llama-1b", 16), ("qwen3-0.6b", 28)]),
     "long-answer": (generation.error_over_eagers, [(CHECKPOINT, 512)]),
     "attention": (attention.beside_peers, ATTENTION),

@@ -1,5 +1,6 @@
 """Language models with their heads: a decode step over a KV cache, and a prompt."""
 
+import copy
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -15,6 +16,7 @@ from fused_norm.cli.timing import microseconds, peak_bytes
 
 _VOCABULARIES = {"llama-1b": 128256, "llama-8b": 128256, "qwen3-0.6b": 151936}
 _BYTES_A_MICROSECOND = 3e6  # which a copy reaches on an H100
+_CACHED = "keys", "values", "cumulative_length"
 _TUNED = {"coordinate_descent_tuning": True}
 
 
@@ -42,24 +44,50 @@ def tokens(*shape: int) -> torch.Tensor:
     return torch.randint(1, 50000, shape, device="cuda")
 
 
+class Step(torch.nn.Module):
+    """One token over a cache that stays as full as it is. The cache's tensors are buffers, so that it exports."""
+
+    def __init__(self, model: Any, batch: int, filled: int, length: int) -> None:
+        super().__init__()
+        self.model, self._cache = model, transformers.StaticCache(config=model.config, max_cache_len=length)
+        for piece in tokens(batch, filled).split(4096, 1):
+            model.model(piece, past_key_values=self._cache)
+        for number, layer in enumerate(self._cache.layers):
+            for name in _CACHED:
+                self.register_buffer(f"{name}{number}", getattr(layer, name))
+        self.inputs = tokens(batch, 1), torch.full((1, 1), filled, device="cuda")
+
+    def forward(self, token: torch.Tensor, position: torch.Tensor) -> torch.Tensor:
+        cache = self._cache_of_buffers() if torch.compiler.is_exporting() else self._cache
+        logits = self.model(token, position_ids=position, past_key_values=cache).logits
+        for layer in cache.layers:
+            layer.cumulative_length.sub_(1)
+        return logits
+
+    def _cache_of_buffers(self) -> transformers.Cache:
+        layers = list(map(copy.copy, self._cache.layers))
+        for number, layer in enumerate(layers):
+            vars(layer).update({name: getattr(self, f"{name}{number}") for name in _CACHED})
+        return transformers.Cache(layers=layers)
+
+
+class Prompt(torch.nn.Module):
+    def __init__(self, model: Any, batch: int, length: int) -> None:
+        super().__init__()
+        self.model, self.inputs = model, (tokens(batch, length),)
+
+    def forward(self, ids: torch.Tensor) -> torch.Tensor:
+        return self.model(ids, use_cache=False, logits_to_keep=1).logits
+
+
 @torch.no_grad()
 def decode(architecture: str, layers: int, batch: int, filled: int, length: int, variant: str = "") -> dict:
     """`variant` is a recipe, or "tuned" to give both sides coordinate descent."""
     prepare(architecture)
     with card.exclusive():
         model = language_model(architecture, layers, variant.removeprefix("tuned"))
-        cache = transformers.StaticCache(config=model.config, max_cache_len=length)
-        for piece in tokens(batch, filled).split(4096, 1):
-            model.model(piece, past_key_values=cache)
-
-        def step(token: torch.Tensor, position: torch.Tensor) -> torch.Tensor:
-            logits = model(token, position_ids=position, past_key_values=cache).logits
-            for layer in cache.layers:
-                layer.cumulative_length.sub_(1)
-            return logits
-
-        inputs = tokens(batch, 1), torch.full((1, 1), filled, device="cuda")
-        times = _beside_stock(step, inputs, calls=5, options=_TUNED if variant == "tuned" else None)
+        step = Step(model, batch, filled, length)
+        times = _beside_stock(step, step.inputs, calls=5, options=_TUNED if variant == "tuned" else None)
     return times | {"floor": (least := floor(model, batch, filled)), "floor/ours": round(least / times["ours"], 3)}
 
 
@@ -67,8 +95,8 @@ def decode(architecture: str, layers: int, batch: int, filled: int, length: int,
 def prompt(architecture: str, layers: int, batch: int, length: int, recipe: str = "") -> dict:
     prepare(architecture)
     with card.exclusive():
-        model = partial(language_model(architecture, layers, recipe), use_cache=False, logits_to_keep=1)
-        return _beside_stock(lambda ids: model(ids).logits, (tokens(batch, length),), calls=2)
+        job = Prompt(language_model(architecture, layers, recipe), batch, length)
+        return _beside_stock(job, job.inputs, calls=2)
 
 
 def _beside_stock(fn: Callable[..., Any], inputs: tuple, calls: int, options: dict | None = None) -> dict:

@@ -5,6 +5,7 @@
 """
 
 import contextlib
+import functools
 import inspect
 import sys
 from collections.abc import Callable, Iterator, Sequence
@@ -80,9 +81,15 @@ def microseconds(fn: Callable[[], Any], device: torch.device) -> float:
     with torch.cuda.device(device):
         fn()
         graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph, stream=torch.cuda.Stream(), capture_error_mode="thread_local"):
+        with torch.cuda.graph(graph, stream=_stream_for_timing(device), capture_error_mode="thread_local"):
             fn()
         return 1000 * benchmarker.benchmark_gpu(graph.replay)
+
+
+@functools.cache
+def _stream_for_timing(device: torch.device) -> torch.cuda.Stream:
+    """cuBLAS keeps a workspace for each."""
+    return torch.cuda.Stream(device)
 
 
 def is_frozen(tensor: Any) -> bool:

@@ -17,7 +17,7 @@ from fused_norm.reasons import Cause
 from fused_norm.tuning import candidates, spaces
 from fused_norm.tuning.candidates import Candidate
 from fused_norm.tuning.table import Entry, describe
-from fused_norm.tuning.tuned_costs import NEAR, TunedCosts, loss_in
+from fused_norm.tuning.tuned_costs import NEAR, TIE, TunedCosts, loss_in
 
 _NO_ROOM = Cause.NOT_MEASURED("not known to be faster on this GPU, which had too little free memory to time it")
 
@@ -39,19 +39,21 @@ class CheckedCosts(TunedCosts):
         ours = stock = 0.0
         for stage, config in zip(stages, configs, strict=True):
             site, spec = f"{describe(stage.for_the_table())} in {describe(config)}", stage.spec
+            site += f" before {describe(stage.rest.spec())}" if stage.rest else ""
             if tuned := self._tuned_gemm(stage, rows):
                 entry, unmeasured = tuned, stage
             else:
                 called = f"a GEMM of {rows} x {spec.k} x {sum(spec.weight_ns)}"
                 tried = partial(candidates.for_gemm, spec, [config], rows, self._target, stage.rest)
                 if not (checked := self._checked(site, rows, 1, called, stage.replaced, tried)):
-                    return _NO_ROOM if self._can_run else None
+                    return self._without_an_entry
                 entry, unmeasured = checked, replace(stage, own_pass=0) if stage.rest else stage
             if entry.microseconds is None:
                 return loss_in(entry)
             ours += entry.microseconds + self.own_pass(unmeasured, rows)
             stock += entry.stock_microseconds
-        return loss_in(Entry("", rows, (), ours, stock), tie=1)
+        # Timed alone, few rows lack what they gain by starting early.
+        return loss_in(Entry("", rows, (), ours, stock), TIE if configs[0].is_skinny else 1)
 
     def refute(self, op: Any, call: Any, replaced: Collection[Node]) -> str | None:
         if not (rows := hint(call.rows)):
@@ -62,7 +64,11 @@ class CheckedCosts(TunedCosts):
         entry = self._checked(
             site, rows, NEAR, f"{op.overloadpacket.__name__.strip('_')} on {rows} rows", replaced, tried
         )
-        return loss_in(entry) if entry else _NO_ROOM if self._can_run else None
+        return loss_in(entry) if entry else self._without_an_entry
+
+    @property
+    def _without_an_entry(self) -> str | None:
+        return _NO_ROOM if self._can_run else None
 
     def _untuned_config(self, op: Any, call: Any, replaced: Collection[Node]) -> tuple[int, ...] | str:
         return self.refute(op, call, replaced) or ()

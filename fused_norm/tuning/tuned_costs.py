@@ -32,7 +32,7 @@ progress: contextvars.ContextVar[Callable[[str, int, int], None] | None] = conte
 )
 
 NEAR = 2  # a row kernel's entry holds for this factor of its rows
-_TIE = 1.02  # two timings of one kernel differ by as much
+TIE = 1.02  # two timings of one kernel differ by as much
 _UNTIMED = Cause.NOT_MEASURED("not known to be faster on this GPU: deterministic mode uses no timings")
 
 
@@ -119,13 +119,19 @@ class TunedCosts(Costs):
         times: dict[tuple[int, ...], tuple[float, float]] = {}
         for done, candidate in enumerate(ours):
             report(site, done, steps)
-            if (time := candidates.microseconds(candidate, self._target)) is not None:
-                times[candidate.config] = time * (_TIE if times else 1), time  # the heuristic's keeps a tie
+            if (time := self._time(candidate)) is not None:
+                times[candidate.config] = time * (TIE if times else 1), time  # the heuristic's keeps a tie
         report(site, steps - 1, steps)
-        stock_time = stock.microseconds(replaced, self._target.device)
+        stock_time = self._time_stock(replaced)
         report(site, steps, steps)
         winner = min(times, key=times.__getitem__, default=None)
         return Entry(site, rows, winner, None if winner is None else times[winner][1], stock_time)
+
+    def _time(self, candidate: Candidate) -> float | None:
+        return candidates.microseconds(candidate, self._target)
+
+    def _time_stock(self, replaced: Collection[Node]) -> float:
+        return stock.microseconds(replaced, self._target.device)
 
 
 class UntimedCosts(Costs):
@@ -144,7 +150,7 @@ class UntimedCosts(Costs):
         return None if self._chip.is_measured else _UNTIMED
 
 
-def loss_in(entry: Entry, tie: float = _TIE) -> str | None:
+def loss_in(entry: Entry, tie: float = TIE) -> str | None:
     """Why stock should run instead."""
     if entry.microseconds is None:
         return Cause.NOT_MEASURED("none of its kernels ran and gave the right result on this GPU")

@@ -233,7 +233,7 @@ def test_every_skinny_config_has_work_and_room_for_its_ring(chip, depth, width, 
 
 @pytest.mark.parametrize("chip", OTHERS.values(), ids=OTHERS)
 def test_the_few_row_kernels_compile_for_every_other_chip_and_spill_nothing(chip):
-    cases = some(gemm_cases(chip).values(), every=7)
+    cases = list(gemm_cases(chip).values())[::7]
     assert stack_bytes(kernel for case in cases for kernel in OurGemm(*case).kernels(chip)) == 0
     assert stack_bytes([attention_kernel(ATTENTION_SPECS["llama"], chip)]) <= 8  # for the message about a position
 
