@@ -11,6 +11,7 @@ import transformers
 
 import fused_norm
 
+_LONGEST = 64  # tokens. Each range of lengths has kernels of its own
 RUN_WITHOUT_US = """
 import sys, torch, torch._inductor.codecache
 logits = torch._inductor.aoti_load_package(sys.argv[1])(torch.tensor([list(map(int, sys.argv[2:]))], device="cuda"))
@@ -31,7 +32,7 @@ class NextToken(torch.nn.Module):
 def main(checkpoint: str = "HuggingFaceTB/SmolLM2-135M-Instruct", package: str = "model.pt2") -> None:
     tokenizer = transformers.AutoTokenizer.from_pretrained(checkpoint)
     model = transformers.AutoModelForCausalLM.from_pretrained(checkpoint, dtype=torch.bfloat16).cuda()
-    example, lengths = torch.zeros(1, 12, dtype=torch.long, device="cuda"), torch.export.Dim("length", min=2, max=16)
+    example, lengths = torch.zeros(1, 12, dtype=torch.long, device="cuda"), torch.export.Dim.DYNAMIC(max=_LONGEST)
     program = torch.export.export(NextToken(model), (example,), dynamic_shapes=[{1: lengths}])
     with fused_norm.record() as report:
         torch._inductor.aoti_compile_and_package(program, package_path=package, inductor_configs={"fused_norm": True})

@@ -1,6 +1,7 @@
 """Llama 1B away from the usual path: on a GPU that the cost rule was not fitted to, and as an AOTInductor package."""
 
 import contextlib
+import copy
 import tempfile
 import time
 from collections.abc import Iterator
@@ -11,6 +12,7 @@ from typing import Any
 from unittest import mock
 
 import torch
+import transformers
 
 import fused_norm
 from benchmarks import card
@@ -21,6 +23,22 @@ from fused_norm.kernels.chips import CHIPS
 from fused_norm.planning import cost_rule
 from fused_norm.tuning import table
 from fused_norm.tuning.tuned_costs import TunedCosts
+
+
+class _WithCacheAsInputs(torch.nn.Module):
+    """Export takes tensors alone."""
+
+    def __init__(self, step: steps.Step) -> None:
+        super().__init__()
+        names = "keys", "values", "cumulative_length"
+        self.step = step
+        self.inputs = *step.inputs, [{name: getattr(layer, name) for name in names} for layer in step.cache.layers]
+
+    def forward(self, token: torch.Tensor, position: torch.Tensor, cached: list[dict]) -> torch.Tensor:
+        layers = list(map(copy.copy, self.step.cache.layers))
+        for layer, tensors in zip(layers, cached, strict=True):
+            vars(layer).update(tensors)
+        return self.step(token, position, transformers.Cache(layers=layers))
 
 
 def _job(name: str) -> Any:
@@ -73,16 +91,14 @@ def posing(chip: str, name: str) -> dict:
 def packaged(name: str) -> dict:
     prepare("llama-1b")
     job = _job(name)
+    exported = _WithCacheAsInputs(job) if name == "step" else job
     with tempfile.TemporaryDirectory() as folder, fused_norm.record() as report:
-        path = torch._inductor.aoti_compile_and_package(
-            torch.export.export(job, job.inputs),
-            package_path=f"{folder}/job.pt2",
-            inductor_configs={"fused_norm": True},
-        )
+        program, path = torch.export.export(exported, exported.inputs), f"{folder}/job.pt2"
+        torch._inductor.aoti_compile_and_package(program, package_path=path, inductor_configs={"fused_norm": True})
         package = torch._inductor.aoti_load_package(path, run_single_threaded=True)  # or it cannot be captured
     with card.exclusive():
         compiled = torch.compile(job, backend=fused_norm.fused_norm_backend, dynamic=False)
-        contenders = {name: partial(each, *job.inputs) for name, each in (("compiled", compiled), ("package", package))}
+        contenders = {"compiled": partial(compiled, *job.inputs), "package": partial(package, *exported.inputs)}
         difference = (contenders["package"]().float() - (logits := contenders["compiled"]().float())).norm()
         times = microseconds(contenders, [()], calls=2, rounds=21)
     return times | {

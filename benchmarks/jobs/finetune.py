@@ -12,7 +12,7 @@ from benchmarks.jobs.perplexity import prose
 from benchmarks.jobs.training import with_adapters
 
 STEPS = 200
-_ORDERS = 3  # of the data. Runs drift apart by chance, so one says little
+_ORDERS = {"full": 3, "lora": 2}  # of the data. Runs drift apart by chance, so one says little
 _BATCH = 8, 512
 _RATES = {"full": 2e-5, "lora": 3e-4}
 
@@ -23,7 +23,7 @@ def losses(checkpoint: str, recipe: str) -> dict:
     torch.manual_seed(0)
     model = transformers.AutoModelForCausalLM.from_pretrained(checkpoint, dtype=dtype).cuda()
     model = with_adapters(model).get_base_model() if recipe == "lora" else model
-    starts = torch.randint(len(tokens) - _BATCH[1], (_ORDERS, STEPS, _BATCH[0], 1), device="cuda")
+    starts = torch.randint(len(tokens) - _BATCH[1], (_ORDERS[recipe], STEPS, _BATCH[0], 1), device="cuda")
     orders = tokens[starts + torch.arange(_BATCH[1], device="cuda")]
     with card.exclusive(), fused_norm.record() as report:
         curves = {

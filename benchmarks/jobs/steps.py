@@ -1,6 +1,5 @@
 """Language models with their heads: a decode step over a KV cache, and a prompt."""
 
-import copy
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -16,7 +15,6 @@ from fused_norm.cli.timing import microseconds, peak_bytes
 
 _VOCABULARIES = {"llama-1b": 128256, "llama-8b": 128256, "qwen3-0.6b": 151936}
 _BYTES_A_MICROSECOND = 3e6  # which a copy reaches on an H100
-_CACHED = "keys", "values", "cumulative_length"
 _TUNED = {"coordinate_descent_tuning": True}
 
 
@@ -45,30 +43,21 @@ def tokens(*shape: int) -> torch.Tensor:
 
 
 class Step(torch.nn.Module):
-    """One token over a cache that stays as full as it is. The cache's tensors are buffers, so that it exports."""
+    """One token over a cache that stays as full as it is."""
 
     def __init__(self, model: Any, batch: int, filled: int, length: int) -> None:
         super().__init__()
-        self.model, self._cache = model, transformers.StaticCache(config=model.config, max_cache_len=length)
+        self.model, self.cache = model, transformers.StaticCache(config=model.config, max_cache_len=length)
         for piece in tokens(batch, filled).split(4096, 1):
-            model.model(piece, past_key_values=self._cache)
-        for number, layer in enumerate(self._cache.layers):
-            for name in _CACHED:
-                self.register_buffer(f"{name}{number}", getattr(layer, name))
+            model.model(piece, past_key_values=self.cache)
         self.inputs = tokens(batch, 1), torch.full((1, 1), filled, device="cuda")
 
-    def forward(self, token: torch.Tensor, position: torch.Tensor) -> torch.Tensor:
-        cache = self._cache_of_buffers() if torch.compiler.is_exporting() else self._cache
+    def forward(self, token: torch.Tensor, position: torch.Tensor, cache: Any = None) -> torch.Tensor:
+        cache = self.cache if cache is None else cache
         logits = self.model(token, position_ids=position, past_key_values=cache).logits
         for layer in cache.layers:
             layer.cumulative_length.sub_(1)
         return logits
-
-    def _cache_of_buffers(self) -> transformers.Cache:
-        layers = list(map(copy.copy, self._cache.layers))
-        for number, layer in enumerate(layers):
-            vars(layer).update({name: getattr(self, f"{name}{number}") for name in _CACHED})
-        return transformers.Cache(layers=layers)
 
 
 class Prompt(torch.nn.Module):

@@ -30,7 +30,7 @@ def _build(kernel: Kernel, destination: Path) -> None:
 
     flat, folder, arch = Flat(cache.instance_of(*kernel[:2])), destination.parent, kernel.chip.arch.rstrip("a")
     compiled = cache.compiled(flat, kernel.chip, _ANY_HOST.get(platform.machine(), ""))
-    compiled.export_to_c(str(folder), "kernel")
+    (folder / "kernel.o").write_bytes(compiled.dump_to_object("kernel"))
     *numbers, _ = flat.example_arguments()
     macros = {
         "CONVERSIONS": ", ".join(_CONVERSIONS[type(each).__name__].format(at) for at, each in enumerate(numbers)),

@@ -34,7 +34,7 @@ from fused_norm.patterns.activated import Activated
 from fused_norm.patterns.attention import is_attention
 from fused_norm.patterns.gradient import is_backward, is_in_training
 from fused_norm.patterns.loss import loss_at
-from fused_norm.patterns.nodes import has_bytes, is_aside, is_op, operand, readers
+from fused_norm.patterns.nodes import has_bytes, is_aside, is_op, operand, readers, value
 from fused_norm.patterns.norm import NearMiss, Norm, recognise, recognise_l2, recognise_statistic, root_power
 from fused_norm.patterns.pointwise import is_nonlinear
 from fused_norm.patterns.products import is_activated_product

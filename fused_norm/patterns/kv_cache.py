@@ -7,7 +7,7 @@ import torch
 from torch.fx import Node
 
 from fused_norm.ops.shapes import equal, is_row_major, same_shape
-from fused_norm.patterns.nodes import argument, aten, is_op, is_tensor, operand, readers, value
+from fused_norm.patterns.nodes import argument, aten, is_op, is_state, is_tensor, operand, readers, value
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ class CacheWrite:
 def is_written_back(updated: Node, cache: Node) -> bool:
     """Whether `updated` is copied into the input `cache`, which nothing but that copy and its producer reads."""
     copies = [each for each in readers(updated) if is_op(each, aten.copy_.default) and each.args == (cache, updated)]
-    return cache.op == "placeholder" and len(copies) == 1 and len(readers(cache)) == 2
+    return len(copies) == 1 and len(readers(cache)) == 2 and is_state(cache)
 
 
 def _is_index(node: Any, write: Node) -> bool:

@@ -186,6 +186,12 @@ def read_outside(nodes: Iterable[Node], site: Collection[Node]) -> list[Node]:
     return [node for node in nodes if any(reader not in site for reader in readers(node))]
 
 
+def is_state(node: Node) -> bool:
+    """An input, or a buffer of an exported model that no other node stands for."""
+    namesakes = (each for each in node.graph.find_nodes(op="get_attr") if each.target == node.target)
+    return node.op == "placeholder" or (node.op == "get_attr" and list(namesakes) == [node])
+
+
 def is_returned(node: Node) -> bool:
     return any(user.op == "output" for user in node.users)
 

@@ -1,5 +1,6 @@
 """AOTInductor and `cpp_wrapper` with our kernels. Without a GPU they build and link, and launch into a stand-in."""
 
+import copy
 import os
 import subprocess
 import sys
@@ -7,10 +8,11 @@ from pathlib import Path
 
 import pytest
 import torch
-from decoders import language_model, steps
+from decoders import interleaved, language_model, merged_block, merged_inputs, steps
 from helpers import (
     DEVICE,
     HAS_GPU,
+    ROOT,
     add_rms,
     assert_contract,
     block_inputs,
@@ -18,6 +20,7 @@ from helpers import (
     in_float64,
     mlp_block,
     row_inputs,
+    save_a_tiny_model,
     tokens,
 )
 from training_cases import checked
@@ -140,3 +143,44 @@ def test_cpp_wrapper_trains():
     inputs = block_inputs(512, device="cuda")
     run, _ = checked(mlp_block, *inputs, runner=compile_and_run, force=True, options={"cpp_wrapper": True})
     assert run.count("gemm", "add", "activation", "backward") == 1
+
+
+class WithItsCache(torch.nn.Module):
+    """In buffers, as gpt-fast has it."""
+
+    def __init__(self, *tensors):
+        super().__init__()
+        self.tensors = [f"tensor{number}" for number in range(len(tensors))]
+        for name, tensor in zip(self.tensors, tensors, strict=True):
+            self.register_buffer(name, tensor)
+
+    def forward(self, x, positions):
+        return merged_block(interleaved)(x, *(getattr(self, name) for name in self.tensors), positions)
+
+
+@needs_a_gpu
+def test_a_package_keeps_its_cache_from_one_step_to_the_next(tmp_path):
+    x, *state, positions = merged_inputs(1, device="cuda")
+    model, input_sets = WithItsCache(*state), [(torch.randn_like(x), positions + step) for step in range(3)]
+    eager, wide = copy.deepcopy(model), in_float64(model)
+    assert {"rope", "cache", "attention"} in [site.absorbed for site in packaged(model, input_sets[0], None, tmp_path)]
+    done = run_apart(tmp_path, input_sets)
+    assert done.returncode == 0, done.stderr
+    ours = torch.cat(torch.load(tmp_path / "outputs.pt"))
+    assert_contract(
+        ours,
+        *(
+            torch.cat([each(*cast(inputs)) for inputs in input_sets])
+            for each, cast in ((eager, tuple), (wide, in_float64))
+        ),
+    )
+
+
+@needs_a_gpu
+def test_the_example(tmp_path):
+    save_a_tiny_model(tmp_path)
+    command = sys.executable, ROOT / "examples/package.py", tmp_path, tmp_path / "model.pt2"
+    done = subprocess.run(command, text=True, capture_output=True)
+    assert done.returncode == 0 and "3 of 3 norms" in done.stdout and "The capital of France isw" in done.stdout, (
+        done.stderr
+    )

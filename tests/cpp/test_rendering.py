@@ -198,7 +198,8 @@ def built(tmp_path_factory):
         return folder / name
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(rendering, "library_of", lambda _, code=compiled(NOTING_KERNEL, "kernel.so").read_bytes(): code)
+        code = compiled(NOTING_KERNEL, "kernel.so").read_bytes()
+        patch.setattr(rendering, "library_of", lambda kernel: code)
         patch.setattr(compat, "raw_stream_getter", lambda: lambda device: 0)
         for module in attending, launchers:
             patch.setattr(module, "multiprocessors", lambda device: 132)
