@@ -226,6 +226,11 @@ def is_cpp(wrapper: Any) -> bool:
     return isinstance(wrapper, CppWrapperCpu)
 
 
+def with_settings_for_cpp() -> contextlib.AbstractContextManager[Any]:
+    """Inductor leaves them out for a backward, where `cpp_wrapper` was given as an option."""
+    return inductor_config.patch(_compile_fx.get_cpp_wrapper_config() if inductor_config.cpp_wrapper else {})
+
+
 def is_ahead_of_time() -> bool:
     return V.aot_compilation is True
 

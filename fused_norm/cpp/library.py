@@ -41,7 +41,7 @@ def _build(kernel: Kernel, destination: Path) -> None:
     }
     (exports := folder / "exports").write_text("{ global: fused_norm_launch; local: *; };")
     runtime = Path(aot_config.get_libdir(), "libcuda_dialect_runtime_static.a")
-    command = [compat.cpp_compiler(), "-shared", "-fPIC", "-O2", "-s", "-pthread", "-o", destination]
+    command: list[str | Path] = [compat.cpp_compiler(), "-shared", "-fPIC", "-O2", "-s", "-pthread", "-o", destination]
     command += [f"-D{name}={value}" for name, value in macros.items()]
     command += ["-xc", _HERE / "entry.c", "-xnone", folder / "kernel.o", runtime]
     command += [f"-Wl,--version-script={exports},--gc-sections,--as-needed"]

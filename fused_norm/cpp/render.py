@@ -81,7 +81,7 @@ def render(make_launcher: Callable[[], Launcher], arguments: Sequence[Any]) -> F
     parameters += (f"int64_t size{number}" for number in range(len(sizes)))
     body = "\n  ".join([f"({', '.join(parameters)}) {{", *statements(run)])
     name, device = _name("launch", body), operands[0].device.type
-    definitions = {
+    definitions: dict[str, Callable[[], str]] = {
         "support": pathlib.Path(__file__).with_name("support.h").read_text,
         device: lambda: f"#include <torch/csrc/inductor/aoti_torch/generated/c_shim_{device}.h>",
         **{each: functools.partial(_kernel_definition, each, kernel) for each, kernel in kernels.items()},

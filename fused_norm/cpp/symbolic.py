@@ -10,6 +10,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from fused_norm.ops.direct import NoLaunch
+
 
 class _Undecided(Exception):
     """With the condition."""
@@ -42,6 +44,8 @@ class Path:
 def statements(run: Callable[[Path], None], decisions: tuple[bool, ...] = ()) -> list[str]:
     try:
         run(path := Path(decisions))
+    except NoLaunch as error:
+        return [f'throw std::invalid_argument("{error}");']
     except _Undecided as condition:
         yes, no = ([f"  {line}" for line in statements(run, (*decisions, side))] for side in (True, False))
         return [*path.lines, f"if ({condition} != 0) {{", *yes, "} else {", *no, "}"]

@@ -32,6 +32,10 @@ def launch(inputs, outputs, rows, period, scalars, *more):
 """
 
 
+class NoLaunch(ValueError):
+    """For these sizes. Its message holds none of them, since C++ gets it too."""
+
+
 class Arguments(NamedTuple):
     inputs: Sequence[Sequence[Any]]
     outputs: Sequence[Tensor]

@@ -70,7 +70,7 @@ def compile_fx(
 
         # These two cannot be traced anew: Dynamo is done with the one, and the other's parameters may be gone.
         if options.get("is_backward"):
-            with config.patch(our_settings):
+            with config.patch(our_settings), compat.with_settings_for_cpp():
                 return failed_builds.retrying(partial(compile_with, BackwardPass(fusion)))
         with V.set_choices_handler(NoHoistingPastLaunches(V.choices)):
             if not options.get("is_inference"):

@@ -3,7 +3,7 @@
 import dataclasses
 import hashlib
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import sympy
 import torch
@@ -13,10 +13,11 @@ from fused_norm.compat import V, ir
 from fused_norm.cpp.render import Operand, render
 
 
-class Launcher(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class Launcher:
     """`make(*arguments)`. Only generated source survives in Inductor's cache, so that must be able to make it."""
 
-    make: Callable[..., Any]
+    make: Any
     arguments: tuple[Any, ...]
 
     def __call__(self) -> Any:

@@ -74,8 +74,11 @@ def _lowers(op: Any, call_type: type[Any], make_launcher: Callable[..., Any]) ->
 
 
 def _has_large_gradients(node: Node) -> bool:
-    """Inductor would keep one layer's for the next, on top of attention's workspace, which it does not count."""
-    return node.target is gemm and is_backward(node)
+    """Inductor would keep one layer's for the next, on top of attention's workspace, which it does not count.
+
+    In C++ it would be worse: what it has not planned is allocated at the start.
+    """
+    return node.target is gemm and is_backward(node) and not V.graph.cpp_wrapper
 
 
 def _as_traced(lowered: Any, fake: Any) -> Any:

@@ -71,7 +71,7 @@ def block_and_inputs(row_counts, **sizes):
 @pytest.mark.skipif(bool(torch.version.cuda), reason="it stands in for the CUDA runtime")
 def test_a_package_launches_our_kernels_by_itself_and_refuses_another_chip(monkeypatch, tmp_path):
     def for_hopper(launcher, arguments, render=launch.render):
-        return render(launcher._replace(arguments=(launcher.arguments[0], "sm_90")), arguments)
+        return render(launch.Launcher(launcher.make, (launcher.arguments[0], "sm_90")), arguments)
 
     monkeypatch.setattr(launch, "render", for_hopper)
     monkeypatch.setattr(targets, "wants_cpp", lambda: False)

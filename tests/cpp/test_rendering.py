@@ -3,6 +3,7 @@
 import ctypes
 import math
 import subprocess
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -10,7 +11,7 @@ import pytest
 import sympy
 import torch
 from attention_cases import ATTENTION_SPECS, SCALARS, operands_for
-from gemm_cases import FP8, QUANTIZED_CASES, SKINNY_CASES, bf16
+from gemm_cases import FP8, INT8, QUANTIZED_CASES, SKINNY_CASES, bf16
 from helpers import rand
 from kernel_cases import backward_spec, spec
 from quantizers import quant_spec
@@ -84,6 +85,15 @@ def library_gemm(rows, is_quantized=False):
     return partial(plan_launcher, call.plan(), "sm_90"), of_call(call)
 
 
+def gemm_with_no_library(rows):
+    a, weight = (torch.zeros(count, 32, dtype=torch.int8) for count in (rows, 48))
+    options = NO_VALUES | {"scales": [torch.rand(1, 1), torch.rand(1, 1)], "result_dtype": bf16}
+    options["tilings"] = to_numbers([Tiling(0, GemmConfig(64, 1, 16)), Tiling(17, None)])
+    options["quantization"] = replace(INT8, has_library=False).to_text()
+    call = GemmCall(a, [weight.T], [], [], copy(bf16).to_text(), **options)
+    return partial(plan_launcher, call.plan(), "sm_90"), of_call(call)
+
+
 def our_gemm(case, chip, rows):
     return partial(launchers.OurGemm(*case).launcher, chip), sample_arguments(*case, rows, "cpu")
 
@@ -126,6 +136,7 @@ def dropout(rows):
 CASES = {
     "quantized rows": (quantized_rows, [1, 5]),
     "a GEMM by rows": (gemm_by_rows, [0, 1, 16, 17, 299, 300]),
+    "no library": (gemm_with_no_library, [2, 16]),
     "cuBLAS": (library_gemm, [3, 20]),
     "cuBLAS in FP8": (partial(library_gemm, is_quantized=True), [16, 32]),
     "weights written out": (partial(our_gemm, QUANTIZED_CASES["int4, written out"], HOPPER), [70, 200]),
@@ -274,3 +285,9 @@ def test_a_misaligned_tensor_gets_an_error_that_says_so(built):
     (x, *others), sizes = cases["quantized rows"].arguments(1)
     shifted = rand(x.numel() + 1)[1:].view(x.shape)
     assert b"less aligned than it was" in in_cpp(library, 0, [shifted, *others], sizes)
+
+
+def test_rows_that_no_route_takes_get_an_error(built):
+    cases, library = built
+    tensors, _ = cases["no library"].arguments(1)
+    assert b"only with fewer than" in in_cpp(library, list(cases).index("no library"), tensors, [17])

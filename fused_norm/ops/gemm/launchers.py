@@ -14,7 +14,7 @@ from fused_norm.kernels.gemm.config import GemmConfig
 from fused_norm.kernels.gemm.quantization import Quantization
 from fused_norm.kernels.gemm.spec import MOST_ROWS, GemmSpec, packed_sizes, vector_length
 from fused_norm.ops.building import Kernel, is_for_cpp
-from fused_norm.ops.direct import Launcher, direct_launcher, realigned
+from fused_norm.ops.direct import Launcher, NoLaunch, direct_launcher, realigned
 from fused_norm.ops.gemm import reference
 from fused_norm.ops.gemm.counters import NO_COUNTER, counter_picker
 from fused_norm.ops.target import multiprocessors
@@ -154,7 +154,7 @@ class LibraryGemm:
 
     def _scaled(self, inputs: Any, outputs: Sequence[Tensor], rows: int, period: int, scalars: Any) -> None:
         if not (self.quantization and self.quantization.has_library):
-            raise ValueError(f"fused-norm takes this quantized product with fewer than {MOST_ROWS} rows, not {rows}")
+            raise NoLaunch(f"fused-norm takes this quantized product only with fewer than {MOST_ROWS} rows")
         (a, stride), (weight, _), (scales, *_), (a_scales, *_), *bias = inputs
         a, out = a.as_strided((rows, self.k), (stride, 1)), outputs[0].as_strided((rows, self.n), (self.n, 1))
         is_fast = not self.quantization.promotes
