@@ -95,7 +95,7 @@ def test_eight_processes_compile_once(folder):
 
 
 def test_a_cached_graph_whose_kernel_no_longer_builds_runs_the_reference(monkeypatch, caplog):
-    monkeypatch.setattr(cache, "_compile", lambda *args: 1 / 0)
+    monkeypatch.setattr(cache, "compiled", lambda *args: 1 / 0)
     x, y = rand(4, 64), torch.empty(4, 64, dtype=torch.bfloat16)
     launch = row_launcher(spec(64, residual=None, h=None, weight=None), "sm_90")
     launch([(x, 64)], [y], 4, 1, [1e-6])

@@ -115,6 +115,7 @@ class TestOnAFakeGpu:
     @pytest.fixture(autouse=True)
     def hopper(self, monkeypatch):
         monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device=None: (9, 0))
+        monkeypatch.setattr("fused_norm.ops.target.multiprocessors", lambda index: 132)
 
     def trace(self, fn=add_rms):
         with FakeTensorMode():
