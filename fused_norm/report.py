@@ -33,6 +33,12 @@ _NO_NORMS = {
     "attention": "attentions",
     "loss": "losses",
 }
+_NO_GRAPH = (
+    "fused-norm: no graph was compiled",
+    "A graph is compiled at its first call, which must lie inside `record()` and use our backend.",
+    "`torch.compile(model).generate(...)` runs the uncompiled model. In its place, call",
+    "`model.generate(..., custom_generate=fused_norm.generate)`.",
+)
 
 _SITE: Schema = {
     "kind": TEXT,
@@ -65,6 +71,7 @@ class Site:
 @dataclass
 class Report:
     sites: list[Site] = field(default_factory=list)
+    _awaits_a_graph: bool = field(default=False, init=False, repr=False, compare=False)
 
     def to_json(self) -> str:
         sites = [asdict(site) | {"absorbed": sorted(site.absorbed)} for site in self.sites]
@@ -82,6 +89,8 @@ class Report:
         return cls([Site(**site) for site in sites])
 
     def __str__(self) -> str:
+        if not self.sites and self._awaits_a_graph:
+            return "\n".join(_NO_GRAPH)
         if not self.sites:
             return "fused-norm: no norms in the graphs that were compiled"
         groups: dict[tuple[str, ...], Counter[str]] = {}
@@ -125,6 +134,7 @@ _recording: dict[int, Report] = {}
 def record() -> Iterator[Report]:
     """Collects a site for each norm in the forward graphs compiled inside the block, from Inductor's cache or not."""
     report = Report()
+    report._awaits_a_graph = True
     _recording[id(report)] = report
     try:
         yield report
@@ -133,6 +143,8 @@ def record() -> Iterator[Report]:
 
 
 def publish(sites: Iterable[Site]) -> None:
+    """Once for each graph, even one that has no site."""
     sites = list(sites)
     for report in list(_recording.values()):
         report.sites.extend(sites)
+        report._awaits_a_graph = False

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
+import transformers
 from expecttest import assert_expected_inline
 from helpers import DEVICE, add_rms, compile_and_run, decoder, rand, row_inputs, run_python, tokens, trace
 from torch._dynamo.utils import counters
@@ -30,6 +31,18 @@ count  module                             kind      fused                       
 1      norm                               rms_norm  gemm+add+norm                       modeling_llama.py:NN""",
     )
     assert str(Report()) == "fused-norm: no norms in the graphs that were compiled"
+
+
+def test_an_empty_report_says_whether_a_graph_was_compiled():
+    config = transformers.GPT2Config(n_layer=1, n_embd=8, n_head=1, vocab_size=8, bos_token_id=0, eos_token_id=0)
+    compiled = torch.compile(transformers.GPT2LMHeadModel(config), backend=fused_norm.fused_norm_backend)
+    with fused_norm.record() as report:
+        compiled.generate(torch.ones(1, 2, dtype=torch.long), max_new_tokens=1)
+        assert str(report).startswith("fused-norm: no graph was compiled\n")
+        assert "custom_generate=fused_norm.generate" in str(report)
+        assert json.loads(report.to_json()) == {"format_version": 1, "sites": []}
+        trace(lambda x: x + 1, torch.ones(2))
+    assert str(report) == "fused-norm: no norms in the graphs that were compiled"
 
 
 def test_a_site_names_its_module_and_the_users_line():
