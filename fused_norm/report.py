@@ -4,7 +4,7 @@ import contextlib
 import json
 import os
 import re
-from collections import Counter
+import textwrap
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Self
@@ -14,6 +14,7 @@ from fused_norm.reasons import code_in
 from fused_norm.records import TEXT, Schema, read_records
 
 FORMAT_VERSION = 1
+USUAL_WIDTH = 80
 _PARTS = (
     "gemm",
     "add",
@@ -35,8 +36,8 @@ _NO_NORMS = {
 }
 _NO_GRAPH = (
     "fused-norm: no graph was compiled",
-    "A graph is compiled at its first call, which must lie inside `record()` and use our backend.",
-    "`torch.compile(model).generate(...)` runs the uncompiled model. In its place, call",
+    "Only the first call of a model with our backend compiles, so record that one.",
+    "`torch.compile(model).generate(...)` runs the uncompiled model. Instead, call",
     "`model.generate(..., custom_generate=fused_norm.generate)`.",
 )
 
@@ -89,22 +90,50 @@ class Report:
         return cls([Site(**site) for site in sites])
 
     def __str__(self) -> str:
-        if not self.sites and self._awaits_a_graph:
-            return "\n".join(_NO_GRAPH)
+        return self.render()
+
+    def render(self, width: int = USUAL_WIDTH) -> str:
+        """In lines of at most `width` characters. Nothing else, such as the terminal, changes the text."""
         if not self.sites:
-            return "fused-norm: no norms in the graphs that were compiled"
-        groups: dict[tuple[str, ...], Counter[str]] = {}
+            lines = _NO_GRAPH if self._awaits_a_graph else ["fused-norm: no norms in the graphs that were compiled"]
+            return "\n".join(_wrap(line, width) for line in lines)
+        groups: dict[tuple[str | None, ...], list[Site]] = {}
         for site in self.sites:
-            key = any_layer(site), site.kind, describe_outcome(site), os.path.basename(site.source), site.reason or ""
-            groups.setdefault(tuple(map(printable, key)), Counter())[printable(site.module)] += 1
-        rows = [("count", "module", "kind", "fused", "source", "reason")]
-        for (pattern, *rest), modules in groups.items():
-            module = pattern if len(modules) > 1 else next(iter(modules))
-            rows.append((str(modules.total()), module or "-", *rest))  # type: ignore[arg-type]
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+            key = any_layer(site), site.kind, describe_outcome(site), os.path.basename(site.source), site.reason
+            groups.setdefault(key, []).append(site)
+        digits = len(str(max(map(len, groups.values()))))
         totals = " and ".join(f"{count} {name}" for name, count in count_fused(self.sites).items())
-        return "\n".join([f"fused-norm: {totals} fused", *lines])
+        lines = [_wrap(f"fused-norm: {totals} fused", width)]
+        for sites in groups.values():
+            count = f"{len(sites):>{digits}} x "
+            lines.append(_wrap(_describe_place(sites), width, count))
+            lines += (_wrap(line, width, " " * len(count)) for line in _describe_fate(sites[0]))
+        return "\n".join(lines)
+
+
+def _describe_place(alike: Sequence[Site]) -> str:
+    site = alike[0]
+    module = any_layer(site) if any(each.module != site.module for each in alike) else site.module
+    details = ", ".join(filter(None, [site.kind, os.path.basename(site.source)]))
+    return f"{module} ({details})" if module else details
+
+
+def _describe_fate(site: Site) -> list[str]:
+    """The reason of a fused site is about its neighbours, so it gets a line and a label of its own."""
+    if not site.fused and not site.absorbed:
+        return [f"not fused: {site.reason}" if site.reason else "not fused"]
+    outcome = describe_outcome(site) or site.kind
+    verdict, label = ("fused", "why no more") if site.fused else ("partly fused", "why not the rest")
+    return [f"{verdict}: {outcome}", *([f"{label}: {site.reason}"] if site.reason else [])]
+
+
+def _wrap(text: str, width: int, margin: str = "") -> str:
+    hanging = " " * (len(margin) + 2)
+    width = max(width, len(hanging) + 1)
+    # A reason's code has hyphens, and must stay whole to be searched for.
+    return textwrap.fill(
+        printable(text), width, initial_indent=margin, subsequent_indent=hanging, break_on_hyphens=False
+    )
 
 
 def count_fused(sites: Sequence[Site]) -> dict[str, str]:

@@ -88,7 +88,7 @@ def test_a_wheel_and_git_install_the_same_copy_which_runs_the_demo(tmp_path):
     save_a_tiny_model(tmp_path / "model")
     out = run(sys.executable, "demo.py", "--model", "model", "--prompt", "w5 w6 w7", "--tokens", "8", **outside)
     assert "fused-norm: 3 of 3 norms and 1 of 1 attentions fused" in out
-    assert re.search(r"post_attention_layernorm +rms_norm +gemm\+add\+norm\+next_gemm\+activation", out)
+    assert re.search(r"post_attention_layernorm .*\n +fused: gemm\+add\+norm\+next_gemm\+activation", out)
     assert re.search(r"^> w5 w6 w7\nw\d+", out, re.MULTILINE)
     our_error, eager_error = map(float, re.findall(r"0\.\d+", out.splitlines()[-1]))
     assert 0 < our_error <= 1.25 * eager_error

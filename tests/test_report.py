@@ -24,13 +24,44 @@ def test_the_table_groups_repeated_layers():
         re.sub(r"py:\d\d", "py:NN", table),
         """\
 fused-norm: 7 of 7 norms fused
-count  module                             kind      fused                               source                reason
-1      layers.0.input_layernorm           rms_norm  norm+rope+next_gemm                 modeling_llama.py:NN
-3      layers.*.post_attention_layernorm  rms_norm  gemm+add+norm+next_gemm+activation  modeling_llama.py:NN
-2      layers.*.input_layernorm           rms_norm  gemm+add+norm+rope+next_gemm        modeling_llama.py:NN
-1      norm                               rms_norm  gemm+add+norm                       modeling_llama.py:NN""",
+1 x layers.0.input_layernorm (rms_norm, modeling_llama.py:NN)
+    fused: norm+rope+next_gemm
+3 x layers.*.post_attention_layernorm (rms_norm, modeling_llama.py:NN)
+    fused: gemm+add+norm+next_gemm+activation
+2 x layers.*.input_layernorm (rms_norm, modeling_llama.py:NN)
+    fused: gemm+add+norm+rope+next_gemm
+1 x norm (rms_norm, modeling_llama.py:NN)
+    fused: gemm+add+norm""",
     )
     assert str(Report()) == "fused-norm: no norms in the graphs that were compiled"
+
+
+def test_each_outcome_has_its_own_words_and_fits_the_width(monkeypatch):
+    reason = Cause.NOT_FASTER("the GEMM after it would take longer than cuBLAS does")
+    outcomes = (True, {"add"}), (False, {"next_gemm"}), (False, set())
+    place = dict(kind="rms_norm", reason=reason, module="norm", source="/src/model.py:7")
+    report = Report([Site(fused=fused, absorbed=absorbed, **place) for fused, absorbed in outcomes])
+    assert_expected_inline(
+        report.render(75),
+        """\
+fused-norm: 1 of 3 norms fused
+1 x norm (rms_norm, model.py:7)
+    fused: add+norm
+    why no more: the GEMM after it would take longer than cuBLAS does
+      [not-faster]
+1 x norm (rms_norm, model.py:7)
+    partly fused: only next_gemm
+    why not the rest: the GEMM after it would take longer than cuBLAS does
+      [not-faster]
+1 x norm (rms_norm, model.py:7)
+    not fused: the GEMM after it would take longer than cuBLAS does
+      [not-faster]""",
+    )
+    report.sites[0].module = "long." * 40
+    assert [max(map(len, report.render(width).splitlines())) for width in (20, 80, 120)] == [20, 80, 120]
+    monkeypatch.setenv("COLUMNS", "30")
+    monkeypatch.setattr("sys.stdout.isatty", lambda: True)
+    assert str(report) == report.render(80)
 
 
 def test_an_empty_report_says_whether_a_graph_was_compiled():

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 import fused_norm
-from fused_norm.cli import flags, timing
+from fused_norm.cli import flags, terminal, timing
 from fused_norm.cli.errors import CommandError, failing_as
 from fused_norm.cli.workload import Workload
 from fused_norm.report import Report
@@ -35,7 +35,8 @@ class Comparison:
         ]
         speed_up = self.microseconds[_STOCK] / self.microseconds[_OURS]
         verdict = f"speed-up {speed_up:.3f}x; the outputs differ by {self.difference:.1e} of their norm"
-        return "\n".join([str(self.report), "", f"{'time a step':>29}  {'peak memory':>12}", *rows, verdict])
+        heading = f"{'time a step':>29}  {'peak memory':>12}"
+        return "\n".join([self.report.render(terminal.width()), "", heading, *rows, verdict])
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -46,7 +46,7 @@ def run(arguments: argparse.Namespace) -> None:
     if arguments.html:
         _write(arguments.html, render_page(workload.name, workload.describe(chip), findings.figures))
     workload.announce(chip)
-    print(report)
+    print(report.render(terminal.width()))
 
 
 def _as_json(report: Report, weights: str | None) -> str:

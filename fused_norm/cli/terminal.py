@@ -1,18 +1,25 @@
-"""Keeps the control characters of a config or a path from the terminal, whoever quotes them."""
+"""Writes to the terminal, and keeps the control characters of a config or a path from it, whoever quotes them."""
 
 import contextlib
 import logging
 import re
+import shutil
 import sys
 import warnings
 from collections.abc import Iterator
 from typing import Any
 
 from fused_norm.printable import printable, printable_lines
+from fused_norm.report import USUAL_WIDTH
 
 
 def show(line: str) -> None:
     print(printable(line), flush=True)
+
+
+def width() -> int:
+    """A file or a pipe gets the same text wherever the command runs."""
+    return shutil.get_terminal_size().columns if sys.stdout.isatty() else USUAL_WIDTH
 
 
 def complain(message: str) -> None:

@@ -26,7 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     gpu, workload = flags.require_gpu(), Workload.from_arguments(arguments)
     workload.announce(gpu)
-    print(tune(workload, "cuda"), end="\n\n")
+    print(tune(workload, "cuda").render(terminal.width()), end="\n\n")
     terminal.show(f"The timings are in {table.folder()}")
 
 

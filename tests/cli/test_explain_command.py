@@ -5,7 +5,8 @@ import json
 import pytest
 from cli_cases import LLAMA, assert_one_line
 
-from fused_norm import Report
+from fused_norm import Report, Site
+from fused_norm.cli.workload import Workload
 
 
 class TestExplain:
@@ -26,7 +27,15 @@ class TestExplain:
         assert "bf16" not in page and "fused GEMM" not in page
 
     def test_the_chip_reaches_the_rules(self, cli, model, block):
-        assert "sm_100 ours takes" in cli("explain", model(), "--chip", "sm_100").out
+        assert "sm_100 ours takes" in " ".join(cli("explain", model(), "--chip", "sm_100").out.split())
+
+    @pytest.mark.parametrize(("is_terminal", "width"), [(True, 30), (False, 80)])
+    def test_only_a_terminal_sets_the_width(self, cli, model, monkeypatch, is_terminal, width):
+        report = Report([Site(kind="rms_norm", fused=True, absorbed=set(), reason=None, module="x" * 200, source="")])
+        monkeypatch.setattr(Workload, "trace", lambda *args: report)
+        monkeypatch.setattr("sys.stdout.isatty", lambda: is_terminal)
+        monkeypatch.setenv("COLUMNS", "30")
+        assert max(map(len, cli("explain", model()).out.splitlines()[1:])) == width
 
     def test_an_encoder_with_a_decoder(self, cli, tmp_path):
         config = dict(model_type="t5", d_model=64, d_ff=128, num_layers=1, num_heads=1)

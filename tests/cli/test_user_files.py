@@ -94,9 +94,8 @@ def test_a_table_that_cannot_be_opened(tmp_path, monkeypatch, caplog):
 
 def test_a_printed_report_spells_out_control_characters():
     site = Site(**SITE | dict(absorbed=set(), module="a\nb", source="\x1b[2J.py:1", reason="\x9b"))
-    _, heading, row = str(Report([site])).splitlines()
-    assert row.split() == ["1", r"a\nb", "rms_norm", "norm", r"\x1b[2J.py:1", r"\x9b"]
-    assert heading.index("reason") == row.index(r"\x9b")
+    _, place, _, reason = str(Report([site])).splitlines()
+    assert (place, reason) == (r"1 x a\nb (rms_norm, \x1b[2J.py:1)", r"    why no more: \x9b")
 
 
 @pytest.mark.parametrize(("variable", "folder"), [("FUSED_NORM_CACHE_DIR", "k"), ("XDG_CACHE_HOME", "k/fused_norm")])
