@@ -10,12 +10,10 @@ from typing import Any
 import torch
 
 import fused_norm
-from fused_norm.cli import flags, terminal, timing
+from fused_norm.cli import hardware, terminal, timing
 from fused_norm.cli.errors import CommandError, failing_as
 from fused_norm.cli.workload import Workload
 from fused_norm.report import Report
-
-SUMMARY = "compare time and peak memory with stock Inductor on this machine's GPU"
 
 _STOCK, _OURS = "stock Inductor", "fused-norm"
 _ROUNDS = 21
@@ -39,12 +37,8 @@ class Comparison:
         return "\n".join([self.report.render(terminal.width()), "", heading, *rows, verdict])
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    flags.add_workload(parser)
-
-
 def run(arguments: argparse.Namespace) -> None:
-    gpu, workload = flags.require_gpu(), Workload.from_arguments(arguments)
+    gpu, workload = hardware.require_gpu(), Workload.from_arguments(arguments)
     workload.announce(gpu)
     print(compare(workload, "cuda"))
 

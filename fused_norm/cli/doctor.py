@@ -24,8 +24,6 @@ from fused_norm.ops.row_launcher import row_kernels
 from fused_norm.ops.target import chip_name, dsl_problem, summarize
 from fused_norm.program.library import add_norm
 
-SUMMARY = "check what the kernels need, and say how to mend what is missing"
-
 # The first version that works, and the first that does not.
 VERSIONS = {
     "torch": ("2.11", None),
@@ -40,10 +38,6 @@ class Finding(NamedTuple):
     state: Literal["ok", "note", "FAIL"]
     subject: str
     text: str
-
-
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    """It takes none."""
 
 
 def run(arguments: argparse.Namespace) -> None:

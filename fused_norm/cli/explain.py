@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from fused_norm.cli import flags, terminal
+from fused_norm.cli import hardware, terminal
 from fused_norm.cli.errors import CommandError
 from fused_norm.cli.quantization import CannotQuantize
 from fused_norm.cli.workload import Workload
@@ -18,20 +18,11 @@ from fused_norm.report import Report
 
 log = logging.getLogger(__name__)
 
-SUMMARY = "show which norms would fuse and why the others would not; needs no GPU"
-
-
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    flags.add_workload(parser)
-    flags.add_chip(parser)
-    parser.add_argument("--json", type=_path, metavar="FILE", help="also write the report as JSON")
-    parser.add_argument("--html", type=_path, metavar="FILE", help="also write a page that draws each kind of site")
-
 
 def run(arguments: argparse.Namespace) -> None:
     for path in filter(None, (arguments.json, arguments.html)):
         _check_destination(path)
-    workload, chip = Workload.from_arguments(arguments), flags.chosen_chip(arguments)
+    workload, chip = Workload.from_arguments(arguments), hardware.chosen_chip(arguments)
     _check_apart(arguments.json, arguments.html, workload.config_files)
     findings = Findings(wants_figures=arguments.html is not None)
     try:
@@ -52,10 +43,6 @@ def run(arguments: argparse.Namespace) -> None:
 def _as_json(report: Report, weights: str | None) -> str:
     text = report.to_json()
     return json.dumps({"weights": weights} | json.loads(text), indent=2) if weights else text
-
-
-def _path(text: str) -> Path:
-    return Path(os.path.expanduser(text))  # a shell leaves the tilde in `--json=~/report.json`
 
 
 def _check_destination(path: Path) -> None:

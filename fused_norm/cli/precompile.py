@@ -3,7 +3,7 @@
 import argparse
 from dataclasses import replace
 
-from fused_norm.cli import flags, terminal
+from fused_norm.cli import hardware, terminal
 from fused_norm.cli.build_pool import build_all, cache_problem
 from fused_norm.cli.errors import CommandError
 from fused_norm.cli.workload import Workload
@@ -12,20 +12,11 @@ from fused_norm.ops.building import Kernel
 from fused_norm.ops.target import dsl_problem
 from fused_norm.passes.findings import Findings
 
-SUMMARY = "build a model's kernels into the cache, in parallel; needs no GPU"
-
-
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    flags.add_workload(parser)
-    flags.add_chip(parser)
-    parser.add_argument("--dynamic", action="store_true", help="also the kernels for a batch or length that changes")
-    parser.add_argument("--jobs", type=flags.positive, metavar="N", help="processes (default: one a core, up to 16)")
-
 
 def run(arguments: argparse.Namespace) -> None:
     if problem := dsl_problem() or cache_problem():
         raise CommandError(problem)
-    workload, chip = Workload.from_arguments(arguments), flags.chosen_chip(arguments)
+    workload, chip = Workload.from_arguments(arguments), hardware.chosen_chip(arguments)
     workload.announce(chip)
     kernels = kernels_of(workload, chip, arguments.dynamic)
     built = build_all(kernels, arguments.jobs)

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 import torch
 
 import fused_norm
-from fused_norm.cli import flags, terminal
+from fused_norm.cli import hardware, terminal
 from fused_norm.cli.build_pool import cache_problem
 from fused_norm.cli.errors import CommandError, failing_as
 from fused_norm.cli.progress import progress
@@ -16,15 +16,9 @@ from fused_norm.ops.target import find_target
 from fused_norm.report import Report
 from fused_norm.tuning import table, tuned_costs
 
-SUMMARY = "time our kernels' configs beside stock Inductor on this machine's GPU, and keep the winners"
-
-
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    flags.add_workload(parser)
-
 
 def run(arguments: argparse.Namespace) -> None:
-    gpu, workload = flags.require_gpu(), Workload.from_arguments(arguments)
+    gpu, workload = hardware.require_gpu(), Workload.from_arguments(arguments)
     workload.announce(gpu)
     print(tune(workload, "cuda").render(terminal.width()), end="\n\n")
     terminal.show(f"The timings are in {table.folder()}")

@@ -13,8 +13,8 @@ from torch import Tensor
 import fused_norm
 from fused_norm.cli import terminal
 from fused_norm.cli.errors import CommandError, failing_as
-from fused_norm.cli.flags import USUAL_TOKENS
 from fused_norm.cli.models import build_model, load_config
+from fused_norm.cli.parser import USUAL_TOKENS
 from fused_norm.cli.quantization import Quantization
 from fused_norm.compat.torchao import as_on_a_gpu
 from fused_norm.dry_run import dry_run
@@ -37,7 +37,6 @@ class Workload:
 
     @classmethod
     def from_arguments(cls, arguments: argparse.Namespace) -> Self:
-        """Of `flags.add_workload`."""
         config, files, quantization = load_config(arguments.model)
         tokens = _tokens(arguments.tokens, getattr(config.get_text_config(), "max_position_embeddings", None))
         step = arguments.batch, tokens, arguments.dtype, arguments.training

@@ -10,7 +10,7 @@ from cli_cases import LLAMA, assert_one_line, workload
 from torchao import quantization as ao
 
 from fused_norm import Report
-from fused_norm.cli import flags
+from fused_norm.cli import hardware
 from fused_norm.cli.quantization import CannotQuantize
 
 INT8, INT8_WEIGHTS = ao.Int8DynamicActivationInt8WeightConfig, ao.Int8WeightOnlyConfig
@@ -32,7 +32,7 @@ def weights_of(model):
 
 @pytest.fixture
 def gpu(monkeypatch):
-    monkeypatch.setattr(flags, "require_gpu", lambda: "a GPU")
+    monkeypatch.setattr(hardware, "require_gpu", lambda: "a GPU")
 
 
 class TestTorchao:

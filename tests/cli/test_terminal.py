@@ -60,7 +60,7 @@ class TestControlCharacters:
         self.assert_spelt(cli("precompile", model()).out)
         monkeypatch.setattr(doctor, "dsl_problem", lambda: "no trial is needed")
         self.assert_spelt(cli("doctor").out)
-        monkeypatch.setattr(tune.flags, "require_gpu", lambda: "no GPU")
+        monkeypatch.setattr(tune.hardware, "require_gpu", lambda: "no GPU")
         monkeypatch.setattr(tune, "tune", lambda *args: Report())
         monkeypatch.setattr(tune.table, "folder", lambda: folder)
         self.assert_spelt(cli("tune", model()).out)

@@ -30,7 +30,7 @@ def test_tune_refuses_to_measure_what_it_cannot_store(model, monkeypatch):
 
 def test_tune_shows_its_progress_and_fills_the_table(cli, model, monkeypatch, tmp_path):
     if not HAS_GPU:
-        monkeypatch.setattr(tune.flags, "require_gpu", lambda: "no GPU")
+        monkeypatch.setattr(tune.hardware, "require_gpu", lambda: "no GPU")
         monkeypatch.setattr(tune, "tune", lambda workload, _, own=tune.tune: own(workload, "cpu"))
         monkeypatch.setattr(compat, "microseconds", lambda *_: 5.0)
         monkeypatch.setattr(stock, "microseconds", lambda *_: 20.0)
