@@ -27,6 +27,15 @@ def distance(logits: Tensor, reference: Tensor) -> float:
     return ((logits.double() - reference).norm() / reference.norm()).item()
 
 
+def why_no_gpu() -> str:
+    try:
+        torch.cuda.init()
+    except (AssertionError, RuntimeError) as error:  # the first from a build without CUDA
+        if "too old" in str(error):
+            return f"The GPU's driver is too old for this PyTorch's CUDA {torch.version.cuda} (see `fused-norm doctor`)"
+    return "No GPU"
+
+
 @torch.no_grad()
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
@@ -42,7 +51,7 @@ def main() -> None:
         print(f"Running on {torch.cuda.get_device_name()}.")
     else:
         fused_norm.config.emulate = "sm_90"
-        print("No GPU: emulating sm_90 on the CPU. The kernels' references run, so nothing is timed.")
+        print(f"{why_no_gpu()}: emulating sm_90 on the CPU. The kernels' references run, so nothing is timed.")
 
     tokenizer = AutoTokenizer.from_pretrained(args.model)
     model = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.bfloat16).to(device).eval()

@@ -1,7 +1,6 @@
 """`fused-norm doctor`."""
 
 import argparse
-import ctypes
 import importlib.metadata
 import os
 import re
@@ -16,6 +15,7 @@ import fused_norm
 from fused_norm.cli import terminal
 from fused_norm.cli.build_pool import cache_problem
 from fused_norm.cli.errors import CommandError
+from fused_norm.cli.hardware import driver_cuda, missing_gpu
 from fused_norm.kernels import cache
 from fused_norm.kernels.chips import CHIPS, Chip
 from fused_norm.kernels.rows.config import RowSpec
@@ -51,7 +51,7 @@ def run(arguments: argparse.Namespace) -> None:
 
 def _examine() -> Iterator[Finding]:
     yield from map(check_package, VERSIONS)
-    driver, broken_dsl = _driver_cuda(), dsl_problem()
+    driver, broken_dsl = driver_cuda(), dsl_problem()
     yield Finding("FAIL", "CuTe DSL", broken_dsl) if broken_dsl else check_dsl_cuda(_dsl_cuda(), driver)
     yield (gpu := check_gpu(driver))
     unwritable = cache_problem()
@@ -91,7 +91,7 @@ def check_dsl_cuda(dsl: str, driver: str | None) -> Finding:
 
 
 def check_gpu(driver: str | None) -> Finding:
-    if problem := _missing_gpu(driver):
+    if problem := missing_gpu(driver):
         return Finding("FAIL", "GPU", f"{problem} (explain and precompile need no GPU)")
     name, chip = torch.cuda.get_device_name(), chip_name(torch.device("cuda"))
     if chip not in CHIPS:
@@ -126,31 +126,6 @@ def check_run(device: str) -> Finding:
     if not is_right:
         return Finding("FAIL", "trial run", "a fused norm gave a wrong result: please report it")
     return Finding("ok", "trial run", "a norm compiles, fuses and agrees with eager")
-
-
-def _missing_gpu(driver: str | None) -> str | None:
-    built_for = torch.version.cuda
-    if torch.version.hip:
-        return "this PyTorch is built for ROCm: the kernels need an NVIDIA GPU"
-    if torch.cuda.is_available():
-        return None
-    if driver is None:
-        return "there is no NVIDIA driver: install one, or start the container with its GPUs"
-    if built_for is None:
-        return "this PyTorch is built without CUDA: install a CUDA build"
-    if _numbers(built_for)[0] > _numbers(driver)[0]:
-        return f"PyTorch needs CUDA {built_for}, and the driver is for {driver}: update it, or take an older CUDA build"
-    return "PyTorch sees none: check CUDA_VISIBLE_DEVICES and nvidia-smi"
-
-
-def _driver_cuda() -> str | None:
-    """The newest version of CUDA that the driver supports."""
-    version = ctypes.c_int()
-    try:
-        ctypes.CDLL("libcuda.so.1").cuDriverGetVersion(ctypes.byref(version))
-    except OSError:
-        return None
-    return f"{version.value // 1000}.{version.value % 1000 // 10}" if version.value else None
 
 
 def _dsl_cuda() -> str:

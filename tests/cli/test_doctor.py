@@ -1,8 +1,10 @@
 """`fused-norm doctor`."""
 
 import importlib.metadata
+import runpy
 import sys
 import tomllib
+from unittest import mock
 
 import pytest
 import torch
@@ -10,7 +12,7 @@ from cli_cases import assert_one_line
 from helpers import ROOT, interpreting_backend
 
 import fused_norm
-from fused_norm.cli import doctor
+from fused_norm.cli import doctor, hardware
 
 
 class TestDoctor:
@@ -70,3 +72,28 @@ class TestDoctor:
         with fused_norm.config.patch(emulate=emulate):
             finding = doctor.check_run("cpu")
         assert finding.state == state and text in finding.text
+
+
+class TestAnOldDriver:
+    @pytest.fixture(autouse=True)
+    def torch_for_a_newer_cuda(self, monkeypatch):
+        monkeypatch.setattr(torch.version, "cuda", "13.0")
+        monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+
+    def test_the_commands_name_it(self, cli, model, monkeypatch):
+        monkeypatch.setattr(hardware, "driver_cuda", lambda: "12.4")
+        assert doctor.check_gpu("12.4").text.startswith("the NVIDIA driver is too old")
+        assert_one_line(cli("bench", model()), "the NVIDIA driver is too old")
+
+    @pytest.mark.parametrize(
+        ("error", "text"),
+        [
+            (RuntimeError("The NVIDIA driver on your system is too old (found version 12040)."), "driver is too old"),
+            (RuntimeError("Found no NVIDIA driver on your system."), "No GPU"),
+            (AssertionError("Torch not compiled with CUDA enabled"), "No GPU"),
+        ],
+    )
+    def test_the_demo_tells_it_from_no_gpu(self, monkeypatch, error, text):
+        why_no_gpu = runpy.run_path(str(ROOT / "examples" / "demo.py"))["why_no_gpu"]
+        monkeypatch.setattr(torch.cuda, "init", mock.Mock(side_effect=error))
+        assert text in why_no_gpu()
