@@ -64,7 +64,8 @@ def _compare(workload: Workload, device: str) -> Comparison:
         difference = _difference(*(_first_output(name, step) for name, step in steps.items()))
     peaks = {name: timing.peak_bytes(step) for name, step in steps.items()}
     # Short steps are repeated within a graph, or its launch would count.
-    calls = 20 if workload.batch * workload.tokens <= 64 and not workload.training else 1
+    tokens = workload.inputs.tokens
+    calls = 20 if tokens and workload.sizes.batch * tokens <= 64 and not workload.training else 1
     return Comparison(report, timing.microseconds(steps, [()], calls, _ROUNDS), peaks, difference)
 
 

@@ -1,9 +1,14 @@
 """Failures that the user can mend."""
 
 import contextlib
+import importlib
+import shlex
 from collections.abc import Iterator
+from typing import Any
 
 from fused_norm.ops.target import summarize
+
+USE_THE_API = "call fused_norm.explain on it from Python"
 
 
 class CommandError(Exception):
@@ -20,3 +25,12 @@ def failing_as(what: str) -> Iterator[None]:
     except Exception as error:
         cause = getattr(error, "inner_exception", error)  # Dynamo's wrappers say less
         raise CommandError(f"{what} ({summarize(cause)}); TORCH_LOGS=+fused_norm shows the traceback") from error
+
+
+def optional_package(name: str, needed_by: str, versions: str = "") -> Any:
+    try:
+        return importlib.import_module(name)
+    except ImportError as error:
+        if error.name != name:  # it is there, and broken
+            raise CommandError(f"{needed_by} needs {name}, which does not import ({summarize(error)})") from error
+        raise CommandError(f"{needed_by} needs {name}: pip install {shlex.quote(name + versions)}") from error

@@ -1,32 +1,40 @@
-"""A transformers model from its config alone. No weights are read, and no code but transformers' own is run."""
+"""A model from its config alone. No weights are read, and no code but that of transformers or diffusers is run."""
 
+import contextlib
 import copy
 import json
 import os
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from fused_norm.cli import diffusers_models
 from fused_norm.cli.config_checks import check_derived_layers, check_fields
-from fused_norm.cli.errors import CommandError, failing_as
+from fused_norm.cli.diffusers_inputs import diffusers_inputs
+from fused_norm.cli.diffusers_models import DiffusersConfig
+from fused_norm.cli.errors import USE_THE_API, CommandError, failing_as, optional_package
 from fused_norm.cli.quantization import Quantization, take_quantization
+from fused_norm.cli.shapes import Inputs, Sizes
 from fused_norm.cli.terminal import quietly
-
-_USE_THE_API = "call fused_norm.explain on it from Python"
+from fused_norm.cli.transformers_inputs import transformers_inputs
 
 
 def load_config(name: str) -> tuple[Any, list[Path], Quantization | None]:
     """The plain model's config, the files read, and the quantization. `name` is a folder, a file, or on the Hub."""
     with quietly(), failing_as(f"cannot read the config of {name}"):
-        files = [_find(name, "config.json")]
+        files = [_find_config(name)]
         fields = _read(name, files[0])
         if versions := fields.get("configuration_files"):  # for different releases of transformers
             files.append(_find(name, _transformers().configuration_utils.get_configuration_file(versions)))
             fields = _read(name, files[1])
         quantization = take_quantization(name, fields)
         check_fields(name, fields)
+        if "_class_name" in fields and "model_type" not in fields:
+            quantization = quantization and replace(quantization, is_for_diffusers=True)
+            return diffusers_models.read_config(name, fields), files, quantization
         _check_family(name, fields)
         config = _from_fields(name, fields)
         check_derived_layers(name, config)
@@ -35,20 +43,54 @@ def load_config(name: str) -> tuple[Any, list[Path], Quantization | None]:
     return config, files, quantization
 
 
+def inputs_for(config: Any, sizes: Sizes) -> Inputs:
+    with quietly():
+        if isinstance(config, DiffusersConfig):
+            return diffusers_inputs(config._class_name, config, sizes)
+        return transformers_inputs(_model_class(config), config, sizes)
+
+
 def build_model(config: Any, dtype: torch.dtype, device: str) -> torch.nn.Module:
     """With the head that the config names, and seeded weights."""
-    transformers, config = _transformers(), copy.deepcopy(config)  # quantizing may untie the weights in the model's
-    # A config may name a kernel on the Hub as either implementation, which transformers would download and run.
-    options = {"dtype": dtype, "attn_implementation": None, "experts_implementation": None}
+    config = copy.deepcopy(config)  # quantizing may untie the weights in the model's
     torch.manual_seed(0)
     with quietly(), torch.device(device):
+        if isinstance(config, DiffusersConfig):
+            return diffusers_models.build(config, dtype)
+        # A config may name a kernel on the Hub as either implementation, which transformers would download and run.
+        options = {"dtype": dtype, "attn_implementation": None, "experts_implementation": None}
         if config.architectures:
-            model = getattr(transformers, config.architectures[0])._from_config(config, **options)
-        else:
-            model = transformers.AutoModel.from_config(config, trust_remote_code=False, **options)
-    if model.main_input_name != "input_ids":
-        raise CommandError(f"{type(model).__name__} takes {model.main_input_name}, not tokens: {_USE_THE_API}")
-    return model
+            return _model_class(config)._from_config(config, **options)
+        return _transformers().AutoModel.from_config(config, trust_remote_code=False, **options)
+
+
+def add_adapters(model: torch.nn.Module, rank: int) -> torch.nn.Module:
+    """Random ones, since PEFT's usual zeros would hide them from a comparison of outputs."""
+    with quietly():
+        peft = optional_package("peft", "--lora")
+        recipe = peft.LoraConfig(r=rank, target_modules="all-linear", init_lora_weights=False)
+        return peft.get_peft_model(model, recipe).get_base_model()
+
+
+def _model_class(config: Any) -> Any:
+    transformers = _transformers()
+    if config.architectures:
+        return getattr(transformers, config.architectures[0])
+    if type(config) not in transformers.MODEL_MAPPING:
+        raise CommandError(f"a {config.model_type} config must name its class in architectures")
+    found = transformers.MODEL_MAPPING[type(config)]
+    return found[0] if isinstance(found, tuple) else found
+
+
+def _find_config(name: str) -> Path:
+    """The model's own, or that of the denoiser in a diffusers pipeline."""
+    try:
+        return _find(name, "config.json")
+    except CommandError:
+        with contextlib.suppress(CommandError):
+            parts = _read(name, _find(name, "model_index.json"))
+            return _find(name, "transformer/config.json" if "transformer" in parts else "unet/config.json")
+        raise
 
 
 def _find(name: str, file_name: str) -> Path:
@@ -97,7 +139,7 @@ def _check_family(name: str, fields: dict[str, Any]) -> None:
     else:
         return
     if "auto_map" in fields:
-        problem = f"{name} needs code from its repository, which is never run here: {_USE_THE_API}"
+        problem = f"{name} needs code from its repository, which is never run here: {USE_THE_API}"
     raise CommandError(problem)
 
 
@@ -120,8 +162,4 @@ def _from_fields(name: str, fields: dict[str, Any]) -> Any:
 
 
 def _transformers() -> Any:
-    try:
-        import transformers
-    except ImportError as error:
-        raise CommandError("reading a model needs transformers: pip install 'transformers>=5.17,<6'") from error
-    return transformers
+    return optional_package("transformers", "reading a model", ">=5.17,<6")

@@ -53,18 +53,34 @@ def parse(argv: Sequence[str] | None = None) -> argparse.Namespace:
         "--dynamic", action="store_true", help="also the kernels for a batch or length that changes"
     )
     precompile.add_argument("--jobs", type=_positive, metavar="N", help="processes (default: one a core, up to 16)")
-    return parser.parse_args(argv)
+    arguments = parser.parse_args(argv)
+    if "model" in arguments and (conflict := _conflict(arguments)):
+        commands.choices[arguments.command].error(conflict)
+    return arguments
 
 
 def _add_workload(parser: argparse.ArgumentParser) -> None:
     """What `Workload.from_arguments` reads."""
     add = parser.add_argument
     add("model", metavar="MODEL", help="a Hugging Face name, or a folder with a config.json; no weights are read")
-    add("--batch", type=_positive, default=4, metavar="N", help="sequences in a batch (default: 4)")
+    add("--batch", type=_positive, default=4, metavar="N", help="sequences, images or clips (default: 4)")
     add("--tokens", type=_positive, metavar="N", help=f"in each (default: {USUAL_TOKENS}, if the model takes as many)")
+    add("--size", type=_positive, metavar="N", help="the side of an image or a latent (default: the config's)")
+    add("--cache", type=_positive, metavar="N", help="a decode step, with N tokens in the KV cache")
+    add("--layers", type=_positive, metavar="N", help="only the first N layers of each stack")
     add("--dtype", choices=["bfloat16", "float16", "float32"], default="bfloat16", help="(default: bfloat16)")
     add("--training", action="store_true", help="a forward and a backward pass, in place of inference")
+    add("--autocast", action="store_true", help="weights in float32, and autocast to --dtype")
+    add("--lora", type=_positive, metavar="RANK", help="freeze the model, and put an adapter on each linear layer")
     add("--unquantized", action="store_true", help="the same architecture, without the config's quantization")
+
+
+def _conflict(arguments: argparse.Namespace) -> str | None:
+    if arguments.cache and (arguments.training or arguments.autocast):
+        return "--cache goes with neither --training nor --autocast"
+    if arguments.autocast and arguments.dtype == "float32":
+        return "--autocast needs a --dtype of bfloat16 or float16"
+    return None
 
 
 def _version() -> str:

@@ -27,5 +27,7 @@ def kernels_of(workload: Workload, chip: str, dynamic: bool) -> list[Kernel]:
     findings = Findings(wants_kernels=True)
     workload.trace(chip, findings)  # torch.compile takes the first shape as static, even if others follow
     if dynamic:
-        replace(workload, tokens=max(workload.tokens, 2)).trace(chip, findings, dynamic=True)  # 1 is never dynamic
+        if workload.inputs.tokens == 1 and not workload.sizes.cached:  # 1 is never dynamic
+            workload = replace(workload, sizes=replace(workload.sizes, tokens=2))
+        workload.trace(chip, findings, dynamic=True)
     return list(findings.kernels)

@@ -30,6 +30,7 @@ class Quantization:
     checkpoint: str
     place: str
     fields: Any
+    is_for_diffusers: bool = False
 
     @property
     def method(self) -> str | None:
@@ -83,6 +84,8 @@ class Quantization:
             return f"{subject} names no quant_method"
         if self.method != "torchao":
             return f"{self.checkpoint} is quantized with {self.method}, and only torchao's recipes can be built"
+        if self.is_for_diffusers:
+            return f"{self.checkpoint} is a diffusers model, and only transformers' quantizer is applied"
         if self.place not in _READ_BY_TRANSFORMERS:
             return f"{subject} is for one part of the model, which cannot be quantized alone"
         recipe, skipped = self.fields.get("quant_type"), self.fields.get("modules_to_not_convert") or []

@@ -4,6 +4,7 @@ import argparse
 import contextlib
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
@@ -11,11 +12,13 @@ import torch
 from torch import Tensor
 
 import fused_norm
-from fused_norm.cli import terminal
-from fused_norm.cli.errors import CommandError, failing_as
-from fused_norm.cli.models import build_model, load_config
-from fused_norm.cli.parser import USUAL_TOKENS
+from fused_norm.cli import decode, terminal
+from fused_norm.cli.errors import failing_as
+from fused_norm.cli.layers import keep_first_layers
+from fused_norm.cli.models import add_adapters, build_model, inputs_for, load_config
 from fused_norm.cli.quantization import Quantization
+from fused_norm.cli.shapes import Inputs, Sizes
+from fused_norm.compat import tree_map_only
 from fused_norm.compat.torchao import as_on_a_gpu
 from fused_norm.dry_run import dry_run
 from fused_norm.kernels.chips import CHIPS
@@ -28,19 +31,28 @@ class Workload:
     name: str
     config: Any
     config_files: list[Path]
-    batch: int
-    tokens: int
+    sizes: Sizes
     dtype: str
     training: bool
+    autocast: bool
+    lora_rank: int | None
+    layers: int | None
     quantization: Quantization | None  # the checkpoint's
     unquantized: bool
 
     @classmethod
     def from_arguments(cls, arguments: argparse.Namespace) -> Self:
         config, files, quantization = load_config(arguments.model)
-        tokens = _tokens(arguments.tokens, getattr(config.get_text_config(), "max_position_embeddings", None))
-        step = arguments.batch, tokens, arguments.dtype, arguments.training
-        return cls(arguments.model, config, files, *step, quantization, arguments.unquantized)
+        if arguments.layers:
+            keep_first_layers(config, arguments.layers)
+        sizes = Sizes(arguments.batch, arguments.tokens, arguments.size, arguments.cache)
+        step = arguments.dtype, arguments.training, arguments.autocast, arguments.lora, arguments.layers
+        return cls(arguments.model, config, files, sizes, *step, quantization, arguments.unquantized)
+
+    @cached_property
+    def inputs(self) -> Inputs:
+        with failing_as(f"cannot make the inputs of {self.name}"):
+            return inputs_for(self.config, self.sizes)
 
     def applied_quantization(self) -> Quantization | None:
         """Raises `CannotQuantize` for one that is wanted and is known not to build."""
@@ -58,29 +70,43 @@ class Workload:
         return f"UNQUANTIZED (not the checkpoint's {self.quantization.method or 'quantized'} weights)"
 
     def describe(self, hardware: str) -> str:
-        shape = f"{self.batch} x {self.tokens} token{'s' * (self.tokens != 1)}"
-        parts = "training" if self.training else "inference", shape, self.dtype, self.describe_weights(), hardware
+        parts = [
+            "training" if self.training else "inference",
+            self.inputs.description,
+            f"autocast to {self.dtype}" if self.autocast else self.dtype,
+            f"LoRA of rank {self.lora_rank}" if self.lora_rank else None,
+            f"at most {self.layers} layer{'s' * (self.layers != 1)} a stack" if self.layers else None,
+            self.describe_weights(),
+            hardware,
+        ]
         return ", ".join(filter(None, parts))
 
     def announce(self, hardware: str) -> None:
         terminal.show(f"{self.name}: {self.describe(hardware)}")
 
-    def build(self, device: str) -> tuple[torch.nn.Module, dict[str, Tensor]]:
+    def build(self, device: str) -> tuple[torch.nn.Module, dict[str, Any]]:
         """The model and its keyword arguments."""
-        quantization = self.applied_quantization()
+        quantization, make_inputs = self.applied_quantization(), self.inputs.make
+        # Frozen weights need no master copy.
+        dtype = torch.float32 if self.autocast and not self.lora_rank else getattr(torch, self.dtype)
         with failing_as(f"cannot build {self.name}"):
-            model = build_model(self.config, getattr(torch, self.dtype), device).train(self.training)
+            model = build_model(self.config, dtype, device).train(self.training)
+            with torch.device(device):
+                inputs = tree_map_only(Tensor, lambda x: x.to(dtype) if x.is_floating_point() else x, make_inputs())
+                if self.sizes.cached:  # before quantizing, since not every recipe runs on the meta device
+                    inputs |= decode.cache_arguments(model, inputs["input_ids"], self.sizes.cached)
             if quantization:
                 quantization.apply(model)
-            ids = torch.randint(self.config.get_text_config().vocab_size, (self.batch, self.tokens), device=device)
-        return model, {"input_ids": ids} | (
-            {"decoder_input_ids": ids.clone()} if self.config.is_encoder_decoder else {}
-        )
+            if self.lora_rank:
+                model = add_adapters(model, self.lora_rank).train(self.training)
+        return model, inputs
 
-    def step(self, model: torch.nn.Module, forward: Callable[..., Any], inputs: dict[str, Tensor]) -> list[Any]:
+    def step(self, model: torch.nn.Module, forward: Callable[..., Any], inputs: dict[str, Any]) -> list[Any]:
         """Runs `forward`, a compiled `model`. Returns its first output, and in training the gradients after it."""
-        with torch.set_grad_enabled(self.training):
+        with torch.set_grad_enabled(self.training), self._autocasting(next(model.parameters()).device.type):
             output = forward(**inputs)[0]
+        if self.sizes.cached:
+            decode.rewind(inputs)
         if not self.training:
             return [output]
         trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
@@ -95,14 +121,9 @@ class Workload:
                 quantization.failing_to("trace") if quantization else failing_as(f"cannot trace {self.name}"),
                 fused_norm.config.patch(emulate=chip),
                 torch.set_grad_enabled(self.training),
+                self._autocasting("cpu"),  # where the dry run's tensors lie
             ):
                 return dry_run(model, (), inputs, findings, dynamic)
 
-
-def _tokens(asked: int | None, positions: object) -> int:
-    """Too many would read past a table of positions, which a GPU reports only as a failed assertion."""
-    if not isinstance(positions, int) or positions < 1:
-        return asked or USUAL_TOKENS
-    if asked and asked > positions:
-        raise CommandError(f"--tokens {asked} is more than the model's {positions} positions")
-    return asked or min(USUAL_TOKENS, 1 << positions.bit_length() - 1)  # some tables start with unused entries
+    def _autocasting(self, device: str) -> contextlib.AbstractContextManager[Any]:
+        return torch.autocast(device, getattr(torch, self.dtype)) if self.autocast else contextlib.nullcontext()

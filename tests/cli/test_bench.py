@@ -46,6 +46,10 @@ class TestBench:
         assert lines[-3:-1] == [f"stock Inductor 2.000 ms {results} MiB", f"fused-norm 1.000 ms {results} MiB"]
         assert lines[-1].startswith("speed-up 2.000x")
 
+    def test_both_decode_from_the_same_cache(self, model, replays):
+        comparison = bench.compare(workload(model(), "--cache=20", "--batch=2"), "cpu")
+        assert comparison.difference < 0.02 and "1 of 1 attentions fused" in str(comparison)
+
     def test_weights_are_seeded(self, model):
         first, second = (workload(model()).build("cpu")[0].lm_head.weight for _ in range(2))
         assert first.std() > 0 and torch.equal(first, second)

@@ -19,6 +19,10 @@ class TestMistakes:
             ("explain {} --chip h100", "sm_90"),
             ("explain {} --tok 8", "unrecognized"),
             ("explain {} --tokens 601", "600 positions"),
+            ("explain {} --cache 600", "--tokens 1 after --cache 600 is more than the model's 600 positions"),
+            ("explain {} --cache 8 --training", "--cache goes with neither"),
+            ("explain {} --autocast --dtype float32", "--autocast needs"),
+            ("explain {} --size 8", "--size does not apply to LlamaForCausalLM"),
             ("explain {} --html {}", "it is a folder"),
             ("explain {} --json {}/absent/r.json", "there is no folder"),
             ("explain {}/absent", "there is no folder"),
@@ -49,7 +53,7 @@ class TestMistakes:
             (dict(model_type="exaone4", sliding_window_pattern="4"), 'sliding_window_pattern as the text "4"'),
             (dict(text_config={"head_dim": "64"}), 'text_config.head_dim as the text "64"'),
             (dict(hidden_act="unheard of"), "cannot build"),
-            (dict(model_type="vit", architectures=None), "takes pixel_values"),
+            (dict(model_type="patchtst", architectures=None), "cannot make up the past_values"),
         ],
     )
     def test_in_the_config(self, cli, model, fields, text):
