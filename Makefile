@@ -3,7 +3,8 @@ PYTHON ?= python3
 VENV ?= .venv
 TORCH ?= torch==2.13.0
 OTHER_TORCH ?= $(shell sed -n 's/^torch==//p' requirements-newest-torch.txt)
-VLLM_NEEDS := aiohttp pillow psutil pybase64 pydantic pyzmq requests
+LIBRARIES := vllm==0.35.0 sentence-transformers==6.3.0
+LIBRARIES_NEED := aiohttp pillow psutil pybase64 pydantic pyzmq requests scikit-learn
 SEEDS ?= 200
 BIN := $(VENV)/bin
 # Under any other name, Hypothesis takes it for our own code and parses all of it for constants.
@@ -14,7 +15,7 @@ PASS_TESTS := $(filter-out %regions.py %extending.py,$(wildcard tests/planning/t
 	$(patsubst %,tests/passes/test_%.py,boundaries bystanders missing_names random_graphs) \
 	$(patsubst %,tests/eager/test_%.py,callable_ops vllm_provider)
 
-.PHONY: environment other-environments demo test test-other-torch test-vllm fuzz lint sanitize bench
+.PHONY: environment other-environments demo test test-other-torch test-libraries fuzz lint sanitize bench
 
 demo: $(VENV)/installed
 	$(BIN)/python examples/demo.py
@@ -25,8 +26,8 @@ test: $(VENV)/installed
 test-other-torch: $(OTHER_PACKAGES)/installed $(VENV)/installed
 	PYTHONPATH=$(abspath $(<D)) $(PYTEST) --expect-torch $(OTHER_TORCH) -m 'not slow' --sample-plans $(PASS_TESTS)
 
-test-vllm: $(VENV)/vllm/installed $(VENV)/installed
-	PYTHONPATH=$(abspath $(<D)) $(BIN)/pytest -q tests/eager/test_vllm.py
+test-libraries: $(VENV)/libraries/installed $(VENV)/installed
+	PYTHONPATH=$(abspath $(<D)) $(BIN)/pytest -q tests/eager/test_vllm.py tests/test_libraries.py
 
 fuzz: $(VENV)/installed
 	FUSED_NORM_SEEDS=$(SEEDS) $(PYTEST) tests/passes/test_random_graphs.py
@@ -47,7 +48,7 @@ bench: $(VENV)/installed
 
 environment: $(VENV)/installed
 
-other-environments: $(OTHER_PACKAGES)/installed $(VENV)/vllm/installed
+other-environments: $(OTHER_PACKAGES)/installed $(VENV)/libraries/installed
 
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)
@@ -61,8 +62,8 @@ $(OTHER_PACKAGES)/installed: | $(BIN)/pip
 	$(BIN)/pip install -q --upgrade --no-compile --no-warn-conflicts --target $(@D) torch==$(OTHER_TORCH)
 	touch $@
 
-# Where no other test sees it, and with only the dependencies of its IR and its compile cache.
-$(VENV)/vllm/installed: | $(BIN)/pip
-	$(BIN)/pip install -q --upgrade --no-compile --no-deps --target $(@D) vllm==0.35.0
-	$(BIN)/pip install -q --upgrade --no-compile --no-warn-conflicts --target $(@D) $(VLLM_NEEDS)
+# Where no other test sees them or pays for their imports. Of vLLM, only the IR and the compile cache can be imported.
+$(VENV)/libraries/installed: | $(BIN)/pip
+	$(BIN)/pip install -q --upgrade --no-compile --no-deps --target $(@D) $(LIBRARIES)
+	$(BIN)/pip install -q --upgrade --no-compile --no-warn-conflicts --target $(@D) $(LIBRARIES_NEED)
 	touch $@

@@ -1,4 +1,4 @@
-"""The plugin against vLLM's own IR and cache keys, which `make test-vllm` unpacks from the wheel."""
+"""The plugin against vLLM's own IR and cache keys, which `make test-libraries` unpacks from the wheel."""
 
 import importlib.metadata
 import inspect
