@@ -2,6 +2,7 @@
 
 import argparse
 import copy
+import logging
 import statistics
 import time
 from collections.abc import Callable
@@ -53,6 +54,8 @@ def main() -> None:
         fused_norm.config.emulate = "sm_90"
         print(f"{why_no_gpu()}: emulating sm_90 on the CPU. The kernels' references run, so nothing is timed.")
 
+    for noisy in "torchao", "torch.utils._pytree":  # transformers imports torchao, which this does not use
+        logging.getLogger(noisy).setLevel(logging.ERROR)
     tokenizer = AutoTokenizer.from_pretrained(args.model)
     model = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.bfloat16).to(device).eval()
     chat = [{"role": "user", "content": args.prompt}]
