@@ -1,4 +1,4 @@
-"""The causes for which a site is not fused, or no further. Their codes are stable; `docs/reasons.md` explains them."""
+"""Why a site is not fused, or no further. The codes are stable, and `docs/troubleshooting.md` explains them."""
 
 import enum
 import re

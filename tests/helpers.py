@@ -7,6 +7,7 @@ real kernels on a GPU, emulated without one.
 import copy
 import functools
 import os
+import re
 import subprocess
 import sys
 import textwrap
@@ -246,6 +247,11 @@ def listing(graph):
                 else f"{names[node]} = {op}({arguments})"
             )
     return "\n".join(lines)
+
+
+def examples_in(page, language="python"):
+    blocks = re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(encoding="utf-8"), re.DOTALL)
+    return list(map(textwrap.dedent, blocks))
 
 
 def start_python(code, cwd=None, **env):

@@ -8,7 +8,7 @@ import sys
 import tomllib
 
 import pytest
-from helpers import ROOT, save_a_tiny_model
+from helpers import ROOT, examples_in, save_a_tiny_model
 
 pytest.importorskip("setuptools", minversion="77")
 
@@ -22,6 +22,12 @@ assert backend is fused_norm.fused_norm_backend and ".kernel rect" in render_pag
 print(fused_norm.__file__, entry.dist.locate_file(""), sep="\\n")
 sys.argv.pop(0)
 runpy.run_path(sys.argv[0], run_name="__main__")
+"""
+A_MODEL = """
+import fused_norm, torch, transformers
+fused_norm.config.emulate, fused_norm.config.force = "sm_90", True
+torch.set_grad_enabled(False)
+model, tokens = transformers.AutoModel.from_pretrained("model", use_cache=False), torch.arange(16)[None]
 """
 
 
@@ -74,7 +80,7 @@ def contents(target):
     return {path.relative_to(target): path.read_bytes() for path in files}
 
 
-def test_a_wheel_and_git_install_the_same_copy_which_runs_the_demo(tmp_path):
+def test_a_wheel_and_git_install_the_same_copy_which_runs_the_demo_and_the_readme(tmp_path):
     target, from_git = (install(route, tmp_path / route) for route in ("wheel", "git"))
     assert contents(from_git) == contents(target)
     assert package_files(target) == package_files(ROOT)  # or an editable install could fill the gaps
@@ -92,3 +98,7 @@ def test_a_wheel_and_git_install_the_same_copy_which_runs_the_demo(tmp_path):
     assert re.search(r"^> w5 w6 w7\nw\d+", out, re.MULTILINE)
     our_error, eager_error = map(float, re.findall(r"0\.\d+", out.splitlines()[-1]))
     assert 0 < our_error <= 1.25 * eager_error
+
+    (example,) = examples_in("README.md")
+    out = run(sys.executable, "-c", A_MODEL + example, **outside)
+    assert "fused-norm: 3 of 3 norms fused" in out

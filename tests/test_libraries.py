@@ -1,21 +1,19 @@
-"""The examples in docs/libraries.md, run as they are printed. `make test-libraries` unpacks what they need."""
+"""The examples for other libraries, run as they are printed. `make test-libraries` unpacks what they need."""
 
 import copy
-import re
 from types import SimpleNamespace
 
 import pytest
 import torch
 from decoders import language_model
-from helpers import ROOT, assert_contract, error, in_float64, rand, tokens
+from helpers import assert_contract, error, examples_in, in_float64, rand, tokens
 
 import fused_norm
 
 sentence_transformers = pytest.importorskip("sentence_transformers")
 accelerate, diffusers, transformers = map(pytest.importorskip, ["accelerate", "diffusers", "transformers"])
 
-PAGE = (ROOT / "docs" / "libraries.md").read_text(encoding="utf-8")
-TRAINER, ACCELERATE, DIFFUSERS, SENTENCES = re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL)
+TRAINER, ACCELERATE, DIFFUSERS, SENTENCES = examples_in("docs/guides/other-libraries.md")
 
 
 @pytest.fixture(autouse=True)

@@ -181,7 +181,7 @@ def test_the_environment_variables(tmp_path):
 
 
 def test_every_code_is_explained():
-    table = (Path(__file__).parents[1] / "docs" / "reasons.md").read_text()
+    table = (Path(__file__).parents[1] / "docs" / "troubleshooting.md").read_text()
     assert set(re.findall(r"^\| `([a-z-]+)` \|", table, re.MULTILINE)) == {cause.value for cause in Cause}
 
 

@@ -1,4 +1,4 @@
-"""What was measured on one model of GPU, as a JSON file. `docs/tuning.md` has the format."""
+"""What was measured on one model of GPU, as a JSON file. `docs/reference/hardware.md` has the format."""
 
 import dataclasses
 import functools

@@ -1,8 +1,6 @@
-"""The examples in docs/extending.md, run as they are printed."""
+"""The examples in docs/contributing/extending.md, run as they are printed."""
 
-import re
-
-from helpers import ROOT, checked, rms, row_inputs, trace
+from helpers import ROOT, checked, examples_in, rms, row_inputs, trace
 from quantizers import after_add_norm, assert_kept, quant_inputs
 
 from fused_norm.kernels.chips import CHIPS
@@ -11,8 +9,8 @@ from fused_norm.ops.definition import from_nodes
 from fused_norm.ops.rows import RowsCall, rows
 from fused_norm.program import pointwise, recipe
 
-PAGE = (ROOT / "docs" / "extending.md").read_text(encoding="utf-8")
-ROW, FORMAT = re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL)
+PAGE = "docs/contributing/extending.md"
+ROW, FORMAT = examples_in(PAGE)
 
 
 def defined_in(source, name):
@@ -50,7 +48,7 @@ def test_the_format_needs_no_code():
 
 def test_a_new_step_is_named_in_the_report_and_fuses_once_listed(monkeypatch, request):
     source = FORMAT.replace("ceil", "trunc")
-    assert f'"{site_of_format(source).reason}"' in PAGE.replace("\n", " ")
+    assert f'"{site_of_format(source).reason}"' in (ROOT / PAGE).read_text(encoding="utf-8").replace("\n", " ")
 
     monkeypatch.setitem(recipe.OPERATIONS, "trunc", recipe.FLOATS)
     recipe.missing_operation.cache_clear()
