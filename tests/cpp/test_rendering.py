@@ -1,11 +1,11 @@
 """A launcher in C++ passes its kernels what the same launcher in Python does. The kernels only note their arguments."""
 
 import ctypes
-import math
 import subprocess
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import sympy
@@ -15,6 +15,7 @@ from gemm_cases import FP8, INT8, QUANTIZED_CASES, SKINNY_CASES, bf16
 from helpers import rand
 from kernel_cases import backward_spec, spec
 from quantizers import quant_spec
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from fused_norm import compat
@@ -238,28 +239,37 @@ def in_cpp(library, which, tensors, sizes):
     return problem or launches
 
 
+class Scratch(TorchDispatchMode):
+    """The memory that a launcher allocates, which may lie anywhere."""
+
+    def __init__(self):
+        super().__init__()
+        self.storages = []
+
+    def __torch_dispatch__(self, op, types, args, kwargs=None):
+        result = op(*args, **kwargs or {})
+        if "empty" in op.name():
+            self.storages.append(result.untyped_storage())
+        return result
+
+    def holds(self, number):
+        return any(0 <= number - each.data_ptr() < each.nbytes() for each in self.storages)
+
+
 def in_python(make_launcher, arguments):
+    """The numbers that each launch must have."""
     launches = []
 
     def note(kernel, *numbers):
         assert len(tree_leaves(numbers)) == len(tree_leaves(cache.instance_of(*kernel[:2]).example_arguments()))
-        launches.append(tree_leaves(numbers)[:-1])
+        launches.append([expected_for(each) for each in tree_leaves(numbers)[:-1]])
 
-    with loading_by(lambda kernel: partial(note, kernel)):
+    def expected_for(number):
+        return mock.ANY if scratch.holds(number) else pytest.approx(number, rel=0, abs=0, nan_ok=True)
+
+    with loading_by(lambda kernel: partial(note, kernel)), Scratch() as scratch:
         make_launcher()(*arguments)
     return launches
-
-
-def comparable(launches, tensors):
-    """Scratch memory lies anywhere."""
-    storages = [(each.untyped_storage().data_ptr(), each.untyped_storage().nbytes()) for each in tensors]
-
-    def is_known(number):
-        return number < 2**32 or any(start <= number < start + size for start, size in storages)
-
-    return [
-        ["NaN" if math.isnan(each) else each if is_known(each) else "scratch" for each in launch] for launch in launches
-    ]
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -272,9 +282,7 @@ def test_every_launch_has_the_same_arguments_and_cublas_gives_the_same_bits(name
         product = arguments[1][0].clone() if "cuBLAS" in name else None
         for output in arguments[1] if product is not None else ():
             output.zero_()
-        assert comparable(in_cpp(library, list(cases).index(name), tensors, sizes), tensors) == comparable(
-            expected, tensors
-        )
+        assert in_cpp(library, list(cases).index(name), tensors, sizes) == expected
         assert product is None or (torch.equal(arguments[1][0], product) and product.count_nonzero())
         has_launched |= bool(expected) or product is not None
     assert has_launched
