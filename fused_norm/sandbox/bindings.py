@@ -1,8 +1,9 @@
 """Variables whose owner cannot be copied: a module, a class, or an object that is one of a kind."""
 
+import contextlib
 import inspect
 from collections.abc import Callable, Iterable, Mapping, MutableMapping
-from types import ModuleType
+from types import ModuleType, WrapperDescriptorType
 from typing import Any
 
 Owner = MutableMapping[str, Any] | type
@@ -90,11 +91,18 @@ class _Namespace:
         for name, value in values.items():
             if self.variables.get(name, _ABSENT) is value:
                 continue
-            if isinstance(self.owner, type) and value is _ABSENT:
-                type.__delattr__(self.owner, name)
-            elif isinstance(self.owner, type):
-                type.__setattr__(self.owner, name, value)  # past any metaclass
+            if isinstance(self.owner, type):
+                _assign_in_class(self.owner, name, value)
             elif value is _ABSENT:
                 del self.owner[name]
             else:
                 self.owner[name] = value
+
+
+def _assign_in_class(kind: type, name: str, value: Any) -> None:
+    """Past any metaclass's Python code. What its C code refuses, no code of the user's could assign either."""
+    method, values = ("__delattr__", []) if value is _ABSENT else ("__setattr__", [value])
+    methods = (vars(metaclass).get(method) for metaclass in type(kind).__mro__)
+    assign = next(each for each in methods if isinstance(each, WrapperDescriptorType))
+    with contextlib.suppress(AttributeError, TypeError):
+        assign(kind, name, *values)

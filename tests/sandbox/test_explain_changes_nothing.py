@@ -3,6 +3,7 @@
 import collections
 import concurrent.futures
 import contextvars
+import ctypes
 import dataclasses
 import functools
 import gc
@@ -25,6 +26,7 @@ from torch._dynamo.testing import CompileCounter
 from torch._dynamo.utils import counters
 
 import fused_norm
+from fused_norm.sandbox.bindings import Bindings
 
 
 def explain_after(effect, graph_break=True):
@@ -204,6 +206,26 @@ def test_an_object_in_a_closure(make, change, read):
     held = make()
     explain_after(lambda: change(held))
     assert read(held) == read(make())
+
+
+@pytest.mark.parametrize("base", [torch._C.FileCheck, ctypes.Structure], ids=["pybind11", "ctypes"])
+def test_a_class_whose_metaclass_is_written_in_c(base):
+    kind = type("Counted", (base,), {"calls": [], "_fields_": [("count", ctypes.c_int)]})
+
+    def effect():
+        kind.calls.append(1)
+        kind.total = 1
+
+    explain_after(effect)
+    assert kind.calls == [] and not hasattr(kind, "total")
+
+
+def test_a_class_that_cannot_be_assigned_to():
+    """`str` stands for pyarrow's classes, which transformers reaches where both are installed."""
+    (bindings := Bindings(lambda value: None)).add(str, ["maketrans"])
+    bindings.apply()
+    assert str.maketrans("a", "b") == {97: 98}
+    bindings.undo()
 
 
 def test_a_variable_of_the_enclosing_function():
