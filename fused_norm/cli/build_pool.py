@@ -9,9 +9,9 @@ from concurrent.futures import ProcessPoolExecutor, as_completed
 from concurrent.futures.process import BrokenProcessPool
 
 from fused_norm.cli.errors import CommandError
-from fused_norm.cli.progress import progress
 from fused_norm.kernels import cache
 from fused_norm.ops.building import Kernel, build_problem
+from fused_norm.progress import progress
 
 _MOST_JOBS = 16
 

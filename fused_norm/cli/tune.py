@@ -10,9 +10,9 @@ import fused_norm
 from fused_norm.cli import hardware, terminal
 from fused_norm.cli.build_pool import cache_problem
 from fused_norm.cli.errors import CommandError, failing_as
-from fused_norm.cli.progress import progress
 from fused_norm.cli.workload import Workload
 from fused_norm.ops.target import find_target
+from fused_norm.progress import progress
 from fused_norm.report import Report
 from fused_norm.tuning import table, tuned_costs
 

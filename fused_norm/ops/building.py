@@ -72,8 +72,22 @@ def build_problem_for(target: Target, kernels: Iterable[Kernel]) -> str | None:
     return None if target.emulated else first_build_problem(kernels)
 
 
+_before_launchers = contextvars.ContextVar[Callable[[], None]]("before_launchers", default=lambda: None)
+
+
+@contextlib.contextmanager
+def before_launchers(wait: Callable[[], None]) -> Iterator[None]:
+    """Calls `wait` whenever a launcher is about to be made."""
+    token = _before_launchers.set(wait)
+    try:
+        yield
+    finally:
+        _before_launchers.reset(token)
+
+
 def usable_chip(name: str | None, kernels: Callable[[Chip], Iterable[Kernel]]) -> Chip | None:
     """`None` asks for the references: when emulating, and when a cached graph's kernel no longer builds."""
+    _before_launchers.get()()
     if name is None:
         return None
     if problem := first_build_problem(kernels(CHIPS[name])):

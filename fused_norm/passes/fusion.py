@@ -1,6 +1,5 @@
 """The pass: offers each norm in a forward graph to the rules, and notes what became of it."""
 
-import contextlib
 import json
 import logging
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -13,10 +12,9 @@ from torch.fx import Graph, GraphModule, Node
 
 from fused_norm import compat, config
 from fused_norm.compat.settings import forbids_timing, unsupported_setting, wants_cpp
-from fused_norm.cpp.library import library_of
 from fused_norm.kernels import cache
 from fused_norm.ops import aiter_target
-from fused_norm.ops.building import Kernel, build_problem_for, loading_by
+from fused_norm.ops.building import Kernel
 from fused_norm.ops.gemm.stand_in import quantized_mm
 from fused_norm.ops.target import Target, dsl_problem, summarize
 from fused_norm.page.changes import Changes
@@ -333,8 +331,7 @@ class FusionPass(compat.CustomGraphPass):
 
 
 def _build_problem(target: Target, kernels: Iterable[Kernel]) -> str | None:
-    with loading_by(library_of) if wants_cpp() else contextlib.nullcontext():
-        return build_problem_for(target, kernels)
+    return None if target.emulated else failed_builds.order(kernels)
 
 
 def anchors(graph: Graph) -> Iterator[Node]:

@@ -86,7 +86,7 @@ def compile_fx(
 
     try:
         with config.patch(our_settings):
-            compiled = failed_builds.retrying(compile_all)
+            compiled = failed_builds.retrying(compile_all, traces_anew=True)
     finally:
         sites = fusion.take_sites()
         compat.forget_constant_floats()

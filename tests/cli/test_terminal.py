@@ -10,8 +10,8 @@ from cli_cases import LLAMA
 from fused_norm import Report
 from fused_norm.cli import doctor, precompile, tune
 from fused_norm.cli.errors import CommandError
-from fused_norm.cli.progress import progress
 from fused_norm.cli.workload import Workload
+from fused_norm.progress import progress
 
 
 class TestControlCharacters:

@@ -13,7 +13,7 @@ import fused_norm
 from fused_norm.kernels import cache
 from fused_norm.kernels.chips import CHIPS
 from fused_norm.ops import building
-from fused_norm.passes import fusion
+from fused_norm.passes import failed_builds, fusion
 from fused_norm.tuning import candidates, table
 from fused_norm.tuning.tuned_costs import measuring
 
@@ -32,8 +32,8 @@ class Disk:
             return real(name, parameters, chip) if DEVICE == "cuda" else None
 
         monkeypatch.setattr(cache, "load_kernel", load_kernel)
-        for module in fusion, candidates:
-            monkeypatch.setattr(module, "build_problem_for", lambda _, kernels: building.first_build_problem(kernels))
+        monkeypatch.setattr(fusion, "_build_problem", lambda _, kernels: failed_builds.order(kernels))
+        monkeypatch.setattr(candidates, "build_problem_for", lambda _, kernels: building.first_build_problem(kernels))
 
 
 class Block(torch.nn.Module):

@@ -17,7 +17,7 @@ from fused_norm.planning import editing, row_fusion
 def assert_declined(run, reason):
     assert not run.site.fused
     assert reason in run.site.reason
-    assert "_rows" not in listing(run.graphs[0])
+    assert "_rows" not in listing(run.graphs[-1])
 
 
 @pytest.mark.parametrize(

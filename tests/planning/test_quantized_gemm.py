@@ -214,7 +214,7 @@ def test_a_product_that_no_rule_takes_is_restored():
 
 @pytest.mark.parametrize("form", FORMS)
 def test_a_kernel_that_does_not_build_leaves_the_graph_as_it_was(form, monkeypatch):
-    monkeypatch.setattr("fused_norm.passes.fusion.build_problem_for", lambda *_: "a kernel could not be built")
+    monkeypatch.setattr("fused_norm.passes.fusion._build_problem", lambda *_: "a kernel could not be built")
     layer, x = linear(form, 128, 128, bias=True), rand(1, 3, 128)
     run = trace(layer, x)
     assert not calls(run) and run.site.code == "build"

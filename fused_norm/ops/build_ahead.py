@@ -1,0 +1,83 @@
+"""Builds kernels in other processes, while a compile goes on as if they were there.
+
+Those processes only fill the cache. The compile builds whatever they have not, so it never depends on them.
+"""
+
+import contextlib
+import logging
+import os
+import pickle
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from fused_norm.kernels import cache
+from fused_norm.ops import building
+from fused_norm.ops.building import Kernel
+from fused_norm.progress import progress
+
+log = logging.getLogger(__name__)
+
+_MOST_BUILDERS = 8  # each imports PyTorch
+_BUILDER = f"import sys, {__name__} as module; module.serve(sys.argv[1])"
+
+
+class Orders(contextlib.ExitStack):
+    """The kernels that one compile counts on. Closing it ends its processes."""
+
+    def __init__(self, cores: int) -> None:
+        super().__init__()
+        self._most_builders = min(cores - 1, _MOST_BUILDERS)
+        self._was_missing: dict[Kernel, bool] = {}
+        self._builders: list[subprocess.Popen[bytes]] = []
+        self._queue: str | None = None
+
+    def add(self, kernel: Kernel) -> str | None:
+        """Why it cannot be built, if that is known already."""
+        if kernel not in self._was_missing and kernel not in building.failures:
+            self._was_missing[kernel] = not os.path.exists(cache.path_of(*kernel))
+            if self._was_missing[kernel] and self._most_builders > 0:
+                with contextlib.suppress(OSError):  # `collect` meets a full disk too, and names it
+                    self._hand_out(kernel)
+        return building.failures.get(kernel)
+
+    def collect(self) -> list[Kernel]:
+        """Loads them, and returns those that cannot be built."""
+        ordered, self._was_missing = self._was_missing, {}
+        missing = [kernel for kernel, was_missing in ordered.items() if was_missing]
+        is_shown = missing and sys.stderr and sys.stderr.isatty()
+        with progress(len(missing)) if is_shown else contextlib.nullcontext(lambda _: None) as advance:
+            for kernel in reversed(missing):  # the builders start at the other end
+                building.build_problem(kernel)
+                advance("fused-norm is building kernels")
+        return [kernel for kernel in ordered if building.build_problem(kernel)]
+
+    def _hand_out(self, kernel: Kernel) -> None:
+        log.info("ordering %s%s for %s", kernel.class_name, kernel.parameters, kernel.chip.arch)
+        self._queue = self._queue or self.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True))
+        staged = Path(self._queue, f"{len(self._was_missing):06}")
+        staged.write_bytes(pickle.dumps(kernel))
+        staged.rename(staged.with_suffix(".order"))
+        if sum(builder.poll() is None for builder in self._builders) < self._most_builders:
+            self._start_builder(self._queue)
+
+    def _start_builder(self, queue: str) -> None:
+        """Not by `multiprocessing`, which would run the user's script again."""
+        environment = {"PYTHONPATH": os.pathsep.join(map(str, sys.path)), "TMPDIR": queue, "CUDA_VISIBLE_DEVICES": ""}
+        builder = subprocess.Popen(
+            [sys.executable, "-P", "-c", _BUILDER, queue],
+            env=os.environ | environment,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+        )
+        self._builders.append(builder)
+        self.callback(builder.wait)
+        self.callback(builder.kill)
+
+
+def serve(queue: str) -> None:
+    while order := min(Path(queue).glob("*.order"), default=None):
+        with contextlib.suppress(FileNotFoundError):  # another builder took it first
+            building.build_problem(pickle.loads(order.rename(order.with_suffix(".taken")).read_bytes()))
