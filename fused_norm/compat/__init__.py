@@ -335,6 +335,12 @@ def restart_with_constant_floats(values: Sequence[Any]) -> None:
         raise TensorifyScalarRestartAnalysis
 
 
+def forget_empty_sources(gm: torch.nn.Module) -> None:
+    """Making a cache key leaves a copied graph with this attribute, by which a second compile takes it for Dynamo's."""
+    if vars(gm).get("_param_name_to_source", ...) is None:
+        del vars(gm)["_param_name_to_source"]
+
+
 def forget_constant_floats() -> None:
     """Dynamo would otherwise specialise floats of the same names in every later compile, whatever its backend."""
     if not isinstance(sys.exception(), TensorifyScalarRestartAnalysis):  # the frame is about to be traced once more

@@ -13,13 +13,14 @@ import tempfile
 from pathlib import Path
 
 from fused_norm.kernels import cache
+from fused_norm.kernels.units import ceil_div
 from fused_norm.ops import building
 from fused_norm.ops.building import Kernel
 from fused_norm.progress import progress
 
 log = logging.getLogger(__name__)
 
-_MOST_BUILDERS = 8  # each imports PyTorch
+_MOST_BUILDERS = 8  # on a machine. Each takes seconds and 600 MB to import PyTorch
 _BUILDER = f"import sys, {__name__} as module; module.serve(sys.argv[1])"
 
 
@@ -28,7 +29,7 @@ class Orders(contextlib.ExitStack):
 
     def __init__(self, cores: int) -> None:
         super().__init__()
-        self._most_builders = min(cores - 1, _MOST_BUILDERS)
+        self._most_builders = ceil_div(min(cores - 1, _MOST_BUILDERS), int(os.environ.get("LOCAL_WORLD_SIZE") or 1))
         self._was_missing: dict[Kernel, bool] = {}
         self._builders: list[subprocess.Popen[bytes]] = []
         self._queue: str | None = None
@@ -38,7 +39,7 @@ class Orders(contextlib.ExitStack):
         if kernel not in self._was_missing and kernel not in building.failures:
             self._was_missing[kernel] = not os.path.exists(cache.path_of(*kernel))
             if self._was_missing[kernel] and self._most_builders > 0:
-                with contextlib.suppress(OSError):  # `collect` meets a full disk too, and names it
+                with contextlib.suppress(OSError):  # of a full or read-only disk, which `collect` names
                     self._hand_out(kernel)
         return building.failures.get(kernel)
 
@@ -51,15 +52,21 @@ class Orders(contextlib.ExitStack):
             for kernel in reversed(missing):  # the builders start at the other end
                 building.build_problem(kernel)
                 advance("fused-norm is building kernels")
+        if missing and any(codes := [builder.poll() for builder in self._builders]):
+            log.info("a builder failed, so the compile built in its place; the exit codes were %s", codes)
         return [kernel for kernel in ordered if building.build_problem(kernel)]
 
     def _hand_out(self, kernel: Kernel) -> None:
+        cache.cache_dir().mkdir(parents=True, exist_ok=True)
+        cache.path_of(*kernel).with_suffix(".lock").touch()  # a builder is of no use where it cannot write
         log.info("ordering %s%s for %s", kernel.class_name, kernel.parameters, kernel.chip.arch)
         self._queue = self._queue or self.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True))
         staged = Path(self._queue, f"{len(self._was_missing):06}")
         staged.write_bytes(pickle.dumps(kernel))
         staged.rename(staged.with_suffix(".order"))
-        if sum(builder.poll() is None for builder in self._builders) < self._most_builders:
+        # The compile builds one itself sooner than a builder starts.
+        wanted = min(sum(self._was_missing.values()) - 1, self._most_builders)
+        if sum(builder.poll() is None for builder in self._builders) < wanted:
             self._start_builder(self._queue)
 
     def _start_builder(self, queue: str) -> None:

@@ -12,7 +12,6 @@ from typing import NamedTuple, TypeVar
 
 from torch.fx import Graph
 
-from fused_norm.compat import inductor_config
 from fused_norm.compat.settings import wants_cpp
 from fused_norm.cpp.library import library_of
 from fused_norm.ops import building
@@ -41,12 +40,12 @@ def key() -> list[str]:
     return sorted(map(repr, building.failures))
 
 
-def order(kernels: Iterable[Kernel]) -> str | None:
+def order(kernels: Iterable[Kernel], at_once: bool = False) -> str | None:
     """For a plan that is picked. Returns why they cannot be built, as far as that is known."""
     if wants_cpp():
         with building.loading_by(library_of):
             return building.first_build_problem(kernels)
-    attempt = _attempt.get()
+    attempt = None if at_once else _attempt.get()
     return next(filter(None, map(attempt.orders.add if attempt else building.build_problem, kernels)), None)
 
 
@@ -63,10 +62,10 @@ def watching(graph: Graph) -> Iterator[None]:
         _start_over_if(failed)
 
 
-def retrying(compile_graph: Callable[[], Result], traces_anew: bool = False) -> Result:
+def retrying(compile_graph: Callable[[], Result], cores: int, traces_anew: bool = False) -> Result:
     """This ends, since a process tries each kernel only once."""
     while True:
-        with contextlib.suppress(_StartOver), Orders(inductor_config.compile_threads or 1) as orders:
+        with contextlib.suppress(_StartOver), Orders(cores) as orders:
             return _compiled(compile_graph, _Attempt(orders, traces_anew))
 
 

@@ -331,7 +331,8 @@ class FusionPass(compat.CustomGraphPass):
 
 
 def _build_problem(target: Target, kernels: Iterable[Kernel]) -> str | None:
-    return None if target.emulated else failed_builds.order(kernels)
+    """On a GPU that the rule was not fitted to, they are timed next, and builders would disturb that."""
+    return None if target.emulated else failed_builds.order(kernels, at_once=not cost_rule.is_fitted_to(target))
 
 
 def anchors(graph: Graph) -> Iterator[Node]:

@@ -37,8 +37,11 @@ def compile_fx(
 ) -> Any:
     """Inductor's pass hooks belong to the user, who may assign them at any time, so ours join in for each compile."""
     patches = config_patches
-    settings = _HOOK, _JOINT_HOOK, "triton.cudagraphs"
-    users_hook, users_joint_hook, cuda_graphs = (patches.get(name, getattr(inductor_config, name)) for name in settings)
+    users_hook, users_joint_hook, cuda_graphs, cores = (
+        patches.get(name, getattr(inductor_config, name))
+        for name in (_HOOK, _JOINT_HOOK, "triton.cudagraphs", "compile_threads")
+    )
+    retrying = partial(failed_builds.retrying, cores=cores or 1)
     if config.emulate is not None:
         check_chip_name(config.emulate)
     uses_gpu = _uses_gpu(model_, example_inputs_)
@@ -71,22 +74,23 @@ def compile_fx(
         # These two cannot be traced anew: Dynamo is done with the one, and the other's parameters may be gone.
         if options.get("is_backward"):
             with config.patch(our_settings), compat.with_settings_for_cpp():
-                return failed_builds.retrying(partial(compile_with, BackwardPass(fusion)))
+                return retrying(partial(compile_with, BackwardPass(fusion)))
         with V.set_choices_handler(NoHoistingPastLaunches(V.choices)):
             if not options.get("is_inference"):
                 return compile_with(ForwardPass(joint_pass))
-            return failed_builds.retrying(compile_frozen) if inductor_config.freezing else compile_with(fusion)
+            return retrying(compile_frozen) if inductor_config.freezing else compile_with(fusion)
 
     def compile_all() -> Any:
         joint_pass = JointPass(fusion)
         hooks = {_HOOK: compat.append_pass(users_hook, fusion)}
         hooks[_JOINT_HOOK] = compat.append_pass(users_joint_hook, joint_pass)
         fusion.take_sites()  # of an earlier try
+        compat.forget_empty_sources(model_)
         return stock(model_, example_inputs_, partial(compile_graph, joint_pass), patches | hooks, **kwargs)
 
     try:
         with config.patch(our_settings):
-            compiled = failed_builds.retrying(compile_all, traces_anew=True)
+            compiled = retrying(compile_all, traces_anew=True)
     finally:
         sites = fusion.take_sites()
         compat.forget_constant_floats()

@@ -1,8 +1,10 @@
 """Kernels that other processes build while a compile goes on."""
 
+import os
 import subprocess
 import sys
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 from kernel_cases import spec
@@ -48,13 +50,29 @@ def test_another_process_builds_them_and_a_full_cache_starts_none(builders):
 def test_the_compile_builds_what_no_builder_has(python, monkeypatch):
     monkeypatch.setattr(sys, "executable", python)
     with Orders(cores=4) as orders:
-        orders.add(KERNELS[0])
-        assert built_here(orders) == 1
+        assert not any(map(orders.add, KERNELS)) and built_here(orders) == 2
+
+
+@pytest.mark.parametrize(
+    ("kernels", "environment", "count"),
+    [
+        (1, {}, 0),
+        (4, {}, 3),
+        (12, {}, 8),
+        (12, {"LOCAL_WORLD_SIZE": "4"}, 2),
+        (4, {"FUSED_NORM_CACHE_DIR": "/dev/null"}, 0),
+    ],
+)
+def test_builders_start_only_where_they_help(kernels, environment, count, monkeypatch):
+    monkeypatch.setattr(build_ahead.subprocess, "Popen", start := mock.Mock(**{"return_value.poll.return_value": None}))
+    with mock.patch.dict(os.environ, environment), Orders(cores=64) as orders:
+        assert not any(orders.add(Kernel("any", (number,), CHIPS["sm_90"])) for number in range(kernels))
+    assert start.call_count == count
 
 
 def test_a_compile_that_stops_leaves_no_process(builders):
     with pytest.raises(KeyboardInterrupt), Orders(cores=4) as orders:
-        orders.add(KERNELS[0])
+        assert not any(map(orders.add, KERNELS))
         raise KeyboardInterrupt
     assert [builder.returncode for builder in builders] == [-9]
 

@@ -13,6 +13,7 @@ import fused_norm
 from fused_norm.kernels import cache
 from fused_norm.kernels.chips import CHIPS
 from fused_norm.ops import building
+from fused_norm.ops.build_ahead import Orders
 from fused_norm.passes import failed_builds, fusion
 from fused_norm.tuning import candidates, table
 from fused_norm.tuning.tuned_costs import measuring
@@ -80,6 +81,18 @@ def test_a_full_disk_is_named_and_not_remembered(mode, monkeypatch, caplog):
             site, launches = as_a_new_process(model, x, trains)
             assert (site.fused, launches) == (True, 3 if trains else 2)
         assert counters["inductor"]["fxgraph_cache_hit"] > hits
+
+
+def test_a_standalone_compile_starts_over_too_with_its_own_count_of_cores(monkeypatch):
+    def backend(gm, inputs):
+        patches = {"fused_norm": True, "compile_threads": 3}
+        return torch._inductor.standalone_compile(gm, inputs, options={"config_patches": patches})
+
+    Disk(monkeypatch).refuses, cores, inputs = lambda parameters: True, [], (rand(8, 64), rand(64))
+    monkeypatch.setattr(failed_builds, "Orders", lambda count: cores.append(count) or Orders(1))
+    with fresh_cache(), fused_norm.config.patch(emulate="sm_90"), fused_norm.record() as report:
+        assert_contract(torch.compile(rms, backend=backend)(*inputs), rms(*inputs), rms(*in_float64(inputs)))
+    assert cores == [3, 3] and "No space left" in report.sites[0].reason
 
 
 def test_an_error_that_the_caller_is_handling_is_not_the_cause(monkeypatch):
