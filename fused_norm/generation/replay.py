@@ -12,6 +12,7 @@ import torch
 from torch.fx import GraphModule
 
 from fused_norm.compat import dynamo
+from fused_norm.context_variables import bound
 from fused_norm.ops.target import summarize
 
 log = logging.getLogger(__name__)
@@ -52,12 +53,8 @@ class CompiledStep:
         if self._graphs:
             self._graphs[0].replay()
             return
-        token = _replayed.set(self._graphs)
-        try:
-            with dynamo.many_recompiles():  # all models share the function
-                self._run()
-        finally:
-            _replayed.reset(token)
+        with bound(_replayed, self._graphs), dynamo.many_recompiles():  # all models share the function
+            self._run()
 
 
 @functools.cache

@@ -14,6 +14,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
+from fused_norm.context_variables import bound
 from fused_norm.kernels.chips import Chip, being_built_for
 
 log = logging.getLogger(__name__)
@@ -97,11 +98,8 @@ def instance_of(kernel_class: str, parameters: tuple[Any, ...]) -> Any:
 def compiled(kernel: Any, chip: Chip, options: str = "") -> Any:
     import cutlass.cute as cute
 
-    token = being_built_for.set(chip)
-    try:
+    with bound(being_built_for, chip):
         return cute.compile(kernel, *kernel.example_arguments(), options=f"--gpu-arch {chip.arch} {options}")
-    finally:
-        being_built_for.reset(token)
 
 
 def _load(path: Path) -> Callable[..., None]:

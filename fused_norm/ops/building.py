@@ -4,9 +4,10 @@ import contextlib
 import contextvars
 import logging
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
+from fused_norm.context_variables import bound
 from fused_norm.kernels import cache
 from fused_norm.kernels.chips import CHIPS, Chip
 from fused_norm.ops.target import Target, summarize
@@ -26,14 +27,9 @@ class Kernel(NamedTuple):
 _loader = contextvars.ContextVar[Callable[[Kernel], Any] | None]("loader", default=None)
 
 
-@contextlib.contextmanager
-def loading_by(loader: Callable[[Kernel], Any]) -> Iterator[None]:
+def loading_by(loader: Callable[[Kernel], Any]) -> contextlib.AbstractContextManager[None]:
     """For kernels that C++ will launch."""
-    token = _loader.set(loader)
-    try:
-        yield
-    finally:
-        _loader.reset(token)
+    return bound(_loader, loader)
 
 
 def is_for_cpp() -> bool:
@@ -75,14 +71,9 @@ def build_problem_for(target: Target, kernels: Iterable[Kernel]) -> str | None:
 _before_launchers = contextvars.ContextVar[Callable[[], None]]("before_launchers", default=lambda: None)
 
 
-@contextlib.contextmanager
-def before_launchers(wait: Callable[[], None]) -> Iterator[None]:
+def before_launchers(wait: Callable[[], None]) -> contextlib.AbstractContextManager[None]:
     """Calls `wait` whenever a launcher is about to be made."""
-    token = _before_launchers.set(wait)
-    try:
-        yield
-    finally:
-        _before_launchers.reset(token)
+    return bound(_before_launchers, wait)
 
 
 def usable_chip(name: str | None, kernels: Callable[[Chip], Iterable[Kernel]]) -> Chip | None:

@@ -13,6 +13,7 @@ from typing import NamedTuple, TypeVar
 from torch.fx import Graph
 
 from fused_norm.compat.settings import wants_cpp
+from fused_norm.context_variables import bound
 from fused_norm.cpp.library import library_of
 from fused_norm.ops import building
 from fused_norm.ops.build_ahead import Orders
@@ -73,15 +74,11 @@ def _compiled(compile_graph: Callable[[], Result], attempt: _Attempt) -> Result:
     def collect() -> None:
         _start_over_if(attempt.orders.collect())
 
-    token = _attempt.set(attempt)
-    try:
-        # Generated code makes its launchers as it is loaded, which is before Inductor caches it.
-        with building.before_launchers(collect):
-            compiled = compile_graph()
-        collect()  # for a backward, if the forward launches nothing of ours
-        return compiled
-    finally:
-        _attempt.reset(token)
+    # Generated code makes its launchers as it is loaded, which is before Inductor caches it.
+    with bound(_attempt, attempt), building.before_launchers(collect):
+        compiled = compile_graph()
+    collect()  # for a backward, if the forward launches nothing of ours
+    return compiled
 
 
 def _start_over_if(failed: Collection[Kernel]) -> None:

@@ -8,6 +8,7 @@ from contextvars import ContextVar
 from types import FrameType
 
 from fused_norm.compat import dry_run as dry_run_compat
+from fused_norm.context_variables import bound
 from fused_norm.sandbox.reach import is_library, is_machinery
 
 is_watched = ContextVar("fused_norm.sandbox.is_watched", default=False)  # so never in another thread
@@ -15,13 +16,8 @@ is_watched = ContextVar("fused_norm.sandbox.is_watched", default=False)  # so ne
 _TRUSTED = (*dry_run_compat.COMPILERS, "cutlass.", "triton.", "tvm_ffi.", "tqdm._monitor.")
 
 
-@contextlib.contextmanager
-def watching(enabled: bool) -> Iterator[None]:
-    token = is_watched.set(enabled)
-    try:
-        yield
-    finally:
-        is_watched.reset(token)
+def watching(enabled: bool) -> contextlib.AbstractContextManager[None]:
+    return bound(is_watched, enabled)
 
 
 def is_the_dry_runs() -> bool:

@@ -5,7 +5,7 @@ import contextvars
 import logging
 import math
 import os
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable
 from functools import cached_property, partial
 from typing import Any
 
@@ -13,6 +13,7 @@ import torch
 from torch.fx import Node
 
 from fused_norm import compat
+from fused_norm.context_variables import bound
 from fused_norm.kernels.chips import Chip
 from fused_norm.kernels.gemm.config import GemmConfig
 from fused_norm.ops import building
@@ -36,13 +37,8 @@ TIE = 1.02  # two timings of one kernel differ by as much
 _UNTIMED = Cause.NOT_MEASURED("not known to be faster on this GPU: deterministic mode uses no timings")
 
 
-@contextlib.contextmanager
-def measuring(report: Callable[[str, int, int], None]) -> Iterator[None]:
-    token = progress.set(report)
-    try:
-        yield
-    finally:
-        progress.reset(token)
+def measuring(report: Callable[[str, int, int], None]) -> contextlib.AbstractContextManager[None]:
+    return bound(progress, report)
 
 
 class TunedCosts(Costs):
