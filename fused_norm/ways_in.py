@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from fused_norm import backend, fingerprint, support
-from fused_norm.compat import flag, workarounds
+from fused_norm.compat import flag, packages, workarounds
 from fused_norm.report import Report
 
 if not support.problem:
@@ -19,6 +19,7 @@ def install() -> None:
         support.warn()  # a later use of the flag would never reach us
     if not support.problem:
         workarounds.install(_is_tracing_for_us)
+        packages.install()
 
 
 def _add_flag() -> bool:

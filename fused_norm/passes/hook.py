@@ -9,9 +9,10 @@ import torch
 from torch.fx import GraphModule
 
 from fused_norm import compat, config, report
-from fused_norm.compat import V, flag, inductor_config
+from fused_norm.compat import V, flag, inductor_config, packages
 from fused_norm.compat.settings import wants_batch_invariance
 from fused_norm.compat.training import is_in_a_custom_forward
+from fused_norm.context_variables import bound
 from fused_norm.ops.target import check_chip_name
 from fused_norm.passes import failed_builds, findings, specialization
 from fused_norm.passes.fusion import FusionPass
@@ -89,7 +90,7 @@ def compile_fx(
         return stock(model_, example_inputs_, partial(compile_graph, joint_pass), patches | hooks, **kwargs)
 
     try:
-        with config.patch(our_settings):
+        with config.patch(our_settings), bound(packages.is_ours, True):
             compiled = retrying(compile_all, traces_anew=True)
     finally:
         sites = fusion.take_sites()

@@ -2,6 +2,7 @@
 
 import copy
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -23,6 +24,9 @@ from helpers import (
     save_a_tiny_model,
     tokens,
 )
+from torch._inductor import codecache, compile_fx, graph
+from torch._inductor.codegen.cpp_wrapper_cpu import CppWrapperCpu
+from torch._inductor.codegen.cpp_wrapper_gpu import CppWrapperGpu
 from training_cases import checked
 
 import fused_norm
@@ -61,6 +65,10 @@ def packaged(model, inputs, dynamic_shapes, folder):
 def run_apart(folder, input_sets, **env):
     torch.save(input_sets, folder / "inputs.pt")
     return subprocess.run([sys.executable, "-c", RUN, folder], env=os.environ | env, text=True, capture_output=True)
+
+
+def misaligned(tensor):
+    return tensor.new_empty(tensor.numel() + 1)[1:].view(tensor.shape).copy_(tensor)
 
 
 def block_and_inputs(row_counts, **sizes):
@@ -110,12 +118,63 @@ def test_a_width_that_export_leaves_dynamic_is_not_built_in(monkeypatch, tmp_pat
     assert "[dynamic-size]" in notes[0]
 
 
+class Accumulate(torch.nn.Module):
+    def forward(self, x, total):
+        return total.add_(x) * 2
+
+
+@pytest.fixture
+def alignment_checks_of_a_gpu(monkeypatch):
+    """Inductor writes them only for a GPU. This has it write the CPU's C++ with the GPU's handling of inputs."""
+    overridden = vars(CppWrapperGpu).keys() - {"codegen_inputs"}
+    methods = {
+        name: next(vars(base)[name] for base in CppWrapperCpu.__mro__ if name in vars(base))
+        for name in overridden
+        if hasattr(CppWrapperCpu, name)
+    }
+    wrapper = type("Wrapper", (CppWrapperGpu,), methods | {"create": lambda *_: wrapper()})
+    monkeypatch.setattr(graph, "get_wrapper_codegen_for_device", lambda *_: wrapper)
+    monkeypatch.setattr(compile_fx, "get_input_idxs_to_check", lambda inputs, static: list(range(len(inputs))))
+
+
+def test_only_our_packages_refuse_a_misaligned_input_and_only_one_that_they_write_to(
+    monkeypatch, alignment_checks_of_a_gpu
+):
+    def stop(graph, source, *_, **__):
+        checks.append(re.findall(r"[Ii]nput \d (?:is written to|was compiled)", source))
+        raise InterruptedError("short of the long C++ build")
+
+    checks, program = [], torch.export.export(Accumulate(), (torch.ones(8), torch.ones(8)))
+    monkeypatch.setattr(codecache.AotCodeCompiler, "compile", stop)
+    for is_on in (True, False):
+        with pytest.raises(Exception, match="short of the long"):
+            torch._inductor.aoti_compile_and_package(program, inductor_configs={"fused_norm": is_on})
+    clones = ["Input 0 was compiled", "Input 1 was compiled"]
+    assert checks == [["input 1 is written to", *clones], clones]
+
+
+@needs_a_gpu
+def test_a_write_to_a_misaligned_input_is_never_lost(tmp_path):
+    x = torch.ones(64, device="cuda")
+    total, shifted = x.clone(), misaligned(x)
+    packaged(Accumulate(), (x, total.clone()), None, tmp_path)
+    done = run_apart(tmp_path, [(misaligned(x), total)])
+    assert done.returncode == 0, done.stderr
+    assert torch.load(tmp_path / "outputs.pt")[0].equal(4 * x)
+    done = run_apart(tmp_path, [(x, shifted)])
+    assert done.returncode and "input 1 is written to, and is not aligned" in done.stderr, done.stderr
+
+    wrapped = torch.compile(Accumulate(), backend="fused_norm", options={"cpp_wrapper": True})
+    for each in (total, shifted):
+        assert wrapped(x, each).equal(4 * x) and each.equal(2 * x)
+
+
 @needs_a_gpu
 def test_one_package_is_right_at_every_row_count(tmp_path):
     model, input_sets = block_and_inputs([300, 1, 20, 8192], depth=1024, width=1024, hidden=2048, device="cuda")
     (site,) = packaged(model, input_sets[0], [{0: torch.export.Dim("rows")}] * 2, tmp_path)
     a, residual = input_sets[2]
-    shifted = a.new_empty(a.numel() + 1)[1:].view(a.shape).copy_(a), residual
+    shifted = misaligned(a), residual
     done = run_apart(tmp_path, input_sets)
     assert done.returncode == 0 and "next_gemm" in site.absorbed, done.stderr
     for ours, inputs in zip(torch.load(tmp_path / "outputs.pt"), input_sets, strict=True):
