@@ -1,5 +1,6 @@
-"""The manual's examples run as they are printed, and its links lead somewhere."""
+"""The manual's examples run as they are printed, its links lead somewhere, and it names all that is public."""
 
+import dataclasses
 import re
 import shlex
 
@@ -57,6 +58,24 @@ def test_the_commands_parse(page):
     lines = [shlex.split(line) for block in examples_in(page, "sh") for line in block.splitlines()]
     for words in (each[each.index("fused-norm") + 1 :] for each in lines if "fused-norm" in each):
         assert parse(words).model == words[1]
+
+
+def quoted_in(*pages):
+    """The words of their inline code."""
+    texts = (re.sub(r"```.*?```", "", (ROOT / page).read_text(encoding="utf-8"), flags=re.DOTALL) for page in pages)
+    return {word for text in texts for code in re.findall(r"`([^`]+)`", text) for word in re.findall(r"[\w-]+", code)}
+
+
+def test_every_public_name_and_setting_is_documented():
+    fields = [field.name for field in dataclasses.fields(fused_norm.Site)]
+    pages = "docs/reference/api.md", "docs/guides/without-a-compiler.md"
+    assert not {*fused_norm.__all__, *fused_norm.config.current(), *fields} - quoted_in(*pages)
+
+
+@pytest.mark.parametrize("command", ["explain", "bench", "tune", "precompile"])
+def test_every_flag_is_documented(command):
+    flags = {f"--{name.replace('_', '-')}" for name in vars(parse([command, "MODEL"])).keys() - {"command", "model"}}
+    assert not flags - quoted_in("docs/reference/command-line.md")
 
 
 def anchors_of(path):
