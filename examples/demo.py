@@ -9,6 +9,7 @@ from collections.abc import Callable
 from functools import partial
 
 import torch
+from no_gpu import why_no_gpu
 from torch import Tensor
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -26,15 +27,6 @@ def tokens_a_second(generate: Callable[[], Tensor], count: int) -> float:
 
 def distance(logits: Tensor, reference: Tensor) -> float:
     return ((logits.double() - reference).norm() / reference.norm()).item()
-
-
-def why_no_gpu() -> str:
-    try:
-        torch.cuda.init()
-    except (AssertionError, RuntimeError) as error:  # the first from a build without CUDA
-        if "too old" in str(error):
-            return f"The GPU's driver is too old for this PyTorch's CUDA {torch.version.cuda} (see `fused-norm doctor`)"
-    return "No GPU"
 
 
 @torch.no_grad()

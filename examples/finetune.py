@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from no_gpu import why_no_gpu
 from torch.nn.parallel import DistributedDataParallel
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -87,7 +88,7 @@ def main() -> None:
         torch.cuda.set_device(device := torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0))))
     else:
         fused_norm.config.emulate = "sm_90"
-        print("No GPU: emulating sm_90 on the CPU. The kernels' references run, so the times say nothing of a GPU.")
+        print(f"{why_no_gpu()}: emulating sm_90 on the CPU. The kernels' references run, so the times are no GPU's.")
     if dist.is_torchelastic_launched():
         dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
 

@@ -8,6 +8,7 @@ from pydoc_data.topics import topics
 from typing import Any
 
 import torch
+from no_gpu import why_no_gpu
 from torch import Tensor
 from torchao.quantization import (
     Float8DynamicActivationFloat8WeightConfig,
@@ -51,7 +52,7 @@ def main() -> None:
     else:
         device, shape, config = "cpu", (1, 128), Int8DynamicActivationInt8WeightConfig(**quick)
         fused_norm.config.emulate, fused_norm.config.force = "sm_90", True
-        print("No GPU, which torchao's FP8 needs: INT8 on the CPU, with every fusion forced and emulated.")
+        print(f"{why_no_gpu()}: INT8 on the CPU, as torchao's FP8 needs a GPU. Every fusion is forced and emulated.")
 
     text = "\n".join(topics[name] for name in sorted(topics))  # Python's language reference
     tokens = AutoTokenizer.from_pretrained(args.model)(text, return_tensors="pt", verbose=False).input_ids

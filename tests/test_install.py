@@ -90,9 +90,10 @@ def test_a_wheel_and_git_install_the_same_copy_which_runs_the_demo_and_the_readm
     version = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["version"]
     assert lines == [str(target / "fused_norm" / "__init__.py"), str(target), f"fused-norm {version}"]
 
-    shutil.copy(ROOT / "examples" / "demo.py", tmp_path)
+    shutil.copytree(ROOT / "examples", tmp_path / "examples")
     save_a_tiny_model(tmp_path / "model")
-    out = run(sys.executable, "demo.py", "--model", "model", "--prompt", "w5 w6 w7", "--tokens", "8", **outside)
+    flags = "--model", "model", "--prompt", "w5 w6 w7", "--tokens", "8"
+    out = run(sys.executable, "examples/demo.py", *flags, **outside)
     assert "fused-norm: 3 of 3 norms and 1 of 1 attentions fused" in out
     assert re.search(r"post_attention_layernorm .*\n +fused: gemm\+add\+norm\+next_gemm\+activation", out)
     assert re.search(r"^> w5 w6 w7\nw\d+", out, re.MULTILINE)

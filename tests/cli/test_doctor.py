@@ -93,7 +93,14 @@ class TestAnOldDriver:
             (AssertionError("Torch not compiled with CUDA enabled"), "No GPU"),
         ],
     )
-    def test_the_demo_tells_it_from_no_gpu(self, monkeypatch, error, text):
-        why_no_gpu = runpy.run_path(str(ROOT / "examples" / "demo.py"))["why_no_gpu"]
+    @pytest.mark.parametrize("example", ["demo", "finetune", "quantize"])
+    def test_the_examples_tell_it_from_no_gpu(self, monkeypatch, capsys, example, error, text):
+        pytest.importorskip("torchao")
+        monkeypatch.syspath_prepend(ROOT / "examples")
+        monkeypatch.setattr(sys, "argv", [example])
+        main = runpy.run_path(str(ROOT / "examples" / f"{example}.py"))["main"]
         monkeypatch.setattr(torch.cuda, "init", mock.Mock(side_effect=error))
-        assert text in why_no_gpu()
+        monkeypatch.setattr("transformers.AutoTokenizer.from_pretrained", mock.Mock(side_effect=InterruptedError))
+        with fused_norm.config.patch(emulate=None, force=False), pytest.raises(InterruptedError):
+            main()
+        assert text in capsys.readouterr().out
