@@ -58,8 +58,10 @@ class Context:
     def launch_config(self, op: Any, call: Any, replaced: Collection[Node]) -> tuple[int, ...] | str:
         return self.costs.launch_config(op, call, replaced) if self.checks_profit else ()
 
-    def refute(self, op: Any, call: Any, replaced: Collection[Node]) -> str | None:
-        return self.costs.refute(op, call, replaced) if self.checks_profit else None
+    def build_and_refute(self, op: Any, call: Any, replaced: Collection[Node]) -> str | None:
+        """Why the call's kernels cannot be built, or else why they should not replace those nodes after all."""
+        problem = self.build_problem(call.kernels(self.target.chip))
+        return problem or (self.costs.refute(op, call, replaced) if self.checks_profit else None)
 
 
 class Rule:

@@ -63,10 +63,9 @@ class FusedAttention(Rule):
         )
 
     def build(self) -> str | None:
-        context, overwritten = self.context, [write.updated for write in self.new.writes if write.positions]
+        overwritten = [write.updated for write in self.new.writes if write.positions]
         attending = [node for node in self._site if node not in overwritten]  # alone, stock would copy the cache
-        problem = context.build_problem(self._call.kernels(context.target.chip))
-        return problem or context.refute(attention, self._call, attending)
+        return self.context.build_and_refute(attention, self._call, attending)
 
     def rewrite(self) -> set[str]:
         output, site, absorbed = self.found.output, self._site, {"attention", *self.new.absorbed}

@@ -61,8 +61,7 @@ class RopeGradient(Rule):
         return Cause.NEIGHBOUR("not faster: Inductor computes it where it joins the other gradients")
 
     def build(self) -> str | None:
-        problem = self.context.build_problem(self._call.kernels(self.context.target.chip))
-        return problem or self.context.refute(norm_rope, self._call, self._site)
+        return self.context.build_and_refute(norm_rope, self._call, self._site)
 
     def rewrite(self) -> set[str]:
         output, site = self.mix.output, self._site

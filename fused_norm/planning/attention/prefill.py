@@ -64,9 +64,8 @@ class RopeBeforeAttention(Rule):
         )
 
     def build(self) -> str | None:
-        context, overwritten = self.context, [write.updated for write in self.new.writes]
-        problem = context.build_problem(self._call.kernels(context.target.chip))
-        return problem or context.refute(norm_rope, self._call, self._site.keys() - overwritten)
+        overwritten = [write.updated for write in self.new.writes]
+        return self.context.build_and_refute(norm_rope, self._call, self._site.keys() - overwritten)
 
     def rewrite(self) -> set[str]:
         site, last = self._site, max(self._results)
