@@ -13,8 +13,7 @@ import torch
 
 import fused_norm
 from fused_norm.cli import terminal
-from fused_norm.cli.build_pool import cache_problem
-from fused_norm.cli.errors import CommandError
+from fused_norm.cli.errors import CommandError, cache_problem
 from fused_norm.cli.hardware import driver_cuda, missing_gpu
 from fused_norm.kernels import cache
 from fused_norm.kernels.chips import CHIPS, Chip

@@ -3,9 +3,11 @@
 import contextlib
 import importlib
 import shlex
+import tempfile
 from collections.abc import Iterator
 from typing import Any
 
+from fused_norm.kernels import cache
 from fused_norm.ops.target import summarize
 
 USE_THE_API = "call fused_norm.explain on it from Python"
@@ -34,3 +36,13 @@ def optional_package(name: str, needed_by: str, versions: str = "") -> Any:
         if error.name != name:  # it is there, and broken
             raise CommandError(f"{needed_by} needs {name}, which does not import ({summarize(error)})") from error
         raise CommandError(f"{needed_by} needs {name}: pip install {shlex.quote(name + versions)}") from error
+
+
+def cache_problem() -> str | None:
+    folder = cache.cache_dir()
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        return f"cannot write to {folder} ({error.strerror}): set FUSED_NORM_CACHE_DIR to another folder"
+    return None

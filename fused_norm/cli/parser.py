@@ -52,7 +52,7 @@ def parse(argv: Sequence[str] | None = None) -> argparse.Namespace:
     precompile.add_argument(
         "--dynamic", action="store_true", help="also the kernels for a batch or length that changes"
     )
-    precompile.add_argument("--jobs", type=_positive, metavar="N", help="processes (default: one a core, up to 16)")
+    precompile.add_argument("--jobs", type=_positive, metavar="N", help="processes (default: one a core; at most 9)")
     arguments = parser.parse_args(argv)
     if "model" in arguments and (conflict := _conflict(arguments)):
         commands.choices[arguments.command].error(conflict)

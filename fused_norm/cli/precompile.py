@@ -1,14 +1,16 @@
 """`fused-norm precompile`."""
 
 import argparse
+import os
+from collections.abc import Collection
 from dataclasses import replace
 
 from fused_norm.cli import hardware, terminal
-from fused_norm.cli.build_pool import build_all, cache_problem
-from fused_norm.cli.errors import CommandError
+from fused_norm.cli.errors import CommandError, cache_problem
 from fused_norm.cli.workload import Workload
 from fused_norm.kernels import cache
-from fused_norm.ops.building import Kernel
+from fused_norm.ops.build_ahead import Orders
+from fused_norm.ops.building import Kernel, build_problem
 from fused_norm.ops.target import dsl_problem
 from fused_norm.passes.findings import Findings
 
@@ -19,7 +21,7 @@ def run(arguments: argparse.Namespace) -> None:
     workload, chip = Workload.from_arguments(arguments), hardware.chosen_chip(arguments)
     workload.announce(chip)
     kernels = kernels_of(workload, chip, arguments.dynamic)
-    built = build_all(kernels, arguments.jobs)
+    built = build_all(kernels, arguments.jobs or len(os.sched_getaffinity(0)))
     terminal.show(f"kernels in {cache.cache_dir()}: {built} built, {len(kernels) - built} already there")
 
 
@@ -31,3 +33,14 @@ def kernels_of(workload: Workload, chip: str, dynamic: bool) -> list[Kernel]:
             workload = replace(workload, sizes=replace(workload.sizes, tokens=2))
         workload.trace(chip, findings, dynamic=True)
     return list(findings.kernels)
+
+
+def build_all(kernels: Collection[Kernel], jobs: int) -> int:
+    """Returns how many were not in the cache yet. One that fails does not stop the others."""
+    missing = sum(not cache.path_of(*kernel).exists() for kernel in kernels)
+    with Orders(jobs) as orders:
+        for kernel in kernels:
+            orders.add(kernel)
+        if failed := orders.collect():
+            raise CommandError(f"{len(failed)} of {len(kernels)} kernels failed; {build_problem(failed[0])}")
+    return missing

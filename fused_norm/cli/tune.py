@@ -8,8 +8,7 @@ import torch
 
 import fused_norm
 from fused_norm.cli import hardware, terminal
-from fused_norm.cli.build_pool import cache_problem
-from fused_norm.cli.errors import CommandError, failing_as
+from fused_norm.cli.errors import CommandError, cache_problem, failing_as
 from fused_norm.cli.workload import Workload
 from fused_norm.ops.target import find_target
 from fused_norm.progress import progress

@@ -6,9 +6,11 @@ from cli_cases import workload
 from helpers import HAS_GPU, interpreting_backend
 
 import fused_norm
-from fused_norm.cli import build_pool, precompile
+from fused_norm.cli import precompile
 from fused_norm.cli.errors import CommandError
+from fused_norm.kernels import cache
 from fused_norm.kernels.chips import CHIPS
+from fused_norm.ops import building
 from fused_norm.ops.building import Kernel
 from fused_norm.ops.definition import from_nodes
 from fused_norm.passes import lowering
@@ -35,8 +37,8 @@ class TestPrecompile:
     def test_it_fills_the_cache_once(self, cli, model, block, tmp_path, monkeypatch):
         monkeypatch.setenv("FUSED_NORM_CACHE_DIR", str(tmp_path / "cache"))
         arguments = "precompile", model(), "--dtype", "float32", "--tokens", 8, "--jobs", 2
-        first = cli(*arguments)
-        assert first.out.endswith("1 built, 0 already there\n") and "RowKernel built" in first.err
+        cache.load_kernel.cache_clear()  # as in a new process
+        assert cli(*arguments).out.endswith("1 built, 0 already there\n")
         assert len(list((tmp_path / "cache").glob("*.o"))) == 1
         assert cli(*arguments).out.endswith("0 built, 1 already there\n")
 
@@ -45,18 +47,17 @@ class TestPrecompile:
         assert {"rows.kernel.RowKernel", "rows.backward.NormBackward"} <= {kernel.class_name for kernel in found}
         assert {kernel.chip.name for kernel in found} == {"sm_80"}
 
-    def test_a_kernel_that_does_not_build(self):
+    def test_a_kernel_that_does_not_build(self, monkeypatch):
+        monkeypatch.setattr(building, "failures", {})
         with pytest.raises(CommandError, match=r"1 of 1 kernels failed; a kernel could not be built \(AttributeError"):
-            build_pool.build_all([Kernel("rows.kernel.Absent", (), CHIPS["sm_90"])])
+            precompile.build_all([Kernel("rows.kernel.Absent", (), CHIPS["sm_90"])], jobs=1)
 
 
 @pytest.mark.skipif(not HAS_GPU, reason="needs a Hopper GPU")
 @pytest.mark.parametrize("flags", [[], ["--training"], ["--tokens", "1"]])
 def test_on_a_gpu_bench_builds_nothing_after_precompile(cli, model, flags):
-    from fused_norm.kernels.cache import counters
-
     assert cli("doctor").status == 0
     assert cli("precompile", model(), *flags).status == 0
-    compiled, result = counters.compiled, cli("bench", model(), *flags)
+    compiled, result = cache.counters.compiled, cli("bench", model(), *flags)
     assert result.status == 0, result.err
-    assert "3 of 3 norms fused" in result.out and counters.compiled == compiled
+    assert "3 of 3 norms fused" in result.out and cache.counters.compiled == compiled
