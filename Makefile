@@ -3,8 +3,9 @@ PYTHON ?= python3
 VENV ?= .venv
 TORCH ?= torch==2.13.0
 OTHER_TORCH ?= $(shell sed -n 's/^torch==//p' requirements-newest-torch.txt)
-LIBRARIES := vllm==0.35.0 sentence-transformers==6.3.0
-LIBRARIES_NEED := aiohttp pillow psutil pybase64 pydantic pyzmq requests scikit-learn
+LIBRARIES := vllm==0.35.0 compressed-tensors==0.21.0 xgrammar==0.2.9 sentence-transformers==6.3.0
+LIBRARIES_NEED := aiohttp cachetools cbor2 einops llguidance loguru msgspec openai openai-harmony pillow prometheus-client \
+	psutil py-cpuinfo pybase64 pydantic pyzmq requests scikit-learn uvloop
 SEEDS ?= 200
 BIN := $(VENV)/bin
 # Under any other name, Hypothesis takes it for our own code and parses all of it for constants.
@@ -62,7 +63,7 @@ $(OTHER_PACKAGES)/installed: | $(BIN)/pip
 	$(BIN)/pip install -q --upgrade --no-compile --no-warn-conflicts --target $(@D) torch==$(OTHER_TORCH)
 	touch $@
 
-# Where no other test sees them or pays for their imports. Of vLLM, only the IR and the compile cache can be imported.
+# Where no other test sees them or pays for their imports. vLLM gets what its compiler needs, but not its engine.
 $(VENV)/libraries/installed: | $(BIN)/pip
 	$(BIN)/pip install -q --upgrade --no-compile --no-deps --target $(@D) $(LIBRARIES)
 	$(BIN)/pip install -q --upgrade --no-compile --no-warn-conflicts --target $(@D) $(LIBRARIES_NEED)

@@ -1,4 +1,4 @@
-"""Registers the provider "fused_norm" for vLLM's norm ops, and makes us known to its compile cache.
+"""Lets our passes run under vLLM's compiler, and registers the provider "fused_norm" for its norm ops.
 
 vLLM calls `register` through an entry point. In its compile modes 1 and 2, Dynamo traces the provider's functions.
 """
@@ -29,23 +29,46 @@ def register() -> None:
     """It may be called several times in a process. It starts no CUDA, since vLLM forks afterwards."""
     _join_cache_key()
     if importlib.util.find_spec("vllm.ir"):
+        _show_norms_to_our_passes()
         _register_provider()
+
+
+def _runs_our_passes(compilation: Any) -> bool:
+    is_our_backend = compilation.backend.partition(".")[0] == _NAME  # by its name, or by its path
+    return (is_our_backend or flag.is_on(compilation.inductor_compile_config)) and not support.problem
+
+
+def _show_norms_to_our_passes() -> None:
+    """By default vLLM keeps its norms as opaque ops until after our passes have run."""
+    from vllm.config import VllmConfig
+
+    fill_in_defaults = VllmConfig.__post_init__
+
+    @functools.wraps(fill_in_defaults)
+    def post_init(self: Any) -> None:
+        if self.compilation_config.ir_enable_torch_wrap is None and _runs_our_passes(self.compilation_config):
+            self.compilation_config.ir_enable_torch_wrap = False
+        fill_in_defaults(self)
+
+    VllmConfig.__post_init__ = post_init
 
 
 def _join_cache_key() -> None:
     """vLLM loads compiled graphs by a key of its own, before Inductor and our passes are asked."""
     from vllm.config import CompilationConfig
 
-    if not (vllms_factors := getattr(CompilationConfig, "compile_factors", None)):
-        return
+    name = "compile_factors" if hasattr(CompilationConfig, "compile_factors") else "compute_hash"  # as in 0.26
+    vllms_key = getattr(CompilationConfig, name)
 
-    @functools.wraps(vllms_factors)
-    def compile_factors(self: Any) -> dict[str, Any]:
-        is_our_backend = self.backend.partition(".")[0] == _NAME  # by its name, or by its path
-        runs_our_passes = (is_our_backend or flag.is_on(self.inductor_compile_config)) and not support.problem
-        return vllms_factors(self) | ({_NAME: fingerprint.of_compiles()} if runs_our_passes else {})
+    @functools.wraps(vllms_key)
+    def key(self: Any) -> dict[str, Any] | str:
+        theirs = vllms_key(self)
+        if not _runs_our_passes(self):
+            return theirs
+        ours = fingerprint.of_compiles()
+        return theirs + ours if isinstance(theirs, str) else theirs | {_NAME: ours}
 
-    CompilationConfig.compile_factors = compile_factors
+    setattr(CompilationConfig, name, key)
 
 
 def _register_provider() -> None:

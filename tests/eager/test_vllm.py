@@ -1,12 +1,17 @@
-"""The plugin against vLLM's own IR and cache keys, which `make test-libraries` unpacks from the wheel."""
+"""The plugin against vLLM's own IR, compiler and cache keys, which `make test-libraries` unpacks from the wheel."""
 
+import ast
 import importlib.metadata
 import inspect
+import json
+import re
 import textwrap
+from types import SimpleNamespace
 
 import pytest
 import torch
-from helpers import DEVICE, HAS_GPU, kernels_run_by, run_python
+import transformers
+from helpers import DEVICE, HAS_GPU, examples_in, kernels_run_by, run_python
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import fused_norm
@@ -16,6 +21,7 @@ from fused_norm.ops.rows import rows as rows_op
 from fused_norm.tuning.table import Entry, Table
 
 ir = pytest.importorskip("vllm.ir")
+IS_INSTALLED = any(importlib.metadata.distributions(name="fused-norm"))
 OPS = pytest.mark.parametrize("op", [ir.ops.rms_norm, ir.ops.fused_add_rms_norm], ids=lambda op: op.name)
 
 
@@ -132,7 +138,50 @@ def test_unused_we_leave_vllms_cache_key_as_it_was():
     assert run_python(code)[0].endswith("True")
 
 
-@pytest.mark.skipif(not any(importlib.metadata.distributions(name="fused-norm")), reason="the package is not installed")
+@pytest.mark.skipif(not IS_INSTALLED, reason="the package is not installed")
 def test_vllm_finds_the_entry_point():
     (entry,) = importlib.metadata.entry_points(group="vllm.general_plugins", name="fused_norm")
     assert entry.load() is vllm_plugin.register
+
+
+def test_a_release_that_hashes_its_own_config_keys_its_cache_by_us_too(monkeypatch):
+    class CompilationConfig(SimpleNamespace):
+        def compute_hash(self):
+            return "theirs"
+
+    monkeypatch.setattr("vllm.config.CompilationConfig", CompilationConfig)
+    vllm_plugin._join_cache_key()
+    off, on = (CompilationConfig(backend="", inductor_compile_config={"fused_norm": each}) for each in (False, True))
+    assert (off.compute_hash(), on.compute_hash()) == ("theirs", "theirs" + fingerprint.of_compiles())
+
+
+@pytest.mark.parametrize(
+    ("flag", "compilation", "hides_norms"),
+    [
+        (False, {}, True),
+        (True, {}, False),
+        (False, {"inductor_compile_config": {"fused_norm": True}}, False),
+        (True, {"inductor_compile_config": {"fused_norm": False}}, True),
+        (True, {"ir_enable_torch_wrap": True}, True),
+    ],
+)
+def test_vllm_shows_its_norms_only_to_our_passes(flag, compilation, hides_norms):
+    from vllm.config import CompilationConfig, DeviceConfig, VllmConfig
+
+    with torch._inductor.config.patch(fused_norm=flag):
+        config = VllmConfig(compilation_config=CompilationConfig(**compilation), device_config=DeviceConfig("cpu"))
+    assert config.compilation_config.ir_enable_torch_wrap == hides_norms
+
+
+@pytest.mark.skipif(not IS_INSTALLED, reason="the package is not installed")
+def test_the_guides_setting_fuses_the_chains_under_vllms_compiler(tmp_path):
+    (example,) = (each for each in examples_in("docs/guides/deployment.md") if "compilation_config" in each)
+    setting = ast.literal_eval(re.search(r"compilation_config=(.*)\)", example)[1])
+    sizes = dict(hidden_size=256, intermediate_size=512, num_attention_heads=4, num_hidden_layers=2, vocab_size=512)
+    transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes)).bfloat16().save_pretrained(tmp_path)
+    code = f"import vllm_on_cpu; vllm_on_cpu.run({str(tmp_path)!r}, {setting})"
+    printed = run_python(code, VLLM_CACHE_ROOT=tmp_path, VLLM_HOST_IP="127.0.0.1", VLLM_LOGGING_LEVEL="ERROR")[0]
+    result = json.loads(printed.splitlines()[-1])
+    assert len(result["absorbed"]) == 5
+    assert ["activation", "add", "gemm", "next_gemm"] in result["absorbed"]
+    assert all(error < 0.02 for error in result["errors"])
