@@ -26,6 +26,8 @@ from benchmarks.jobs import (
     generation,
     perplexity,
     recipes,
+    serving,
+    start,
     steps,
     training,
 )
@@ -82,6 +84,7 @@ CHAIN_SWEEP = [
 ]  # fmt: skip
 SUITES: dict[str, tuple[Callable[..., dict], list[tuple]]] = {
     "compile": (compile_time.pass_share, [(80, 8192), (80, 128), (8, 8192), (8, 128)]),
+    "start": (start.beside_stock, [("prompt",), ("dynamic prompt",), ("training step",)]),
     "models": (decoders.whole_model, [(name, step) for step, names in MODEL_STEPS.items() for name in names]),
     "jobs": (forward.beside_stock, [(name,) for name in forward.JOBS]),
     "training": (training.language, TRAINING),
@@ -93,6 +96,7 @@ SUITES: dict[str, tuple[Callable[..., dict], list[tuple]]] = {
     "other-gpus": (deployment.posing, [("sm_80", "step"), ("sm_90", "step"), ("sm_90", "prompt")]),
     "packages": (deployment.packaged, [("step",), ("prompt",)]),
     "generate": (generation.beside_stock, [("llama-1b", 16), ("qwen3-0.6b", 28)]),
+    "serving": (serving.beside_stock, [(CHECKPOINT,), (CHECKPOINT, "llama-1b")]),
     "long-answer": (generation.error_over_eagers, [(CHECKPOINT, 512)]),
     "attention": (attention.beside_peers, ATTENTION),
     "invariance": (decoders.invariance_cost, [("llama-1b", "decode"), ("llama-1b", "prefill")]),
@@ -115,7 +119,8 @@ SUITES: dict[str, tuple[Callable[..., dict], list[tuple]]] = {
     "eager-host": (eager.host_time, [(8, 4096)]),
     "host": (host.eight_sites, [(8, 4096)]),
 }
-ALONE = "generate", "override", "eager-host", "host"  # they time the host, which needs the cores to itself
+# They time the host, which needs the cores to itself.
+ALONE = "start", "generate", "serving", "override", "eager-host", "host"
 
 
 def main() -> int:

@@ -12,7 +12,7 @@ from benchmarks import card
 from benchmarks.kernels.rows import both_backends
 from fused_norm.cli.timing import microseconds, peak_bytes
 
-_FIELDS = "hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads", "head_dim"
+FIELDS = "hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads", "head_dim"
 ARCHITECTURES = {
     "llama-1b": ("llama", 2048, 8192, 32, 8, 64),
     "llama-8b": ("llama", 4096, 14336, 32, 8, 128),
@@ -34,7 +34,7 @@ def build(architecture: str, layers: int, device: str) -> torch.nn.Module:
     family, *sizes = ARCHITECTURES[architecture]
     config = transformers.AutoConfig.for_model(
         family,
-        **dict(zip(_FIELDS, sizes, strict=True)),
+        **dict(zip(FIELDS, sizes, strict=True)),
         num_hidden_layers=layers,
         vocab_size=VOCABULARY,
         use_cache=False,
