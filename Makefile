@@ -42,7 +42,7 @@ lint: $(VENV)/installed
 sanitize: $(VENV)/installed
 	PATH=$(BIN):$$PATH tests/gpu/sanitize
 
-# Needs a Hopper GPU, and Python 3.12 or later for FlashInfer.
+# Needs a Hopper GPU.
 bench: $(VENV)/installed
 	$(BIN)/pip install -q $(TORCH) -e '.[bench]'
 	$(BIN)/python -m benchmarks
