@@ -67,11 +67,12 @@ class Orders(contextlib.ExitStack):
         # The compile builds one itself sooner than a builder starts.
         wanted = min(sum(self._was_missing.values()) - 1, self._most_builders)
         if sum(builder.poll() is None for builder in self._builders) < wanted:
-            self._start_builder(self._queue)
+            self._start_builder(self._queue, kernel.chip.arch)
 
-    def _start_builder(self, queue: str) -> None:
+    def _start_builder(self, queue: str, arch: str) -> None:
         """Not by `multiprocessing`, which would run the user's script again."""
         environment = {"PYTHONPATH": os.pathsep.join(map(str, sys.path)), "TMPDIR": queue, "CUDA_VISIBLE_DEVICES": ""}
+        environment["CUTE_DSL_ARCH"] = arch  # or the DSL asks a driver that shows no GPU, which takes it 15 s
         builder = subprocess.Popen(
             [sys.executable, "-P", "-c", _BUILDER, queue],
             env=os.environ | environment,
