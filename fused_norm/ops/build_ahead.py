@@ -20,8 +20,13 @@ from fused_norm.progress import progress
 
 log = logging.getLogger(__name__)
 
-_MOST_BUILDERS = 8  # on a machine. Each takes seconds and 600 MB to import PyTorch
-_BUILDER = f"import sys, {__name__} as module; module.serve(sys.argv[1])"
+_MOST_BUILDERS = 8  # on a machine. Each takes seconds and hundreds of MB to import PyTorch
+# It skips the package's `__init__`, which sets up Inductor and would double the time to start.
+_BUILDER = f"""
+import importlib.util, sys
+sys.modules["fused_norm"] = importlib.util.module_from_spec(importlib.util.find_spec("fused_norm"))
+importlib.import_module("{__name__}").serve(sys.argv[1])
+"""
 
 
 class Orders(contextlib.ExitStack):

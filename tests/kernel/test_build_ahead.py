@@ -46,6 +46,20 @@ def test_another_process_builds_them_and_a_full_cache_starts_none(builders):
             assert builder.wait(timeout=200) == 0 and built_here(orders) == 0
 
 
+def test_a_builder_starts_quickly(monkeypatch):
+    """It imports no compiler of PyTorch's, and tells the DSL which chip to expect."""
+    monkeypatch.setattr(build_ahead.subprocess, "Popen", start := mock.Mock(**{"return_value.poll.return_value": None}))
+    with Orders(cores=2) as orders:
+        assert not any(map(orders.add, KERNELS))
+        (command,), environment = start.call_args.args, start.call_args.kwargs["env"]
+        done = subprocess.run(
+            command, env=environment | {"PYTHONPROFILEIMPORTTIME": "1"}, capture_output=True, text=True
+        )
+        assert built_here(orders) == 0
+    assert "cutlass" in done.stderr and "torch._dynamo" not in done.stderr
+    assert environment["CUTE_DSL_ARCH"] == "sm_90a"
+
+
 @pytest.mark.parametrize("python", ["/bin/false", "/nowhere"])
 def test_the_compile_builds_what_no_builder_has(python, monkeypatch):
     monkeypatch.setattr(sys, "executable", python)
