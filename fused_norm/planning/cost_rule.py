@@ -21,7 +21,7 @@ _SKINNY = 1.18, 0.0218, 0.288, 0.0304, 0.48, 0.0108  # named in `skinny_time`
 _STACKED = 2.15, 0.0056, 0.013, 0.3, 0.0108  # named in `stacked_time`; the first three are from an H200
 _SKINNY_LIBRARY = 3.59, 0.328, 0.0156  # a launch, a MB of weights, that times rows / 64
 _DECODING = 2.08, 0.331, 0.139, 0.138, 0.0216  # named in `decoding_time`
-_INT4_LIBRARY = 3.0, 0.18, 0.066  # named in `stock_time`
+_INT4_LIBRARY, _INT8PACK_LIBRARY = (3.0, 0.18, 0.066), (3.0, 5.8, 2.15)  # named in `stock_time`
 _SCALING, _PROMOTING, _BLOCKS = 1.0, 1.17, 1.5  # k-tiles for each tile; and two factors on the time of each
 _BLOCK_STEP = 0.42  # a skinny tile's k-tile, which waits for the scales of its blocks
 _ROWWISE_STEP = 0.3  # a k-tile of cuBLAS's with scales for each row, where it does not split K
@@ -117,8 +117,8 @@ def stock_time(spec: GemmSpec, rows: int, width: int) -> float:
     if not quantization:
         adapter = library_time(rows, spec.rank, width) + pass_time(2 * rows * width) if spec.rank else 0.0
         return plain(rows, spec.k, width) + adapter
-    if quantization.is_int4:
-        launch, per_million, with_rows = _INT4_LIBRARY
+    if quantization.is_int4 or quantization.is_int8pack:
+        launch, per_million, with_rows = _INT4_LIBRARY if quantization.is_int4 else _INT8PACK_LIBRARY
         return launch + 1e-6 * spec.k * width * (per_million + with_rows * rows)
     if spec.decodes:
         return written_out_time(spec, rows, width)

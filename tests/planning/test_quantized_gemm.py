@@ -129,6 +129,12 @@ def test_pytorchs_op_for_int8_weights():
     assert len(calls(run)) == 1
 
 
+@pytest.mark.parametrize(("form", "is_taken"), [("int8 weights", True), ("fp8 weights", False)])
+def test_many_rows_are_not_left_to_inductors_slow_kernel_for_int8_weights(form, is_taken):
+    report = fused_norm.explain(linear(form, 2048, 2048), rand(2048, 2048))
+    assert [site.fused for site in report.sites] == [is_taken]
+
+
 def square():
     return torch.randint(-127, 128, (64, 64), dtype=torch.int8), rand(64, 1).abs()
 

@@ -35,6 +35,7 @@ class Quantization:
     has_library: bool = True  # one call of PyTorch's computes it, after weights alone have been written out
     recipe: Recipe | None = None
     rows: int = 0  # with a recipe, for which the kernel is built
+    is_int8pack: bool = False  # Inductor would call `_weight_int8pack_mm`, which uses no tensor cores
 
     def __repr__(self) -> str:
         return f"Quantization.from_text({self.to_text()!r})"

@@ -148,7 +148,8 @@ def _laid_out(product: QuantizedProduct, k: int) -> tuple[Quantization, Node, li
     weight = editing.arranged(weight, [1, 0]) if product.is_transposed or quantization.is_int4 else weight
     quantization = replace(quantization, scale_dtype=dtype_name(scales))
     if not product.a_scales:
-        return quantization, weight, [scales]
+        is_int8pack = product.scales_sums and (quantization.weights, product.dtype) == ("int8", torch.bfloat16)
+        return replace(quantization, is_int8pack=is_int8pack), weight, [scales]
     a_scales = _matrix(product.a_scales, [-1, k // (quantization.group or k)], like)
     return replace(quantization, a_scale_dtype=dtype_name(a_scales)), weight, [scales, a_scales]
 
