@@ -175,6 +175,12 @@ def test_the_small_loss_of_a_confident_model(cap, reduction):
         assert error(mine, truth) <= 2 * error(eager, truth)  # a few rows decide it, so it varies more than usual
 
 
+def saved_rows(fn, args, **settings):
+    run, _ = checked(fn, *args, force=True, **settings)
+    values = (node.meta["val"] for node in run.graphs[-1].find_nodes(op="placeholder"))
+    return sum(torch.is_tensor(each) and list(map(hint, each.shape)) == [ROWS, WIDTH] for each in values)
+
+
 @pytest.mark.parametrize("dynamic", [False, True])
 @pytest.mark.every_case
 def test_the_last_norms_outputs_make_room_for_a_chunk(dynamic):
@@ -183,13 +189,17 @@ def test_the_last_norms_outputs_make_room_for_a_chunk(dynamic):
             h = h + F.linear(rms(h, gamma), square)
         return loss_of()(h, gamma, w, bias, labels)
 
-    def saved_rows(**settings):
-        run, _ = checked(deep, *args, force=True, dynamic=dynamic, **settings)
-        values = (node.meta["val"] for node in run.graphs[-1].find_nodes(op="placeholder"))
-        return sum(torch.is_tensor(each) and list(map(hint, each.shape)) == [ROWS, WIDTH] for each in values)
+    args = *inputs(), weight(WIDTH, WIDTH) / 4
+    assert saved_rows(deep, args, dynamic=dynamic) <= saved_rows(deep, args, dynamic=dynamic, loss=False) - 3
+
+
+def test_after_a_checkpoint_the_last_norms_output_makes_room_for_whole_logits():
+    def checkpointed(h, gamma, w, bias, labels, square):
+        h = checkpoint(lambda h: h + F.linear(h.tanh(), square), h, use_reentrant=False)
+        return KEPT["logits returned"][0](h, gamma, w, bias, labels)
 
     args = *inputs(), weight(WIDTH, WIDTH) / 4
-    assert saved_rows() <= saved_rows(loss=False) - 3
+    assert saved_rows(checkpointed, args) == saved_rows(checkpointed, args, loss=False) - 1
 
 
 def test_logits_far_from_zero_and_classes_that_are_ruled_out():

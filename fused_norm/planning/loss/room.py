@@ -1,4 +1,4 @@
-"""Makes room for a chunk of logits, which exists when everything that a step saves does."""
+"""Makes room for logits, which exist when everything that a step saves does."""
 
 from collections.abc import Collection
 
