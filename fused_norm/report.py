@@ -10,7 +10,7 @@ from dataclasses import asdict, dataclass, field
 from typing import Self
 
 from fused_norm.printable import printable
-from fused_norm.reasons import code_in
+from fused_norm.reasons import Cause, code_in
 from fused_norm.records import TEXT, Schema, read_records
 
 FORMAT_VERSION = 1
@@ -124,7 +124,12 @@ def _describe_fate(site: Site) -> list[str]:
         return [f"not fused: {site.reason}" if site.reason else "not fused"]
     outcome = describe_outcome(site) or site.kind
     verdict, label = ("fused", "why no more") if site.fused else ("partly fused", "why not the rest")
-    return [f"{verdict}: {outcome}", *([f"{label}: {site.reason}"] if site.reason else [])]
+    return [f"{verdict}: {outcome}", *([f"{label}: {site.reason}"] if has_obstacle(site) else [])]
+
+
+def has_obstacle(site: Site) -> bool:
+    """A norm that had nothing more to take has a reason too, but showing it would read like a decline."""
+    return bool(site.reason) and site.code != Cause.NOTHING_TO_ADD.value
 
 
 def _wrap(text: str, width: int, margin: str = "") -> str:

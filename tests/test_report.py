@@ -36,6 +36,12 @@ fused-norm: 7 of 7 norms fused
     assert str(Report()) == "fused-norm: no norms in the graphs that were compiled"
 
 
+def test_a_norm_with_nothing_to_add_is_simply_fused():
+    reason = Cause.NOTHING_TO_ADD("no residual add feeds it")
+    site = Site(kind="rms_norm", fused=True, absorbed=set(), reason=reason, module="norm", source="model.py:7")
+    assert str(Report([site])).endswith("    fused: norm")
+
+
 def test_each_outcome_has_its_own_words_and_fits_the_width(monkeypatch):
     reason = Cause.NOT_FASTER("the GEMM after it would take longer than cuBLAS does")
     outcomes = (True, {"add"}), (False, {"next_gemm"}), (False, set())

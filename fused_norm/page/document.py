@@ -9,7 +9,7 @@ from importlib import resources
 from fused_norm.page.diagram import draw
 from fused_norm.page.figures import Figure, Launch, in_units
 from fused_norm.printable import printable_lines
-from fused_norm.report import Site, any_layer, count_fused, describe_outcome
+from fused_norm.report import Site, any_layer, count_fused, describe_outcome, has_obstacle
 
 _KINDS = {"rms_norm": "RMSNorm", "layer_norm": "LayerNorm", "l2_norm": "L2 norm", "near_miss": "near miss"}
 _LEGEND = {
@@ -100,7 +100,7 @@ def _site(repeats: Sequence[Site]) -> str:
     state = "fused" if site.fused else "partly" if site.absorbed else "declined"
     outcome = "not fused" if state == "declined" else describe_outcome(site).replace("+", " + ")
     question = "What differs" if site.kind == "near_miss" else "Why no more" if site.fused else "Why unfused"
-    reason = f'<p class="reason"><b>{question}</b> {escape(site.reason)}</p>' if site.reason else ""
+    reason = f'<p class="reason"><b>{question}</b> {escape(site.reason or "")}</p>' if has_obstacle(site) else ""
     return (
         f'<div class="site"><h2>{escape(module or "(top level)")}</h2> {count} '
         f'<span class="quiet">{escape(_KINDS.get(site.kind, site.kind))}</span> '
