@@ -79,10 +79,10 @@ def load_kernel(kernel_class: str, parameters: tuple[Any, ...], chip: Chip) -> C
 def kept(path: Path, build: Callable[[Path], None], read: Callable[[Path], Result]) -> Result:
     """Of a file in the cache. If that lacks it, it is built first, in a folder of its own."""
     with _timed():
-        if _is_intact(path):
+        if is_intact(path):
             return read(path)
         with lock(path), tempfile.TemporaryDirectory() as scratch:
-            if _is_intact(path):  # another process compiled it while this one waited
+            if is_intact(path):  # another process compiled it while this one waited
                 return read(path)
             build(built := Path(scratch, path.name))
             counters.compiled += 1
@@ -114,7 +114,7 @@ def _checksum(code: bytes, path: Path) -> bytes:
     return hashlib.sha256(path.name.encode() + code).digest()
 
 
-def _is_intact(path: Path) -> bool:
+def is_intact(path: Path) -> bool:
     """The loader crashes on a damaged object file, so each ends in a checksum, which the loader ignores."""
     try:
         content = path.read_bytes()

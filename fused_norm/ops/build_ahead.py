@@ -42,17 +42,17 @@ class Orders(contextlib.ExitStack):
     def add(self, kernel: Kernel) -> str | None:
         """Why it cannot be built, if that is known already."""
         if kernel not in self._was_missing and kernel not in building.failures:
-            self._was_missing[kernel] = not os.path.exists(cache.path_of(*kernel))
+            self._was_missing[kernel] = not cache.is_intact(cache.path_of(*kernel))
             if self._was_missing[kernel] and self._most_builders > 0:
                 with contextlib.suppress(OSError):  # of a full or read-only disk, which `collect` names
                     self._hand_out(kernel)
         return building.failures.get(kernel)
 
-    def collect(self) -> list[Kernel]:
+    def collect(self, shows_progress_in_a_log: bool = False) -> list[Kernel]:
         """Loads them, and returns those that cannot be built."""
         ordered, self._was_missing = self._was_missing, {}
         missing = [kernel for kernel, was_missing in ordered.items() if was_missing]
-        is_shown = missing and sys.stderr and sys.stderr.isatty()
+        is_shown = missing and sys.stderr and (shows_progress_in_a_log or sys.stderr.isatty())
         with progress(len(missing)) if is_shown else contextlib.nullcontext(lambda _: None) as advance:
             for kernel in reversed(missing):  # the builders start at the other end
                 building.build_problem(kernel)

@@ -42,6 +42,11 @@ class TestPrecompile:
         assert len(list((tmp_path / "cache").glob("*.o"))) == 1
         assert cli(*arguments).out.endswith("0 built, 1 already there\n")
 
+        next((tmp_path / "cache").glob("*.o")).write_text("damaged")
+        cache.load_kernel.cache_clear()
+        repair = cli(*arguments)
+        assert repair.out.endswith("1 built, 0 already there\n") and "1/1" in repair.err
+
     def test_another_chip_gets_the_kernels_that_its_first_compile_will_time(self, model, block):
         found = precompile.kernels_of(workload(model(), training=True), "sm_80", dynamic=False)
         assert {"rows.kernel.RowKernel", "rows.backward.NormBackward"} <= {kernel.class_name for kernel in found}
