@@ -60,4 +60,4 @@ def run(folder, compilation):
             with set_forward_context(None, config, num_tokens=count, skip_compiled=True):
                 eager = model(ids, positions).float()
             errors.append(((compiled - eager).norm() / eager.norm()).item())
-    print(json.dumps({"absorbed": [sorted(site.absorbed) for site in report.sites], "errors": errors}))
+    print(json.dumps({"absorbed": {site.module: sorted(site.absorbed) for site in report.sites}, "errors": errors}))

@@ -1,6 +1,7 @@
 """Tokens a second from vLLM engines with its default settings, with our passes and with our provider."""
 
 import importlib.metadata
+import importlib.util
 import os
 import statistics
 import time
@@ -22,6 +23,8 @@ SETTINGS: dict[str, dict[str, Any]] = {
 
 
 def beside_stock(checkpoint: str, architecture: str = "") -> dict:
+    if not importlib.util.find_spec("vllm"):  # it pins its own PyTorch, so `make bench` leaves it out
+        return {"skipped": "vLLM is not installed"}
     engines = {name: engine(checkpoint, architecture, name) for name in SETTINGS}
     with card.exclusive():
         rates = {

@@ -5,6 +5,7 @@ vLLM calls `register` through an entry point. In its compile modes 1 and 2, Dyna
 
 import functools
 import importlib.util
+import logging
 import operator
 from typing import Any
 
@@ -21,7 +22,13 @@ from fused_norm.ops.rows import rows as rows_op
 from fused_norm.ops.shapes import same_shape
 from fused_norm.program.library import add_norm
 
+log = logging.getLogger(__name__)
+
 _NAME = "fused_norm"
+_FUSIONS_OF_NORMS = (
+    "fuse_norm_quant", "fuse_allreduce_rms", "enable_sp", "enable_qk_norm_rope_fusion", "fuse_act_padding",
+    "fuse_mla_dual_rms_norm", "fuse_qk_norm_rope_kvcache",
+)  # fmt: skip
 
 
 @functools.cache
@@ -39,16 +46,21 @@ def _runs_our_passes(compilation: Any) -> bool:
 
 
 def _show_norms_to_our_passes() -> None:
-    """By default vLLM keeps its norms as opaque ops until after our passes have run."""
+    """By default vLLM keeps its norms as opaque ops until after our passes have run. Its own fusions need that."""
     from vllm.config import VllmConfig
 
     fill_in_defaults = VllmConfig.__post_init__
 
     @functools.wraps(fill_in_defaults)
     def post_init(self: Any) -> None:
-        if self.compilation_config.ir_enable_torch_wrap is None and _runs_our_passes(self.compilation_config):
-            self.compilation_config.ir_enable_torch_wrap = False
+        is_unset = self.compilation_config.ir_enable_torch_wrap is None
         fill_in_defaults(self)
+        compilation = self.compilation_config
+        if is_unset and compilation.ir_enable_torch_wrap and _runs_our_passes(compilation):
+            if theirs := [name for name in _FUSIONS_OF_NORMS if getattr(compilation.pass_config, name, False)]:
+                log.warning("vLLM's %s keeps the norms; set ir_enable_torch_wrap=False to give them to us", theirs[0])
+            else:
+                compilation.ir_enable_torch_wrap = False
 
     VllmConfig.__post_init__ = post_init
 

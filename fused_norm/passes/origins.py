@@ -61,7 +61,7 @@ def _calls(node: Node) -> Calls:
 def _module_path(node: Node, places: dict[str, tuple[nn.Module, str]]) -> str:
     """Of the innermost module around `node` that is part of the model."""
     if not places:  # a graph that Dynamo is not tracing, such as an exported one, has paths for expressions
-        return next(reversed(_calls(node)), "")
+        return next(reversed(_calls(node)), "").removeprefix("L['self'].")  # as under vLLM
     ids = [key.partition("@")[0] for key in node.meta.get("nn_module_stack") or ()]
     around = [places[each] for each in ids if each in places]
     return next((path for model, path in reversed(around) if model is around[0][0]), "")

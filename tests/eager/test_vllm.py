@@ -163,6 +163,7 @@ def test_a_release_that_hashes_its_own_config_keys_its_cache_by_us_too(monkeypat
         (False, {"inductor_compile_config": {"fused_norm": True}}, False),
         (True, {"inductor_compile_config": {"fused_norm": False}}, True),
         (True, {"ir_enable_torch_wrap": True}, True),
+        (True, {"custom_ops": ["+quant_fp8"]}, True),  # which turns on its fusion of a norm with a quantizer
     ],
 )
 def test_vllm_shows_its_norms_only_to_our_passes(flag, compilation, hides_norms):
@@ -183,5 +184,5 @@ def test_the_guides_setting_fuses_the_chains_under_vllms_compiler(tmp_path):
     printed = run_python(code, VLLM_CACHE_ROOT=tmp_path, VLLM_HOST_IP="127.0.0.1", VLLM_LOGGING_LEVEL="ERROR")[0]
     result = json.loads(printed.splitlines()[-1])
     assert len(result["absorbed"]) == 5
-    assert ["activation", "add", "gemm", "next_gemm"] in result["absorbed"]
+    assert result["absorbed"]["layers.1.post_attention_layernorm"] == ["activation", "add", "gemm", "next_gemm"]
     assert all(error < 0.02 for error in result["errors"])
