@@ -87,7 +87,7 @@ def test_the_contract_holds_on_hard_inputs(spoil):
         (block(), {"dtype": torch.float16}, "computed in bfloat16"),
         (block(), {"rows": 16}, "few rows"),
         (block(lambda h, gamma, beta: F.layer_norm(h, gamma.shape, gamma, beta).relu()), {}, "does not commute"),
-        (lambda *args: block()(*args)[0], {}, "ends a stream"),
+        (lambda *args: block()(*args)[0], {}, "only the LayerNorm reads"),
     ],
 )
 def test_it_is_stored_where_deferring_would_lose(fn, options, reason):

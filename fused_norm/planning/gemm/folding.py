@@ -44,7 +44,7 @@ class Folding:
             return Cause.NUMERICS("a step after it does not commute with the next GEMM")
         is_stored = any(strip(each, _is_form) is h for each in (before.result, *region.results))
         if not (is_stored or self.others):
-            return Cause.NUMERICS("its input ends a stream, and would have to be rounded")
+            return Cause.NUMERICS("only the LayerNorm reads its input, which would have to be rounded to be stored")
         return None
 
     def repeat_for_others(self, h: Node, statistics: Node) -> None:
