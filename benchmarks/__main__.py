@@ -96,7 +96,7 @@ SUITES: dict[str, tuple[Callable[..., dict], list[tuple]]] = {
     "other-gpus": (deployment.posing, [("sm_80", "step"), ("sm_90", "step"), ("sm_90", "prompt")]),
     "packages": (deployment.packaged, [("step",), ("prompt",)]),
     "generate": (generation.beside_stock, [("llama-1b", 16), ("qwen3-0.6b", 28)]),
-    "serving": (serving.beside_stock, [(CHECKPOINT,), (CHECKPOINT, "llama-1b"), (CHECKPOINT, "llama-8b")]),
+    "serving": (serving.beside_stock, [(CHECKPOINT,), (CHECKPOINT, "llama-1b")]),
     "long-answer": (generation.error_over_eagers, [(CHECKPOINT, 512)]),
     "attention": (attention.beside_peers, ATTENTION),
     "invariance": (decoders.invariance_cost, [("llama-1b", "decode"), ("llama-1b", "prefill")]),
