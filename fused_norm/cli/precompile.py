@@ -37,10 +37,10 @@ def kernels_of(workload: Workload, chip: str, dynamic: bool) -> list[Kernel]:
 
 def build_all(kernels: Collection[Kernel], jobs: int) -> int:
     """Returns how many were not in the cache yet. One that fails does not stop the others."""
-    missing = sum(not cache.is_intact(cache.path_of(*kernel)) for kernel in kernels)
     with Orders(jobs) as orders:
         for kernel in kernels:
             orders.add(kernel)
+        missing = len(orders.missing)
         if failed := orders.collect(shows_progress_in_a_log=True):
             raise CommandError(f"{len(failed)} of {len(kernels)} kernels failed; {build_problem(failed[0])}")
     return missing

@@ -39,6 +39,11 @@ class Orders(contextlib.ExitStack):
         self._builders: list[subprocess.Popen[bytes]] = []
         self._queue: str | None = None
 
+    @property
+    def missing(self) -> list[Kernel]:
+        """Those that the cache lacked when they were added."""
+        return [kernel for kernel, was_missing in self._was_missing.items() if was_missing]
+
     def add(self, kernel: Kernel) -> str | None:
         """Why it cannot be built, if that is known already."""
         if kernel not in self._was_missing and kernel not in building.failures:
@@ -50,8 +55,7 @@ class Orders(contextlib.ExitStack):
 
     def collect(self, shows_progress_in_a_log: bool = False) -> list[Kernel]:
         """Loads them, and returns those that cannot be built."""
-        ordered, self._was_missing = self._was_missing, {}
-        missing = [kernel for kernel, was_missing in ordered.items() if was_missing]
+        missing, ordered, self._was_missing = self.missing, self._was_missing, {}
         is_shown = missing and sys.stderr and (shows_progress_in_a_log or sys.stderr.isatty())
         with progress(len(missing)) if is_shown else contextlib.nullcontext(lambda _: None) as advance:
             for kernel in reversed(missing):  # the builders start at the other end
@@ -70,7 +74,7 @@ class Orders(contextlib.ExitStack):
         staged.write_bytes(pickle.dumps(kernel))
         staged.rename(staged.with_suffix(".order"))
         # The compile builds one itself sooner than a builder starts.
-        wanted = min(sum(self._was_missing.values()) - 1, self._most_builders)
+        wanted = min(len(self.missing) - 1, self._most_builders)
         if sum(builder.poll() is None for builder in self._builders) < wanted:
             self._start_builder(self._queue, kernel.chip.arch)
 
