@@ -363,6 +363,7 @@ def test_a_transposed_stream_is_made_contiguous_once(norm, dynamic):
 
 
 @pytest.mark.parametrize("leak", [lambda h: [h], lambda h: [h.mT.reshape(3, -1), h[:, 2]], lambda h: [h.amax(1)]])
+@torch._inductor.config.patch(shape_padding=False)  # a GPU pads by timing, and a norm before a pad is declined
 def test_other_readers_of_a_transposed_stream_see_its_layout(leak):
     fn, args = (
         after_a_convolution(rms, leak),
