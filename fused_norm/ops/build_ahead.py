@@ -6,27 +6,18 @@ Those processes only fill the cache. The compile builds whatever they have not, 
 import contextlib
 import logging
 import os
-import pickle
-import subprocess
 import sys
-import tempfile
-from pathlib import Path
+from typing import IO
 
 from fused_norm.kernels import cache
 from fused_norm.kernels.units import ceil_div
-from fused_norm.ops import building
+from fused_norm.ops import builders, building
 from fused_norm.ops.building import Kernel
 from fused_norm.progress import progress
 
 log = logging.getLogger(__name__)
 
-_MOST_BUILDERS = 8  # on a machine. Each takes seconds and hundreds of MB to import PyTorch
-# It skips the package's `__init__`, which sets up Inductor and would double the time to start.
-_BUILDER = f"""
-import importlib.util, sys
-sys.modules["fused_norm"] = importlib.util.module_from_spec(importlib.util.find_spec("fused_norm"))
-importlib.import_module("{__name__}").serve(sys.argv[1])
-"""
+_MOST_BUILDERS = 8  # on a machine. Each takes hundreds of MB while it builds
 
 
 class Orders(contextlib.ExitStack):
@@ -34,21 +25,26 @@ class Orders(contextlib.ExitStack):
 
     def __init__(self, cores: int) -> None:
         super().__init__()
-        self._most_builders = ceil_div(min(cores - 1, _MOST_BUILDERS), int(os.environ.get("LOCAL_WORLD_SIZE") or 1))
+        self._count = ceil_div(min(cores - 1, _MOST_BUILDERS), int(os.environ.get("LOCAL_WORLD_SIZE") or 1))
         self._was_missing: dict[Kernel, bool] = {}
-        self._builders: list[subprocess.Popen[bytes]] = []
-        self._queue: str | None = None
+        self._pipe: IO[bytes] | None = None
 
     @property
     def missing(self) -> list[Kernel]:
         """Those that the cache lacked when they were added."""
         return [kernel for kernel, was_missing in self._was_missing.items() if was_missing]
 
+    def start_builders(self) -> None:
+        """The first missing kernel does so too, but they take seconds to get ready."""
+        if self._count > 0 and not self._pipe:
+            with contextlib.suppress(OSError):
+                self._pipe = self.enter_context(builders.running(self._count))
+
     def add(self, kernel: Kernel) -> str | None:
         """Why it cannot be built, if that is known already."""
         if kernel not in self._was_missing and kernel not in building.failures:
             self._was_missing[kernel] = not cache.is_intact(cache.path_of(*kernel))
-            if self._was_missing[kernel] and self._most_builders > 0:
+            if self._was_missing[kernel]:
                 with contextlib.suppress(OSError):  # of a full or read-only disk, which `collect` names
                     self._hand_out(kernel)
         return building.failures.get(kernel)
@@ -61,40 +57,12 @@ class Orders(contextlib.ExitStack):
             for kernel in reversed(missing):  # the builders start at the other end
                 building.build_problem(kernel)
                 advance("fused-norm is building kernels")
-        if missing and any(codes := [builder.poll() for builder in self._builders]):
-            log.info("a builder failed, so the compile built in its place; the exit codes were %s", codes)
         return [kernel for kernel in ordered if building.build_problem(kernel)]
 
     def _hand_out(self, kernel: Kernel) -> None:
         cache.cache_dir().mkdir(parents=True, exist_ok=True)
         cache.path_of(*kernel).with_suffix(".lock").touch()  # a builder is of no use where it cannot write
-        log.info("ordering %s%s for %s", kernel.class_name, kernel.parameters, kernel.chip.arch)
-        self._queue = self._queue or self.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True))
-        staged = Path(self._queue, f"{len(self._was_missing):06}")
-        staged.write_bytes(pickle.dumps(kernel))
-        staged.rename(staged.with_suffix(".order"))
-        # The compile builds one itself sooner than a builder starts.
-        wanted = min(len(self.missing) - 1, self._most_builders)
-        if sum(builder.poll() is None for builder in self._builders) < wanted:
-            self._start_builder(self._queue, kernel.chip.arch)
-
-    def _start_builder(self, queue: str, arch: str) -> None:
-        """Not by `multiprocessing`, which would run the user's script again."""
-        environment = {"PYTHONPATH": os.pathsep.join(map(str, sys.path)), "TMPDIR": queue, "CUDA_VISIBLE_DEVICES": ""}
-        environment["CUTE_DSL_ARCH"] = arch  # or the DSL asks a driver that shows no GPU, which takes it 15 s
-        builder = subprocess.Popen(
-            [sys.executable, "-P", "-c", _BUILDER, queue],
-            env=os.environ | environment,
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.DEVNULL,
-            stderr=subprocess.DEVNULL,
-        )
-        self._builders.append(builder)
-        self.callback(builder.wait)
-        self.callback(builder.kill)
-
-
-def serve(queue: str) -> None:
-    while order := min(Path(queue).glob("*.order"), default=None):
-        with contextlib.suppress(FileNotFoundError):  # another builder took it first
-            building.build_problem(pickle.loads(order.rename(order.with_suffix(".taken")).read_bytes()))
+        self.start_builders()
+        if self._pipe:
+            log.info("ordering %s%s for %s", kernel.class_name, kernel.parameters, kernel.chip.arch)
+            builders.send(kernel, self._pipe)

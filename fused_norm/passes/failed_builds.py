@@ -41,6 +41,11 @@ def key() -> list[str]:
     return sorted(map(repr, building.failures))
 
 
+def expect_orders() -> None:
+    if (attempt := _attempt.get()) and not wants_cpp():
+        attempt.orders.start_builders()
+
+
 def order(kernels: Iterable[Kernel], at_once: bool = False) -> str | None:
     """For a plan that is picked. Returns why they cannot be built, as far as that is known."""
     if wants_cpp():

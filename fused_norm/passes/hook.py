@@ -1,7 +1,7 @@
 """Adds our pass to each compilation that has Inductor's `fused_norm` flag on."""
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any
 
@@ -13,12 +13,14 @@ from fused_norm.compat import V, flag, inductor_config, packages
 from fused_norm.compat.settings import wants_batch_invariance
 from fused_norm.compat.training import is_in_a_custom_forward
 from fused_norm.context_variables import bound
-from fused_norm.ops.target import check_chip_name
+from fused_norm.kernels import cache
+from fused_norm.ops.target import Target, check_chip_name, find_target
 from fused_norm.passes import failed_builds, findings, specialization
 from fused_norm.passes.fusion import FusionPass
 from fused_norm.passes.hoisting import NoHoistingPastLaunches
 from fused_norm.passes.origins import Origins
 from fused_norm.passes.training import BackwardPass, ForwardPass, JointPass
+from fused_norm.planning.cost_rule import is_fitted_to
 
 log = logging.getLogger(__name__)
 
@@ -45,8 +47,8 @@ def compile_fx(
     retrying = partial(failed_builds.retrying, cores=cores or 1)
     if config.emulate is not None:
         check_chip_name(config.emulate)
-    uses_gpu = _uses_gpu(model_, example_inputs_)
-    if (uses_gpu or config.emulate) and isinstance(model_, GraphModule):
+    gpus = _gpus(model_, example_inputs_)
+    if (gpus or config.emulate) and isinstance(model_, GraphModule):
         specialization.specialize_code_bounds(model_)
         if cuda_graphs:
             specialization.specialize_eps(model_)
@@ -55,7 +57,7 @@ def compile_fx(
     our_settings["batch_invariant"] = our_settings["batch_invariant"] or wants_batch_invariance(patches)
     fusion = FusionPass(
         Origins(model_),
-        uses_gpu=uses_gpu,
+        uses_gpu=bool(gpus),
         dynamic_symbols=specialization.dynamic_symbols(model_, example_inputs_),
         changing_symbols=specialization.changing_symbols(),
         input_alignments=specialization.input_alignments(example_inputs_),
@@ -82,6 +84,8 @@ def compile_fx(
             return retrying(compile_frozen) if inductor_config.freezing else compile_with(fusion)
 
     def compile_all() -> Any:
+        if not fusion.findings and _may_need_its_first_kernels(gpus):
+            failed_builds.expect_orders()
         joint_pass = JointPass(fusion)
         hooks = {_HOOK: compat.append_pass(users_hook, fusion)}
         hooks[_JOINT_HOOK] = compat.append_pass(users_joint_hook, joint_pass)
@@ -99,9 +103,15 @@ def compile_fx(
     return compiled
 
 
-def _uses_gpu(gm: torch.nn.Module, example_inputs: Sequence[Any]) -> bool:
+def _gpus(gm: torch.nn.Module, example_inputs: Sequence[Any]) -> set[torch.device]:
     values = [node.meta.get("example_value") for node in gm.graph.nodes] if isinstance(gm, GraphModule) else []
-    return any(isinstance(each, torch.Tensor) and each.is_cuda for each in (*example_inputs, *values))
+    return {each.device for each in (*example_inputs, *values) if isinstance(each, torch.Tensor) and each.is_cuda}
+
+
+def _may_need_its_first_kernels(gpus: Iterable[torch.device]) -> bool:
+    """A process that has some is likely to have the rest, and an unfitted GPU builds each as it checks it."""
+    targets = (find_target(gpu, config.emulate) for gpu in gpus)
+    return not cache.counters.loaded and any(isinstance(each, Target) and is_fitted_to(each) for each in targets)
 
 
 def _may_be_a_reentrant_checkpoint(example_inputs: Sequence[Any]) -> bool:
