@@ -62,5 +62,10 @@ def save(node: Node) -> None:
     node.meta[_POLICY] = CheckpointPolicy.MUST_SAVE
 
 
+def recompute(node: Node) -> None:
+    """Unless a checkpoint has a say in it."""
+    node.meta = {_POLICY: CheckpointPolicy.MUST_RECOMPUTE, _REGION: 0} | node.meta
+
+
 def _activations(steps: Iterable[Node]) -> list[Node]:
     return [node for node in steps if not (is_cast(node) or is_view(node) or is_small(node))]
