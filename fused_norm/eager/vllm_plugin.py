@@ -7,6 +7,7 @@ import functools
 import importlib.util
 import logging
 import operator
+import os
 from typing import Any
 
 import torch
@@ -20,6 +21,7 @@ from fused_norm.kernels.rows.config import WIDEST_IN_REGISTERS
 from fused_norm.kernels.units import DTYPES
 from fused_norm.ops.rows import rows as rows_op
 from fused_norm.ops.shapes import same_shape
+from fused_norm.passes import failed_builds
 from fused_norm.program.library import add_norm
 
 log = logging.getLogger(__name__)
@@ -35,6 +37,7 @@ _FUSIONS_OF_NORMS = (
 def register() -> None:
     """It may be called several times in a process. It starts no CUDA, since vLLM forks afterwards."""
     _join_cache_key()
+    failed_builds.listeners.append(_stop_caching)
     if importlib.util.find_spec("vllm.ir"):
         _show_norms_to_our_passes()
         _register_provider()
@@ -81,6 +84,11 @@ def _join_cache_key() -> None:
         return theirs + ours if isinstance(theirs, str) else theirs | {_NAME: ours}
 
     setattr(CompilationConfig, name, key)
+
+
+def _stop_caching() -> None:
+    """Its key was made before the build failed. It reads this again before it stores each graph."""
+    os.environ["VLLM_DISABLE_COMPILE_CACHE"] = "1"
 
 
 def _register_provider() -> None:

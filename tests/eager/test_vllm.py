@@ -175,14 +175,19 @@ def test_vllm_shows_its_norms_only_to_our_passes(flag, compilation, hides_norms)
 
 
 @pytest.mark.skipif(not IS_INSTALLED, reason="the package is not installed")
-def test_the_guides_setting_fuses_the_chains_under_vllms_compiler(tmp_path):
+def test_the_guides_setting_fuses_the_chains_even_after_a_start_that_could_not_build(tmp_path):
+    def start(can_build):
+        code = f"import vllm_on_cpu; vllm_on_cpu.run({str(tmp_path)!r}, {setting}, {can_build})"
+        printed = run_python(code, VLLM_CACHE_ROOT=tmp_path, VLLM_HOST_IP="127.0.0.1", VLLM_LOGGING_LEVEL="ERROR")[0]
+        result = json.loads(printed.splitlines()[-1])
+        assert all(error < 0.02 for error in result["errors"])
+        return result["absorbed"]
+
     (example,) = (each for each in examples_in("docs/guides/deployment.md") if "compilation_config" in each)
     setting = ast.literal_eval(re.search(r"compilation_config=(.*)\)", example)[1])
     sizes = dict(hidden_size=256, intermediate_size=512, num_attention_heads=4, num_hidden_layers=2, vocab_size=512)
     transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes)).bfloat16().save_pretrained(tmp_path)
-    code = f"import vllm_on_cpu; vllm_on_cpu.run({str(tmp_path)!r}, {setting})"
-    printed = run_python(code, VLLM_CACHE_ROOT=tmp_path, VLLM_HOST_IP="127.0.0.1", VLLM_LOGGING_LEVEL="ERROR")[0]
-    result = json.loads(printed.splitlines()[-1])
-    assert len(result["absorbed"]) == 5
-    assert result["absorbed"]["layers.1.post_attention_layernorm"] == ["activation", "add", "gemm", "next_gemm"]
-    assert all(error < 0.02 for error in result["errors"])
+    assert list(start(can_build=False).values()) == [[]] * 5
+    absorbed = start(can_build=True)
+    assert len(absorbed) == 5
+    assert absorbed["layers.1.post_attention_layernorm"] == ["activation", "add", "gemm", "next_gemm"]
