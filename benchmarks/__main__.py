@@ -51,7 +51,8 @@ DECODING = [
     ("llama-1b", 16, 32, 512, 1024), ("llama-1b", 8, 128, 512, 1024), ("llama-1b", 8, 1, 32760, 32768),
     ("llama-1b", 8, 1, 512, 32768), ("llama-1b", 4, 1, 512, 1024, "tuned"),
 ]  # fmt: skip
-QUANTIZED_STEPS = [*((1, recipe) for recipe in recipes.NAMES), (32, "fp8"), (16, "int4-weights")]
+# Stock's `_int_mm` refuses up to 16 rows.
+QUANTIZED_STEPS = [*((32 if each == "int8" else 1, each) for each in recipes.NAMES), (32, "fp8"), (16, "int4-weights")]
 QUANTIZED_PROMPTS = [("llama-8b", 2, 4, 2048, "fp8"), *(("llama-1b", 4, 4, 2048, recipe) for recipe in recipes.NAMES)]
 # The short texts take the main loops for few rows.
 QUANTIZED_TEXTS = [(CHECKPOINT, *shape, recipe) for recipe in recipes.NAMES for shape in ((4, 2048), (1, 64))]
@@ -61,6 +62,7 @@ TRAINING = [
     ("llama-1b", 4, 4, 2048, "autocast", "checkpointed"), ("qwen3-0.6b", 4, 4, 2048, "bf16", "checkpointed"),
     ("llama-1b", 4, 4, 2048, "lora", "checkpointed"),
 ]  # fmt: skip
+FINETUNING = [(CHECKPOINT, "full"), (CHECKPOINT, "lora"), *((CHECKPOINT, "full", seed) for seed in (1, 2, 3))]
 # Query heads, key heads, their width, batch, filled positions and the cache's length.
 ATTENTION = [
     *[(32, 8, 64, batch, 513, 1024) for batch in (1, 8, 32, 128)],
@@ -89,7 +91,7 @@ SUITES: dict[str, tuple[Callable[..., dict], list[tuple]]] = {
     "jobs": (forward.beside_stock, [(name,) for name in forward.JOBS]),
     "training": (training.language, TRAINING),
     "vision-training": (training.vision, [("vit",)]),
-    "finetune": (finetune.losses, [(CHECKPOINT, "full"), (CHECKPOINT, "lora")]),
+    "finetune": (finetune.losses, FINETUNING),
     "families": (families.beside_stock, [(place,) for place in range(families.COUNT)]),
     "decode": (steps.decode, DECODING),
     "prompts": (steps.prompt, [("llama-1b", 8, 1, 256), ("llama-1b", 4, 4, 2048)]),

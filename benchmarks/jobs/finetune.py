@@ -17,10 +17,10 @@ _BATCH = 8, 512
 _RATES = {"full": 2e-5, "lora": 3e-4}
 
 
-def losses(checkpoint: str, recipe: str) -> dict:
-    """Under autocast, with weights in fp32 or with adapters on weights in bf16. It times nothing."""
+def losses(checkpoint: str, recipe: str, seed: int = 0) -> dict:
+    """Under autocast, with weights in fp32 or with adapters on weights in bf16. It times nothing, and plots seed 0."""
     dtype, tokens = torch.float32 if recipe == "full" else torch.bfloat16, prose(checkpoint).cuda()
-    torch.manual_seed(0)
+    torch.manual_seed(seed)
     model = transformers.AutoModelForCausalLM.from_pretrained(checkpoint, dtype=dtype).cuda()
     model = with_adapters(model).get_base_model() if recipe == "lora" else model
     starts = torch.randint(len(tokens) - _BATCH[1], (_ORDERS[recipe], STEPS, _BATCH[0], 1), device="cuda")
@@ -35,8 +35,7 @@ def losses(checkpoint: str, recipe: str) -> dict:
         **{name: round(curve[:, -10:].mean().item(), 4) for name, curve in curves.items()},
         **{f"|{name} - inductor|": gap.round(decimals=5).tolist() for name, gap in gaps.items()},
         "fused": sorted({part for site in report.sites for part in site.absorbed}),
-        "curves": {name: curve[0].round(decimals=4).tolist() for name, curve in curves.items()},
-    }
+    } | ({} if seed else {"curves": {name: curve[0].round(decimals=4).tolist() for name, curve in curves.items()}})
 
 
 def _train(model: Any, backend: str, batches: torch.Tensor, rate: float) -> torch.Tensor:
