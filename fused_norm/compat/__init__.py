@@ -34,7 +34,7 @@ from torch._prims_common import make_contiguous_strides_for as contiguous_stride
 from torch._subclasses.fake_tensor import FakeTensor, unset_fake_temporarily
 from torch.autograd import forward_ad
 from torch.fx import Graph, GraphModule, Node
-from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_structure, tree_unflatten
 
 __all__ = [
     "CustomGraphPass",
@@ -339,6 +339,22 @@ def forget_empty_sources(gm: torch.nn.Module) -> None:
     """Making a cache key leaves a copied graph with this attribute, by which a second compile takes it for Dynamo's."""
     if vars(gm).get("_param_name_to_source", ...) is None:
         del vars(gm)["_param_name_to_source"]
+
+
+def signature_restorer(gm: torch.nn.Module) -> Callable[[], None]:
+    """Inductor flattens a graph's inputs and results in place, and only that compile's wrapper knows their form."""
+    if not isinstance(gm, GraphModule):
+        return lambda: None
+    codegen, structure = gm.graph._codegen, tree_structure(gm.graph.output_node().args)
+
+    def restore() -> None:
+        output = gm.graph.output_node()
+        if gm.graph._codegen is not codegen or tree_structure(output.args) != structure:
+            output.args = tree_unflatten(tree_leaves(output.args), structure)
+            gm.graph.set_codegen(codegen)
+            gm.recompile()
+
+    return restore
 
 
 def forget_constant_floats() -> None:

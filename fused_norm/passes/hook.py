@@ -83,6 +83,8 @@ def compile_fx(
                 return compile_with(ForwardPass(joint_pass))
             return retrying(compile_frozen) if inductor_config.freezing else compile_with(fusion)
 
+    restore_signature = compat.signature_restorer(model_)
+
     def compile_all() -> Any:
         if not fusion.findings and _may_need_its_first_kernels(gpus):
             failed_builds.expect_orders()
@@ -90,6 +92,7 @@ def compile_fx(
         hooks = {_HOOK: compat.append_pass(users_hook, fusion)}
         hooks[_JOINT_HOOK] = compat.append_pass(users_joint_hook, joint_pass)
         fusion.take_sites()  # of an earlier try
+        restore_signature()
         compat.forget_empty_sources(model_)
         return stock(model_, example_inputs_, partial(compile_graph, joint_pass), patches | hooks, **kwargs)
 

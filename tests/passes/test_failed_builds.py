@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from helpers import DEVICE, assert_contract, in_float64, rand, rms, trace, weight
 from torch._dynamo.utils import counters
 from torch._inductor.utils import fresh_cache, run_and_get_code
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import fused_norm
 from fused_norm.kernels import cache
@@ -93,6 +94,20 @@ def test_a_standalone_compile_starts_over_too_with_its_own_count_of_cores(monkey
     with fresh_cache(), fused_norm.config.patch(emulate="sm_90"), fused_norm.record() as report:
         assert_contract(torch.compile(rms, backend=backend)(*inputs), rms(*inputs), rms(*in_float64(inputs)))
     assert cores == [3, 3] and "No space left" in report.sites[0].reason
+
+
+@pytest.mark.parametrize("pack", [lambda y: y, lambda y: {"y": y, "more": [y + 1]}], ids=["a tensor", "nested"])
+@pytest.mark.parametrize("has_pytrees", [False, True])
+def test_a_graph_that_starts_over_still_returns_its_results_in_their_form(pack, has_pytrees, monkeypatch):
+    def fn(x, gamma):
+        return pack(rms(x, gamma))
+
+    Disk(monkeypatch).refuses, inputs = lambda parameters: True, (rand(8, 64), rand(64))
+    gm = torch._dynamo.export(fn, aten_graph=True)(*inputs).graph_module if has_pytrees else make_fx(fn)(*inputs)
+    with fresh_cache(), fused_norm.config.patch(emulate="sm_90"), fused_norm.record() as report:
+        compiled = torch._inductor.compile(gm, list(inputs), {"fused_norm": True})
+    torch.testing.assert_close(compiled(*inputs), fn(*inputs), atol=0.05, rtol=0.02)
+    assert "No space left" in report.sites[0].reason
 
 
 def test_an_error_that_the_caller_is_handling_is_not_the_cause(monkeypatch):
