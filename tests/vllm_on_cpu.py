@@ -1,17 +1,13 @@
 """Runs a model under vLLM's own compiler with no engine, and prints the report and the errors as JSON."""
 
 import json
-import os
 from pathlib import Path
-from unittest.mock import Mock
 
 import torch
 import vllm.platforms
 from vllm.platforms.cpu import CpuPlatform
 
 import fused_norm
-from fused_norm.kernels import cache
-from fused_norm.passes import failed_builds, fusion
 
 
 class CompilesAsOnCuda(CpuPlatform):
@@ -43,16 +39,13 @@ def load(folder, compilation):
     config.kernel_config.ir_op_priority.set_default()
     set_default_torch_wrap(config.compilation_config.ir_enable_torch_wrap)
     with set_current_vllm_config(config):
-        init_distributed_environment(1, 0, Path(folder, f"group{os.getpid()}").as_uri(), 0, "gloo")
+        init_distributed_environment(1, 0, Path(folder, "group").as_uri(), 0, "gloo")
         initialize_model_parallel(1, 1)
         return get_model(vllm_config=config), config
 
 
 @torch.no_grad()
-def run(folder, compilation, can_build):
-    if not can_build:
-        fusion._build_problem = lambda _, kernels: failed_builds.order(kernels, at_once=True)
-        cache.load_kernel = Mock(side_effect=OSError("No space left on device"))
+def run(folder, compilation):
     fused_norm.config.emulate, fused_norm.config.force = "sm_90", True
     model, config = load(folder, compilation)
     from vllm.config import set_current_vllm_config

@@ -88,6 +88,9 @@ def _join_cache_key() -> None:
 
 def _stop_caching() -> None:
     """Its key was made before the build failed. It reads this again before it stores each graph."""
+    from vllm import envs
+
+    os.environ.setdefault("VLLM_USE_AOT_COMPILE", str(int(envs.VLLM_USE_AOT_COMPILE)))  # or it would change midway
     os.environ["VLLM_DISABLE_COMPILE_CACHE"] = "1"
 
 

@@ -4,9 +4,11 @@ import ast
 import importlib.metadata
 import inspect
 import json
+import os
 import re
 import textwrap
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
@@ -17,7 +19,10 @@ from torch.fx.experimental.proxy_tensor import make_fx
 import fused_norm
 from fused_norm import fingerprint
 from fused_norm.eager import vllm_plugin
+from fused_norm.kernels.chips import CHIPS
+from fused_norm.ops.building import Kernel
 from fused_norm.ops.rows import rows as rows_op
+from fused_norm.passes import failed_builds
 from fused_norm.tuning.table import Entry, Table
 
 ir = pytest.importorskip("vllm.ir")
@@ -128,6 +133,20 @@ def test_vllms_cache_key_follows_what_our_passes_decide_by(flag, compilation, mo
     assert cache_key() == keys[0]
 
 
+@mock.patch.dict(os.environ)
+def test_after_a_failed_build_vllm_stores_no_graph_and_compiles_as_before():
+    from vllm import envs
+    from vllm.compilation.compiler_interface import is_compile_cache_enabled
+
+    def compile_graph():
+        states.append((is_compile_cache_enabled({}), envs.VLLM_USE_AOT_COMPILE))
+        failed_builds.order([Kernel("no.Such", (), CHIPS["sm_90"])])
+
+    states = []
+    failed_builds.retrying(compile_graph, cores=1)
+    assert states == [(True, True), (False, True)]
+
+
 def test_unused_we_leave_vllms_cache_key_as_it_was():
     code = f"""\n{textwrap.indent(inspect.getsource(cache_key), " " * 8)}
         before = cache_key()
@@ -175,19 +194,14 @@ def test_vllm_shows_its_norms_only_to_our_passes(flag, compilation, hides_norms)
 
 
 @pytest.mark.skipif(not IS_INSTALLED, reason="the package is not installed")
-def test_the_guides_setting_fuses_the_chains_even_after_a_start_that_could_not_build(tmp_path):
-    def start(can_build):
-        code = f"import vllm_on_cpu; vllm_on_cpu.run({str(tmp_path)!r}, {setting}, {can_build})"
-        printed = run_python(code, VLLM_CACHE_ROOT=tmp_path, VLLM_HOST_IP="127.0.0.1", VLLM_LOGGING_LEVEL="ERROR")[0]
-        result = json.loads(printed.splitlines()[-1])
-        assert all(error < 0.02 for error in result["errors"])
-        return result["absorbed"]
-
+def test_the_guides_setting_fuses_the_chains_under_vllms_compiler(tmp_path):
     (example,) = (each for each in examples_in("docs/guides/deployment.md") if "compilation_config" in each)
     setting = ast.literal_eval(re.search(r"compilation_config=(.*)\)", example)[1])
     sizes = dict(hidden_size=256, intermediate_size=512, num_attention_heads=4, num_hidden_layers=2, vocab_size=512)
     transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes)).bfloat16().save_pretrained(tmp_path)
-    assert list(start(can_build=False).values()) == [[]] * 5
-    absorbed = start(can_build=True)
-    assert len(absorbed) == 5
-    assert absorbed["layers.1.post_attention_layernorm"] == ["activation", "add", "gemm", "next_gemm"]
+    code = f"import vllm_on_cpu; vllm_on_cpu.run({str(tmp_path)!r}, {setting})"
+    printed = run_python(code, VLLM_CACHE_ROOT=tmp_path, VLLM_HOST_IP="127.0.0.1", VLLM_LOGGING_LEVEL="ERROR")[0]
+    result = json.loads(printed.splitlines()[-1])
+    assert len(result["absorbed"]) == 5
+    assert result["absorbed"]["layers.1.post_attention_layernorm"] == ["activation", "add", "gemm", "next_gemm"]
+    assert all(error < 0.02 for error in result["errors"])
