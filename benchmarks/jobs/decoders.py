@@ -89,7 +89,7 @@ def invariance_cost(architecture: str, step: str) -> dict:
     layers, shape = STEPS[step]
     with card.exclusive():
         model, tokens = build(architecture, layers, "cuda"), torch.randint(VOCABULARY, shape, device="cuda")
-        contenders = both_backends(model)
-        with fused_norm.config.patch(batch_invariant=True):
-            times = microseconds(contenders, [(tokens,)], calls=20 if step == "decode" else 2, rounds=21)
-    return times | {"speed-up": round(times["inductor"] / times["ours"], 3)}
+        invariant = both_backends(lambda ids: model(ids))["ours"]  # another function, or Dynamo would share the graph
+        contenders = both_backends(model) | {"invariant": fused_norm.config.patch(batch_invariant=True)(invariant)}
+        times = microseconds(contenders, [(tokens,)], calls=20 if step == "decode" else 2, rounds=21)
+    return times | {f"{name} speed-up": round(times["inductor"] / times[name], 3) for name in ("invariant", "ours")}
