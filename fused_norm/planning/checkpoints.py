@@ -35,6 +35,12 @@ def crossed(steps: Iterable[Node]) -> str | None:
     return Cause.RECOMPUTATION("checkpointing saves a value between its steps") if is_mixed else None
 
 
+def ends_at(total: Node | None, later_steps: Iterable[Node]) -> str | None:
+    """Why a sum and the steps after it cannot be one op, which would be saved where stock recomputes the sum."""
+    is_last = total is not None and region(total) is not None and not is_recomputed(later_steps)
+    return Cause.RECOMPUTATION("a checkpoint ends at its sum, which would have to be saved") if is_last else None
+
+
 def tags_of(node: Node) -> dict[str, Any]:
     return {key: node.meta[key] for key in (_POLICY, _REGION) if key in node.meta}
 
@@ -60,11 +66,6 @@ def forget(backward: Graph) -> None:
 
 def save(node: Node) -> None:
     node.meta[_POLICY] = CheckpointPolicy.MUST_SAVE
-
-
-def recompute(node: Node) -> None:
-    """Unless a checkpoint has a say in it."""
-    node.meta = {_POLICY: CheckpointPolicy.MUST_RECOMPUTE, _REGION: 0} | node.meta
 
 
 def _activations(steps: Iterable[Node]) -> list[Node]:

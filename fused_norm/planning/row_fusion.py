@@ -128,6 +128,7 @@ class RowFusion(Rule):
             or self._check_limits()
             or editing.crossed_boundary(region.site)
             or checkpoints.crossed(self._after_sum)
+            or checkpoints.ends_at(self.source.stored_sum, self._after_sum)
         )
 
     def rewrite(self) -> set[str]:

@@ -11,6 +11,7 @@ from quantizers import QUANTIZERS
 from test_rope_rules import half_split
 from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
+from training_cases import checked
 
 import fused_norm
 from fused_norm.patterns.nodes import is_ours, op_name
@@ -168,6 +169,24 @@ def test_a_checkpoint_recomputes_the_forwards_bits_and_saves_no_more(name, way):
     assert not [node for node in run.graphs[0].nodes if op_name(node) in ("rsqrt", "clone")]
 
 
+@pytest.mark.parametrize("stream", [torch.bfloat16, torch.float32], ids=["bf16", "autocast"])
+@pytest.mark.parametrize("checkpointed", [(True, True), (True, False)], ids=["every layer", "every other"])
+def test_the_sum_at_a_checkpoints_end_is_recomputed_as_in_stock(checkpointed, stream):
+    @torch.autocast("cpu", torch.bfloat16)
+    def fn(h, gamma, w):
+        for is_checkpointed in checkpointed:
+            h = WAYS["whole" if is_checkpointed else "none"](lambda h: h + rms(h, gamma) @ w, h)
+        return rms(h, gamma) @ w
+
+    def step(**settings):
+        inputs = (each.to(stream) for each in (rand(ROWS, WIDTH), 1 + rand(WIDTH) / 4, weight(WIDTH, WIDTH)))
+        return checked(fn, *inputs, **settings)[0]
+
+    run = step(force=True)
+    assert run.count() == len(run.sites) == 3
+    assert saved_bytes(run) <= saved_bytes(step(emulate=None))
+
+
 def test_checkpointing_costs_the_forward_no_launch_and_no_store():
     plain, checkpointed = (traced(llama, WAYS[way], force=True) for way in ("none", "whole"))
     assert [site.absorbed for site in checkpointed.sites] == [site.absorbed for site in plain.sites]
@@ -267,4 +286,5 @@ def test_a_checkpointed_transformers_model_keeps_its_fusions_and_its_gradients(f
     # Gemma's product is needed before the next checkpoint starts, and would have to be saved if our GEMM made it.
     ignored = {"gemm"} if family == "gemma3_text" else set()
     first, second = ([(site.fused, site.absorbed - ignored) for site in run.sites] for run in runs)
-    assert first == second
+    assert first[:-1] == second[:-1] and second[-1] == (True, {"backward"})
+    assert "a checkpoint ends at its sum" in runs[1].sites[-1].reason

@@ -193,33 +193,6 @@ def test_the_last_norms_outputs_make_room_for_a_chunk(dynamic):
     assert saved_rows(deep, args, dynamic=dynamic) <= saved_rows(deep, args, dynamic=dynamic, loss=False) - 3
 
 
-def test_after_a_checkpoint_the_last_norms_output_makes_room_for_whole_logits():
-    def checkpointed(h, gamma, w, bias, labels, square):
-        h = checkpoint(lambda h: h + F.linear(h.tanh(), square), h, use_reentrant=False)
-        return KEPT["logits returned"][0](h, gamma, w, bias, labels)
-
-    args = *inputs(), weight(WIDTH, WIDTH) / 4
-    assert saved_rows(checkpointed, args) == saved_rows(checkpointed, args, loss=False) - 1
-
-
-def test_under_autocast_a_checkpointed_step_saves_no_more_than_stock():
-    @torch.autocast("cpu", torch.bfloat16)
-    def checkpointed(h, gamma, w, bias, labels, square):
-        h = checkpoint(lambda h: h + F.linear(h.tanh(), square), h, use_reentrant=False)
-        return KEPT["logits returned"][0](h, gamma, w, bias, labels)
-
-    def saved_bytes(**settings):
-        run, _ = checked(checkpointed, *args, force=True, **settings)
-        values = (
-            node.meta["val"] for node in run.graphs[-1].find_nodes(op="placeholder") if "primals" not in node.name
-        )
-        return sum(each.nbytes for each in values if torch.is_tensor(each))
-
-    *floats, labels = inputs()
-    args = *(each.float() for each in floats), labels, weight(WIDTH, WIDTH).float() / 4
-    assert saved_bytes() <= saved_bytes(gemm_norm=False, add_norm=False, plain_norm=False, backward=False, loss=False)
-
-
 def test_logits_far_from_zero_and_classes_that_are_ruled_out():
     h, gamma, w, bias, labels = inputs()
     bias = (bias - 300).index_fill(0, torch.arange(256, 512), -torch.inf)

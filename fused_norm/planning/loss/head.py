@@ -19,7 +19,6 @@ from fused_norm.planning import checkpoints, cost_rule, editing
 from fused_norm.planning.costs import Choice, Stage, tiled_for
 from fused_norm.planning.gemm.linear import Linear
 from fused_norm.planning.loss.programs import LogitSteps
-from fused_norm.planning.loss.room import make_up_for_the_last_checkpoint
 from fused_norm.planning.region_program import Unfit
 from fused_norm.planning.rule import NEEDS_PYTHON, Context, Rule
 from fused_norm.planning.saving import forget_saved, is_result
@@ -80,8 +79,6 @@ class KeptLogits(Rule):
             with first.graph.inserting_before(old):
                 editing.substitute([old], outputs[f"out{number}"], reshapes=True)
         editing.erase_unused(site)
-        if checkpoints.is_recomputed(first.graph.nodes):
-            make_up_for_the_last_checkpoint(self.linear.weight)
         return {"gemm", "loss"}
 
     @property

@@ -6,7 +6,7 @@ from torch.fx import Graph, Node, map_arg
 
 from fused_norm.ops.shapes import example_count
 from fused_norm.patterns import nodes
-from fused_norm.patterns.nodes import ASIDE, is_aside, is_cast, is_pointwise, is_small, keeps_rows, operand, value
+from fused_norm.patterns.nodes import ASIDE, is_aside, is_pointwise, is_small, keeps_rows, value
 from fused_norm.patterns.norm import root_power
 from fused_norm.planning import checkpoints, editing
 from fused_norm.planning.saving import forget_saved, is_result, saved_in
@@ -20,16 +20,6 @@ def make_room(graph: Graph, size: int) -> None:
             _compute_again(reads, {*steps, *(form for form, _ in reads)})
             forget_saved(graph, [output])
             size -= example_count(value(output)) * value(output).itemsize
-
-
-def make_up_for_the_last_checkpoint(head_weight: Node) -> None:
-    """We save its result, which stock computes again.
-
-    One norm's output is as large, but only half as large under autocast. There the head's weight is cast again too.
-    """
-    make_room(head_weight.graph, 1)
-    if is_cast(cast := nodes.strip(head_weight, nodes.is_view)) and operand(cast).op == "placeholder":
-        checkpoints.recompute(cast)
 
 
 def _steps_of_a_norm(output: Node, saved: Collection[Node]) -> Collection[Node]:
