@@ -19,9 +19,9 @@ from fused_norm.eager import rows
 from fused_norm.eager.norm import norm
 from fused_norm.kernels.rows.config import WIDEST_IN_REGISTERS
 from fused_norm.kernels.units import DTYPES
+from fused_norm.ops import building
 from fused_norm.ops.rows import rows as rows_op
 from fused_norm.ops.shapes import same_shape
-from fused_norm.passes import failed_builds
 from fused_norm.program.library import add_norm
 
 log = logging.getLogger(__name__)
@@ -37,7 +37,7 @@ _FUSIONS_OF_NORMS = (
 def register() -> None:
     """It may be called several times in a process. It starts no CUDA, since vLLM forks afterwards."""
     _join_cache_key()
-    failed_builds.listeners.append(_stop_caching)
+    building.on_failure.append(_stop_caching)
     if importlib.util.find_spec("vllm.ir"):
         _show_norms_to_our_passes()
         _register_provider()

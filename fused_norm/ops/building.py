@@ -37,6 +37,7 @@ def is_for_cpp() -> bool:
 
 
 failures: dict[Kernel, str] = {}  # of this process, which does not try again for every layer
+on_failure: list[Callable[[], None]] = []  # for caches around Inductor's, which must keep no graph that lacks a kernel
 
 
 def build_problem(kernel: Kernel) -> str | None:
@@ -48,6 +49,8 @@ def build_problem(kernel: Kernel) -> str | None:
         except Exception as error:
             log.debug("cannot build %s", kernel, exc_info=True)
             failures[kernel] = f"a kernel could not be built ({summarize(_first_cause(error, callers_error))})"
+            for callback in on_failure:
+                callback()
     return failures.get(kernel)
 
 

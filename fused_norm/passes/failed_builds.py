@@ -35,7 +35,6 @@ class _Attempt(NamedTuple):
 
 
 _attempt = contextvars.ContextVar[_Attempt | None]("attempt", default=None)
-listeners: list[Callable[[], None]] = []  # of caches around Inductor's, which must not keep a graph that lacks a kernel
 
 
 def key() -> list[str]:
@@ -92,6 +91,4 @@ def _start_over_if(failed: Collection[Kernel]) -> None:
     for cause in causes - {cause for kernel, cause in building.failures.items() if kernel not in failed}:
         log.warning("%s. What needs it is left to Inductor; the next process will try again", cause)
     if causes:
-        for listener in listeners:
-            listener()
         raise _StartOver

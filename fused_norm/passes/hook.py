@@ -86,7 +86,7 @@ def compile_fx(
     restore_signature = compat.signature_restorer(model_)
 
     def compile_all() -> Any:
-        if not fusion.findings and _may_need_its_first_kernels(gpus):
+        if gpus and not fusion.findings and _may_need_its_first_kernels(gpus):
             failed_builds.expect_orders()
         joint_pass = JointPass(fusion)
         hooks = {_HOOK: compat.append_pass(users_hook, fusion)}
@@ -113,8 +113,10 @@ def _gpus(gm: torch.nn.Module, example_inputs: Sequence[Any]) -> set[torch.devic
 
 def _may_need_its_first_kernels(gpus: Iterable[torch.device]) -> bool:
     """A process that has some is likely to have the rest, and an unfitted GPU builds each as it checks it."""
+    if cache.counters.loaded or not torch.cuda.is_available():  # fake tensors need no GPU
+        return False
     targets = (find_target(gpu, config.emulate) for gpu in gpus)
-    return not cache.counters.loaded and any(isinstance(each, Target) and is_fitted_to(each) for each in targets)
+    return any(isinstance(each, Target) and is_fitted_to(each) for each in targets)
 
 
 def _may_be_a_reentrant_checkpoint(example_inputs: Sequence[Any]) -> bool:

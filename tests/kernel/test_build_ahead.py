@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import signal
 import subprocess
 import sys
 import time
@@ -31,6 +32,7 @@ def started(tmp_path, monkeypatch):
     """The first builders. Each logs its imports."""
 
     def start(command, env, **options):
+        assert env["CUTE_DSL_ARCH"]  # or the DSL searches for a GPU
         with (tmp_path / "imports").open("w") as options["stderr"]:
             processes.append(subprocess.Popen(command, env=env | {"PYTHONPROFILEIMPORTTIME": "1"}, **options))
         return processes[-1]
@@ -113,6 +115,7 @@ def test_those_for_the_first_kernels_start_before_the_graph_is_traced(chip, load
 
     monkeypatch.setattr(cache.counters, "loaded", loaded)
     monkeypatch.setattr(hook, "_gpus", lambda *_: {torch.device("cpu")})
+    monkeypatch.setattr(hook, "torch", SimpleNamespace(**vars(torch) | {"cuda": mock.Mock()}))
     monkeypatch.setattr(hook.compat, "forget_empty_sources", mock.Mock(side_effect=Traced))
     with fused_norm.config.patch(emulate=chip), pytest.raises(Traced):
         torch.compile(rms, backend="fused_norm", options={"compile_threads": 3})(rand(8, 64), rand(64))
@@ -129,6 +132,7 @@ def test_a_compile_that_stops_leaves_no_process(is_killed, started):
             first.stdin.close()
             wait_until(lambda: not living_in_the_group_of(first))
         raise KeyboardInterrupt
+    assert first.returncode == (0 if is_killed else -signal.SIGKILL)
     wait_until(lambda: not living_in_the_group_of(first))
 
 
