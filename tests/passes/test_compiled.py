@@ -247,5 +247,5 @@ def test_gradients(recipe):
     assert [(site.fused, "add" in site.absorbed) for site in report.sites] == [
         (True, False),
         (True, True),
-        (True, True),
+        (True, recipe != "checkpoint"),
     ]
